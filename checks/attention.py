@@ -1,0 +1,24 @@
+"""The attention kernel."""
+
+from collections.abc import Iterator
+
+from checks.limits import breaches
+from doctor.facts import Facts, Finding, Fix, failed, passed
+from doctor.plugin import check
+
+
+@check("attention.supported", explained_by=["gpu.driver", "gpu.visible", "model.architecture", "dtype.supported"])
+def check_attention_kernel_can_run(facts: Facts) -> Iterator[Finding]:
+    """Can the attention kernel run here, for this model?
+
+    Compares the kernel that the engine will choose with the device, its compute capability, the dtype and the
+    model's head size.
+    """
+    attention = facts.plan.attention
+    if attention is None:
+        return
+    findings = [
+        failed(f"{attention.name} {breach}", fix=Fix("Choose another attention kernel."), subject=attention.name)
+        for breach in breaches(attention.limits, facts)
+    ]
+    yield from findings + facts.plan.objections_to("attention.supported") or [passed(f"{attention.name} can run here")]

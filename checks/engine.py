@@ -1,0 +1,52 @@
+"""The engine's settings and the packages that they need."""
+
+from collections.abc import Iterator
+
+from packaging.specifiers import SpecifierSet
+
+from doctor.facts import Facts, Finding, Fix, Requirement, Stack, dotted, failed, passed, unanswered
+from doctor.plugin import check
+
+
+@check("engine.flags")
+def check_engine_accepts_settings(facts: Facts) -> Iterator[Finding]:
+    """Will the engine accept these settings?
+
+    Applies the engine's own validation rules.
+    """
+    yield from facts.plan.objections_to("engine.flags") or [passed(f"{facts.plan.engine} accepts these settings")]
+
+
+@check("engine.packages")
+def check_needed_packages_are_installed(facts: Facts) -> Iterator[Finding]:
+    """Is what these settings need installed?
+
+    Reads the target interpreter's packages without importing them. If the engine itself is absent, the wrong
+    interpreter was probably inspected, and the verdict is `incomplete`.
+    """
+    plan, stack = facts.plan, facts.stack
+    if not plan.engine_installed:
+        fix = Fix(f"Name the interpreter that will serve with --python, or install {plan.engine} in this one.")
+        yield unanswered(f"{plan.engine} is not installed in {stack.python}", fix=fix)
+        return
+    problems = [problem for requirement in plan.requirements if (problem := _unmet(requirement, stack))]
+    problems += plan.objections_to("engine.packages")
+    notable = dict.fromkeys(r.package for r in plan.requirements if "importing" not in r.needed_for)
+    versions = [f"{plan.engine} {plan.engine_version}", *(f"{name} {stack.packages.get(name)}" for name in notable)]
+    yield from problems or [passed(", ".join(versions))]
+
+
+def _unmet(requirement: Requirement, stack: Stack) -> Finding | None:
+    name, installed = requirement.package, stack.release_of(requirement.package)
+    install = stack.pip(f"install {requirement.install or repr(name + requirement.specifier)}")
+    if name not in stack.packages and not requirement.optional:
+        summary = f"{name} is not installed, and is needed for {requirement.needed_for}"
+        return failed(
+            summary, f"The interpreter is {stack.python}.", fix=Fix(f"Install {name}.", install), subject=name
+        )
+    if installed and dotted(installed) not in SpecifierSet(requirement.specifier):
+        summary = (
+            f"{name} {stack.packages[name]} is installed, but {requirement.needed_for} needs {requirement.specifier}"
+        )
+        return failed(summary, fix=Fix(f"Install a matching {name}.", install), subject=name)
+    return None

@@ -1,0 +1,133 @@
+"""Does it fit? Against what is free, not the total."""
+
+from collections.abc import Iterator
+
+from doctor.facts import (
+    GIB,
+    MIB,
+    Facts,
+    Finding,
+    Fix,
+    Holder,
+    MemoryBudget,
+    counted,
+    failed,
+    passed,
+    size,
+    skipped,
+    warned,
+)
+from doctor.plugin import check
+
+SMALLER = "Shorten the context, quantize the model, or use more memory."
+EXPLANATIONS = ("model.files", "gpu.driver", "gpu.visible", "model.context", "quant.checkpoint", "parallel.shape")
+
+
+def _judge(budget: MemoryBudget, facts: Facts, occupied: int, holders: tuple[Holder, ...], *notes: str) -> Finding:
+    plan = facts.plan
+    needs = f"{size(budget.needed_bytes)} of the {size(budget.available_bytes)} available"
+    if budget.spare_bytes >= budget.uncertainty_bytes and not plan.memory_doubts:
+        return passed(f"Needs about {needs}", subject=budget.device)
+    evidence = [
+        f"Weights {size(budget.weights_bytes)}, KV cache {size(budget.kv_bytes)} for"
+        f" {counted(plan.batch_size, 'sequence')} of {plan.max_total_tokens:,} tokens,"
+        f" overhead {size(budget.overhead_bytes)} (give or take {size(budget.uncertainty_bytes)}).",
+        *notes,
+        *plan.memory_doubts,
+    ]
+    fix = Fix(SMALLER)
+    if occupied > 256 * MIB and not facts.request.assume_idle:
+        named = ", ".join(_holder(holder) for holder in holders) or "processes that cannot be seen from here"
+        evidence.append(f"{size(occupied)} is in use, by {named}.")
+        if budget.spare_bytes + occupied >= 0:
+            fix = Fix("Stop what holds the memory. If this deploy replaces it, pass --assume-idle.")
+    if plan.memory_doubts:
+        return warned(f"The estimate for {budget.device} is not whole: about {needs}", *evidence, subject=budget.device)
+    if budget.spare_bytes >= -budget.uncertainty_bytes:
+        summary = f"It may not fit in {budget.device}: it needs about {needs}"
+        return warned(summary, *evidence, fix=fix, subject=budget.device)
+    summary = f"It needs {size(budget.needed_bytes)}, and {budget.device} has {size(budget.available_bytes)} available"
+    return failed(summary, *evidence, fix=fix, subject=budget.device)
+
+
+def _holder(holder: Holder) -> str:
+    held = f", {size(holder.bytes)}" if holder.bytes else ""
+    return f"{holder.name or 'a process'} (pid {holder.pid}{held})"
+
+
+@check("memory.vram", explained_by=EXPLANATIONS)
+def check_model_fits_on_gpus(facts: Facts) -> Iterator[Finding]:
+    """Does it fit on each GPU?
+
+    Counts the weights tensor by tensor, adds the KV cache and the engine's overhead, and compares the sum with what
+    is free. It warns when the estimate's error range straddles the limit.
+    """
+    plan = facts.plan
+    if facts.shape is None or plan.device == "cpu":
+        return
+    yield from plan.objections_to("memory.vram")
+    if not plan.memory:
+        yield skipped("There is no GPU with a known size, or no tensor header to count")
+        return
+    gpus = {gpu.label: gpu for gpu in plan.gpus}
+    findings = []
+    for budget in sorted(plan.memory, key=lambda budget: budget.spare_bytes):
+        gpu = gpus[budget.device]
+        occupied = 0 if gpu.free_bytes is None else gpu.total_bytes - gpu.free_bytes
+        notes = ["This GPU shares the host's RAM."] if gpu.unified else []
+        findings.append(
+            _judge(budget, facts, occupied, facts.machine.ram.holders if gpu.unified else gpu.holders, *notes)
+        )
+    # Alike GPUs would repeat one finding, so the tightest speaks for those that share its status.
+    yield from reversed({finding.status: finding for finding in reversed(findings)}.values())
+
+
+@check("memory.ram", explained_by=EXPLANATIONS)
+def check_model_fits_in_ram(facts: Facts) -> Iterator[Finding]:
+    """Is there enough RAM, under the container's limit?
+
+    A CPU deploy holds the whole model in RAM. A GPU deploy streams safetensors through it, and needs room only for
+    its processes and for what it offloads.
+    """
+    plan, ram = facts.plan, facts.machine.ram
+    if facts.shape is None:
+        return
+    limit = [f"A {ram.limited_by} limit allows {size(ram.total_bytes)}."] if ram.limited_by else []
+    available = ram.total_bytes if facts.request.assume_idle else ram.available_bytes
+    if plan.device == "cpu":
+        for budget in plan.memory:
+            yield _judge(budget, facts, ram.total_bytes - ram.available_bytes, ram.holders, *limit)
+    elif plan.host_ram_bytes:
+        summary = f"about {size(plan.host_ram_bytes)} of RAM beside the GPU, and {size(available)} is available"
+        fix = Fix("Raise the memory limit, or free some RAM.")
+        if available < plan.host_ram_bytes / 2:
+            yield failed(f"It needs {summary}", *limit, fix=fix)
+        elif available < plan.host_ram_bytes:
+            yield warned(f"It needs {summary}", *limit, fix=fix)
+        else:
+            yield passed(f"Needs {summary}")
+
+
+@check("memory.disk", explained_by=["model.access", "model.files"])
+def check_download_fits_on_disk(facts: Facts) -> Iterator[Finding]:
+    """Is there room for the download?
+
+    Counts the files that are not cached yet against the free space of the Hub cache's file system.
+    """
+    model, disk = facts.model, facts.machine.disk
+    if model is None or not any(part.source == "hub" for part in model.parts):
+        return
+    needed = model.download_bytes
+    fix = Fix("Free some space, or point HF_HOME at a larger volume that can be written.")
+    if not needed:
+        yield passed("The weights are already cached")
+    elif disk is None:
+        yield skipped("The cache's free space cannot be read")
+    elif not disk.writable:
+        yield failed(f"{size(needed)} must be downloaded, and {disk.path} cannot be written", fix=fix)
+    elif needed > disk.free_bytes:
+        yield failed(f"{size(needed)} must be downloaded, and {disk.path} has {size(disk.free_bytes)} free", fix=fix)
+    elif needed + GIB > disk.free_bytes:
+        yield warned(f"The download of {size(needed)} leaves under 1 GiB free in {disk.path}", fix=fix)
+    else:
+        yield passed(f"{size(needed)} to download, and {size(disk.free_bytes)} free")

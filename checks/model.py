@@ -1,0 +1,168 @@
+"""The checkpoint: access, files, architecture and length."""
+
+import shlex
+from collections.abc import Iterator
+
+from doctor.facts import (
+    AccessProblem,
+    Facts,
+    FileProblem,
+    Finding,
+    Fix,
+    Model,
+    counted,
+    failed,
+    passed,
+    size,
+    skipped,
+    unanswered,
+    warned,
+)
+from doctor.plugin import check
+
+DAMAGE = {
+    "missing": "is missing",
+    "lfs-pointer": "is a Git LFS pointer, not the file itself",
+    "empty": "is empty",
+    "zeroed": "is zeroed",
+    "truncated": "is truncated",
+    "appended": "has extra bytes appended",
+    "malformed": "is malformed",
+    "unreadable": "cannot be read",
+}
+FILES_LISTED = 8
+
+
+@check("model.access")
+def check_model_is_accessible(facts: Facts) -> Iterator[Finding]:
+    """Does the model exist, and may we read it?
+
+    Covers a wrong id, path or revision, a gated or private repository, a rejected token, and a model that is not
+    cached under HF_HUB_OFFLINE. When the Hub cannot be reached, a whole cached copy is judged instead; without one
+    the verdict is `incomplete`.
+    """
+    model = facts.model
+    if model is None:
+        return
+    if model.access:
+        yield _access_finding(model.access, model)
+        return
+    for part in model.parts:
+        revision = f" at {part.commit[:7]}" if part.commit else ""
+        if part.hub_trouble:
+            yield warned(f"The Hub could not be asked, so the cached copy{revision} was judged", part.hub_trouble)
+        else:
+            where = {"folder": "a local folder", "hub": "on the Hub", "cache": "in the offline cache"}[part.source]
+            yield passed(f"{part.id if model.adapter else 'The model'} is {where}{revision}")
+
+
+def _access_finding(problem: AccessProblem, model: Model) -> Finding:
+    name = problem.target if problem.target == model.id else f"{problem.target} (the adapter's base model)"
+    login = "hf auth login"
+    if problem.kind == "unreachable":
+        fix = Fix("Check the network, the proxy settings and HF_ENDPOINT, then run again.")
+        return unanswered(f"The Hub could not be asked about {name}, and it is not cached", problem.detail, fix=fix)
+    terms = f"Request access at https://huggingface.co/{problem.target}"
+    summary, fix = {
+        "no-path": (f"{name} is not a model folder", Fix("Correct the path, or mount the volume that holds it.")),
+        "bad-id": (f"{name} is neither a folder nor a valid Hub id", Fix("Correct the model id.")),
+        "not-found": (
+            f"{name} is not on the Hub, or is private",
+            Fix("Check the spelling. A private model needs a token that may read it, in HF_TOKEN."),
+        ),
+        "no-revision": (f"{name} has no revision {problem.detail}", Fix("Name an existing branch, tag or commit.")),
+        "gated": (
+            f"{name} is gated, and {'this token has no access' if problem.had_token else 'no token is set'}",
+            Fix(f"{terms}, then set HF_TOKEN or log in with that account.", login),
+        ),
+        "bad-token": ("The Hub rejected the credentials", Fix("Set HF_TOKEN to a valid token, or log in.", login)),
+        "forbidden": (
+            f"Access to {name} was refused",
+            Fix("Check the spelling, the token's permissions, and the rules of any proxy or mirror."),
+        ),
+        "not-cached": (
+            f"{name} is not in the cache, and HF_HUB_OFFLINE forbids downloading it",
+            Fix("Download it first, or point HF_HOME at the cache that has it.", f"hf download {problem.target}"),
+        ),
+    }[problem.kind]
+    return failed(summary, *([problem.detail] if problem.kind != "no-revision" else []), fix=fix)
+
+
+@check("model.files", explained_by=["model.access"])
+def check_files_are_whole(facts: Facts) -> Iterator[Finding]:
+    """Are its files whole, tokenizer and remote code included?
+
+    Compares each weight file's size with its header, and names files that are missing, truncated, appended to,
+    zeroed or still Git LFS pointers. The values inside the tensors are read only by the warm-up.
+    """
+    model = facts.model
+    if model is None or model.access:
+        return
+    needs_own_code = facts.request.trust_remote_code
+    problems = [problem for problem in model.problems if needs_own_code or not problem.file.endswith(".py")]
+    for damage, phrase in DAMAGE.items():
+        if alike := [problem for problem in problems if problem.damage == damage]:
+            more = f" (and {len(alike) - 1} more)" if len(alike) > 1 else ""
+            evidence = [f"{p.file}: {p.detail or damage}" for p in alike[:FILES_LISTED] if p.detail or more]
+            yield failed(
+                f"{alike[0].file}{more} {phrase}", *evidence, fix=_repair(alike[0], model), subject=alike[0].file
+            )
+    if not problems:
+        sizes = [length for part in model.parts for length in part.weight_files.values()]
+        yield passed(f"{counted(len(sizes), 'weight file')} ({size(sum(sizes))}) and the config are whole")
+
+
+def _repair(problem: FileProblem, model: Model) -> Fix:
+    part = model.adapter if model.adapter and problem.file.startswith("adapter_") else model.checkpoint
+    if problem.on_hub:
+        return Fix("The repository itself is at fault: use another revision or repository, or tell its publisher.")
+    if problem.damage == "unreadable":
+        return Fix("Let the user that serves the model read its files.")
+    if part and part.source != "folder":
+        return Fix("Download it again.", shlex.join(["hf", "download", part.id, problem.file, "--force-download"]))
+    if problem.damage == "lfs-pointer":
+        folder = part.folder if part and part.folder else model.id
+        return Fix(
+            "The repository was cloned without Git LFS. Fetch its files.", f"git -C {shlex.quote(folder)} lfs pull"
+        )
+    if problem.damage == "malformed" and problem.file.endswith(".json"):
+        return Fix("Correct the file and save it as plain UTF-8, or restore the publisher's copy.")
+    return Fix("Copy or download the file again.")
+
+
+@check("model.architecture", explained_by=["model.access", "model.files", "engine.packages"])
+def check_architecture_is_known(facts: Facts) -> Iterator[Finding]:
+    """Does the stack know the model?
+
+    Looks the model type up in the installed source, and tells whether the model needs --trust-remote-code.
+    """
+    if facts.shape is None:
+        return
+    if facts.shape.task == "other":
+        yield warned(f"{facts.shape.model_type} is not a text model: only its files and weights can be judged")
+    yield from facts.plan.objections_to("model.architecture") or [skipped("The engine's list of models was not found")]
+
+
+@check("model.context", explained_by=["model.access", "model.files", "engine.flags"])
+def check_length_is_within_limit(facts: Facts) -> Iterator[Finding]:
+    """Is the length within the model's limit?
+
+    Fails where the engine refuses a longer sequence or the model would crash on one, and warns where it only
+    answers badly.
+    """
+    plan = facts.plan
+    if facts.shape is None:
+        return
+    if objections := plan.objections_to("model.context"):
+        yield from objections
+    elif plan.context_limit is None:
+        yield skipped("The config states no limit")
+    elif plan.max_total_tokens <= plan.context_limit:
+        yield passed(f"{plan.max_total_tokens:,} tokens are within the model's {plan.context_limit:,}")
+    else:
+        summary = f"{plan.max_total_tokens:,} tokens are more than the model's limit of {plan.context_limit:,}"
+        fix = Fix(f"Ask for at most {plan.context_limit:,} tokens.")
+        if plan.context_enforced:
+            yield failed(summary, fix=fix)
+        else:
+            yield warned(summary, "It will run, but answers past that length degrade.", fix=fix)

@@ -1,0 +1,40 @@
+"""Quantization: against the checkpoint, and against the hardware."""
+
+from collections.abc import Iterator
+
+from checks.limits import breaches
+from doctor.facts import Facts, Finding, Fix, failed, passed, warned
+from doctor.plugin import check
+
+
+@check("quant.checkpoint", explained_by=["model.access", "model.files"])
+def check_method_agrees_with_checkpoint(facts: Facts) -> Iterator[Finding]:
+    """Does the method agree with the checkpoint?
+
+    GPTQ and AWQ describe weights that are already quantized; only some methods convert 16-bit weights while loading.
+    """
+    quantization = facts.plan.quantization
+    if objections := facts.plan.objections_to("quant.checkpoint"):
+        yield from objections
+    elif quantization and facts.shape:
+        how = "is applied while loading" if quantization.at_load else "is what the checkpoint holds"
+        yield passed(f"{quantization.method} {how}")
+
+
+@check("quant.supported", explained_by=["gpu.driver", "gpu.visible", "engine.packages", "quant.checkpoint"])
+def check_method_can_run(facts: Facts) -> Iterator[Finding]:
+    """Can the quantization method run here?
+
+    Warns when the engine would quietly expand the weights to 16 bits. The memory checks then count them that way.
+    """
+    quantization = facts.plan.quantization
+    if quantization is None:
+        return
+    method = quantization.method
+    fix = Fix("Use another quantization method, or hardware that has this one.")
+    findings = [
+        failed(f"{method} {breach}", fix=fix, subject=method) for breach in breaches(quantization.limits, facts)
+    ]
+    if reason := quantization.dequantized_because:
+        findings.append(warned(f"The {method} weights will be dequantized to 16 bits: {reason}", subject=method))
+    yield from findings + facts.plan.objections_to("quant.supported") or [passed(f"{method} can run on this device")]

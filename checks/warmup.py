@@ -1,0 +1,132 @@
+"""The real model: did it run as planned, and is its output sane?"""
+
+from collections.abc import Iterator
+
+from doctor.facts import (
+    Facts,
+    Finding,
+    Fix,
+    Likelihood,
+    NonFinite,
+    Plan,
+    Used,
+    Warmup,
+    counted,
+    failed,
+    passed,
+    skipped,
+    warned,
+)
+from doctor.plugin import check
+
+# As a share of the loss of a uniform guess. Healthy models score under 0.45, and scrambled ones over 0.9.
+NEAR_CHANCE, SUSPICIOUS = 0.8, 0.65
+REPEATS = 6
+TRY_OTHERS = Fix("Verify the weight files, then try another dtype, attention kernel or quantization.")
+
+
+@check("warmup.run", depth="warmup")
+def check_model_loads_and_runs(facts: Facts) -> Iterator[Finding]:
+    """Did the model load and run, as planned?
+
+    A signal, a hang or an exception is filed under the check that owns its cause; this id keeps the rest. What was
+    really used is read back from the loaded model, so a silent fallback is a finding.
+    """
+    warmup = facts.warmup
+    if warmup is None:
+        return
+    if warmup.failure:
+        yield warmup.failure.finding()
+    elif warmup.used:
+        used = warmup.used
+        how = ", ".join(filter(None, (used.quantization, used.dtype, used.attention)))
+        yield passed(f"{used.model_class} ran on {', '.join(used.devices)} ({how})")
+    if warmup.used:
+        yield from _fallbacks(warmup.used, facts.plan)
+
+
+def _fallbacks(used: Used, plan: Plan) -> Iterator[Finding]:
+    if plan.device != "cpu" and (strays := [device for device in used.devices if device in ("cpu", "meta", "disk")]):
+        if len(strays) == len(used.devices):
+            yield failed("The model fell back to the CPU", fix=Fix("Make the GPU visible to torch."), id="gpu.visible")
+        else:
+            yield failed(
+                "Part of the model did not fit, and was offloaded", fix=Fix("Use more GPU memory."), id="memory.vram"
+            )
+    if used.dtype != plan.dtype:
+        yield warned(f"It ran in {used.dtype}, not {plan.dtype}", id="dtype.supported")
+    if plan.attention and used.attention and used.attention != plan.attention.name:
+        yield warned(f"Attention fell back to {used.attention} from {plan.attention.name}", id="attention.supported")
+    if plan.quantization and not plan.quantization.dequantized_because and not used.quantized_modules:
+        yield warned(f"The weights were dequantized: no layer is in {plan.quantization.method}", id="quant.supported")
+    if missing := used.missing_weights:
+        summary = f"The checkpoint lacks {counted(len(missing), 'weight')}, filled in with random numbers"
+        fix = Fix("Use the config.json and the weight files of one and the same checkpoint.")
+        evidence = ", ".join(missing[:5]) + (", ..." if len(missing) > 5 else "")
+        # A missing pooler or task head is common, and often unused.
+        in_layers = any(part.isdigit() for name in missing for part in name.split("."))
+        yield (failed if in_layers else warned)(summary, evidence, fix=fix, id="model.files")
+
+
+@check("warmup.output", depth="warmup", explained_by=["warmup.run", "model.files", "dtype.overflow"])
+def check_output_is_sane(facts: Facts) -> Iterator[Finding]:
+    """Is the output finite and sane?
+
+    Judges the logits as well as the text: NaN or infinity, one token over and over, or a likelihood of plain text
+    that is close to chance.
+    """
+    warmup = facts.warmup
+    if warmup is None or (warmup.failure and not warmup.non_finite):
+        return
+    if warmup.non_finite:
+        yield _non_finite(warmup.non_finite, warmup, facts.plan)
+        return
+    findings = [*_repetition(warmup), *_near_chance(warmup.likelihood)]
+    if warmup.constant_output:
+        findings.append(failed("Different texts give the very same output", fix=TRY_OTHERS))
+    if findings:
+        yield from findings
+    elif warmup.likelihood:
+        loss, chance = warmup.likelihood.loss, warmup.likelihood.chance
+        yield passed(f"Finite, with a loss of {loss:.1f} on plain text (chance is {chance:.1f})")
+    else:
+        yield passed("Finite, and it depends on the input") if warmup.used else skipped("There was no output")
+
+
+def _answers(warmup: Warmup) -> list[str]:
+    return [f"{sample.prompt!r} gave {sample.text!r}" for sample in warmup.samples[:2]]
+
+
+def _non_finite(found: NonFinite, warmup: Warmup, plan: Plan) -> Finding:
+    where = f", first in {found.module}" if found.module else ""
+    if found.weight:
+        evidence = f"The weight {found.weight} itself holds NaN or infinity."
+        fix = Fix("Download the checkpoint again. If it stays the same, it was saved that way.")
+        return failed(f"The output is not finite{where}", evidence, *_answers(warmup), fix=fix, subject=found.module)
+    if plan.dtype == "float16":
+        fix = Fix("Run it in bfloat16, or in float32 on a GPU that has no bfloat16.")
+        return failed(
+            f"Values overflow float16{where}", *_answers(warmup), fix=fix, id="dtype.overflow", subject=found.module
+        )
+    return failed(f"The output is not finite{where}", *_answers(warmup), fix=TRY_OTHERS, subject=found.module)
+
+
+def _repetition(warmup: Warmup) -> Iterator[Finding]:
+    stuck = [sample for sample in warmup.samples if sample.tokens >= REPEATS and sample.distinct_tokens == 1]
+    evidence = [f"{sample.prompt!r} gave {sample.text!r}" for sample in stuck[:2]]
+    summary = f"{len(stuck)} of {len(warmup.samples)} answers are one token over and over"
+    # A healthy base model, decoding greedily, can get stuck on blank lines.
+    if stuck and len(stuck) == len(warmup.samples):
+        yield failed(summary, *evidence, fix=TRY_OTHERS)
+    elif any(sample.text.strip() for sample in stuck):
+        yield warned(summary, *evidence, fix=TRY_OTHERS)
+
+
+def _near_chance(likelihood: Likelihood | None) -> Iterator[Finding]:
+    if likelihood is None or likelihood.loss < SUSPICIOUS * likelihood.chance:
+        return
+    evidence = f"Its loss is {likelihood.loss:.1f} nats a token, and a uniform guess scores {likelihood.chance:.1f}."
+    if likelihood.decisive and likelihood.loss >= NEAR_CHANCE * likelihood.chance:
+        yield failed("The model predicts plain text no better than chance", evidence, fix=TRY_OTHERS)
+    else:
+        yield warned("The model predicts plain English poorly", evidence, fix=TRY_OTHERS)

@@ -1,0 +1,21 @@
+"""Will this model, with these settings, on this software, start and answer correctly on this hardware?"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from doctor.errors import UsageError
+    from doctor.facts import Finding, Fix, Report
+    from doctor.pipeline.api import check
+
+__version__ = "0.1.0"
+__all__ = ["Finding", "Fix", "Report", "UsageError", "check"]
+
+_HOMES = {"check": "doctor.pipeline.api", "UsageError": "doctor.errors"}
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that --help and the doctor's own child processes start without loading the pipeline.
+    if name not in __all__:
+        raise AttributeError(f"module 'doctor' has no attribute {name!r}")
+    return getattr(import_module(_HOMES.get(name, "doctor.facts")), name)

@@ -1,0 +1,64 @@
+"""The command line: parse, call, print. Commands import their work when they run, so that --help is quick."""
+
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import doctor
+from doctor.cli.check import check
+from doctor.cli.checks import checks
+from doctor.errors import UsageError
+
+USAGE_EXIT, INCOMPLETE_EXIT = 2, 3
+
+app = typer.Typer(
+    help="Find out whether an LLM deploy will start and answer correctly, before you serve it.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command()(check)
+app.command()(checks)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"llmdoctor {doctor.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # As an exception, a signal unwinds the `with` blocks that kill the children.
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
+    try:
+        app()
+    except UsageError as error:
+        from doctor.report.redaction import redacted
+        from doctor.report.wording import printable
+
+        print(f"llmdoctor: {printable(redacted(str(error)))}", file=sys.stderr)
+        sys.exit(USAGE_EXIT)
+    except Exception as error:
+        # Python's own exit code for a crash is 1, which a pipeline would read as a verdict.
+        import traceback
+
+        from doctor.report.redaction import redacted
+
+        print(redacted(traceback.format_exc()), file=sys.stderr)
+        print(f"llmdoctor: this is a bug in llmdoctor ({type(error).__name__}), not a verdict.", file=sys.stderr)
+        sys.exit(INCOMPLETE_EXIT)

@@ -1,0 +1,83 @@
+"""llmdoctor check."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _option(*names: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+Text = str | None
+
+
+def check(
+    context: typer.Context,
+    model_id: Annotated[Text, _option("--model-id", "--model", metavar="ID", help="A Hub id or a folder.")] = None,
+    revision: Annotated[Text, _option(metavar="REF", help="A branch, tag or commit on the Hub.")] = None,
+    trust_remote_code: Annotated[
+        bool | None, _option("--trust-remote-code", help="Let the model's own code run.")
+    ] = None,
+    engine: Annotated[Text, _option(metavar="NAME", help="transformers.")] = None,
+    quantize: Annotated[
+        Text,
+        _option(
+            "--quantize",
+            "--quantization",
+            metavar="METHOD",
+            help="nf4, fp4, int8, gptq, awq, fp8, ... [default: the checkpoint's]",
+        ),
+    ] = None,
+    double_quant: Annotated[
+        bool | None, _option("--double-quant/--no-double-quant", help="Quantize the 4-bit scales too.")
+    ] = None,
+    dtype: Annotated[Text, _option(metavar="TYPE", help="auto, float16, bfloat16 or float32.")] = None,
+    attention: Annotated[Text, _option(metavar="KERNEL", help="auto, sdpa, eager, flash_attention_2, ...")] = None,
+    max_total_tokens: Annotated[
+        Text, _option("--max-total-tokens", "--max-model-len", "--context", metavar="N", help="Tokens in one sequence.")
+    ] = None,
+    max_input_tokens: Annotated[Text, _option(metavar="N", help="Tokens in one prompt.")] = None,
+    batch_size: Annotated[int | None, _option(metavar="N", help="Concurrent sequences.")] = None,
+    num_shard: Annotated[
+        int | None, _option("--num-shard", "--tensor-parallel-size", "--tp", metavar="N", help="GPUs to use.")
+    ] = None,
+    device: Annotated[Text, _option(metavar="KIND", help="auto, cuda, cpu or mps.")] = None,
+    python: Annotated[Text, _option(metavar="PATH", help="The interpreter that will serve.")] = None,
+    assume_idle: Annotated[
+        bool | None, _option("--assume-idle", help="Count memory that other processes hold as free.")
+    ] = None,
+    depth: Annotated[Text, _option(metavar="LEVEL", help="static, probe or warmup. [default: warmup]")] = None,
+    timeout: Annotated[float | None, _option(metavar="SECONDS", help="The limit for each child process's job.")] = None,
+    ignore: Annotated[
+        list[str] | None, _option(metavar="ID[:SUBJECT]", help="Show a finding, but let it pass.")
+    ] = None,
+    fail_on: Annotated[Text, _option(metavar="LEVEL", help="fail or warn: the verdict that exits with 1.")] = None,
+    format: Annotated[Text, _option("--format", metavar="KIND", help="text or json.")] = None,
+    json: Annotated[bool, _option("--json", help="The same as --format json.")] = False,
+    output: Annotated[
+        list[Path] | None,
+        _option("--output", "-o", metavar="FILE", help="Also write the report, as its extension says."),
+    ] = None,
+    yes: Annotated[bool, _option("--yes", "-y", help="Do not ask before a download of over 10 GB.")] = False,
+    verbose: Annotated[bool, _option("--verbose", "-v", help="Show every finding in full.")] = False,
+) -> None:
+    """Judge a deploy. Without a model, judge the machine and its packages.
+
+    Exit status: 0 go, 1 no-go, 2 the call is wrong, 3 the question was not answered.
+    """
+    from doctor.cli.output import Output
+    from doctor.cli.progress import progress_on_stderr
+    from doctor.pipeline import api
+
+    destination = Output.choose(format, json, output or [], verbose)
+    settings = {
+        name: value
+        for name, value in context.params.items()
+        if name not in ("format", "json", "output", "yes", "verbose") and value not in (None, ())
+    }
+    with progress_on_stderr(ask=not yes) as progress:
+        report = api.check(progress=progress, **settings)
+    destination.deliver(report)
+    raise typer.Exit(report.exit_code)

@@ -1,0 +1,27 @@
+"""llmdoctor checks."""
+
+from typing import Annotated
+
+import typer
+
+from doctor.errors import UsageError, did_you_mean
+
+
+def checks(id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The check to describe.")] = None) -> None:
+    """List the checks, or describe one."""
+    from doctor.pipeline.plugins import load_checks
+
+    installed = load_checks()
+    if not installed:
+        typer.echo("llmdoctor: no checks are installed. Reinstall llmdoctor.", err=True)
+        raise typer.Exit(3)
+    if id is None:
+        for check in installed:
+            print(f"{check.id:<20} {check.depth:<7} {check.question}")
+        return
+    matching = [check for check in installed if check.id == id]
+    if not matching:
+        raise UsageError(f"There is no check called {id!r}.{did_you_mean(id, (check.id for check in installed))}")
+    for check in matching:
+        explained = f"\nA failure folds under: {', '.join(check.explained_by)}\n" if check.explained_by else ""
+        print(f"{check.id} (depth {check.depth})\n\n{check.description}\n{explained}")

@@ -1,0 +1,79 @@
+"""Where a report goes, and in which formats."""
+
+import io
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich.console import Console
+
+from doctor.errors import UsageError, did_you_mean
+from doctor.facts import Report
+from doctor.report.terminal import TerminalReport
+
+EXTENSIONS = {".txt": "text", ".json": "json"}
+
+
+def _as_text(report: Report) -> str:
+    text = io.StringIO()
+    TerminalReport(Console(file=text, width=100, color_system=None), verbose=True).print(report)
+    return text.getvalue()
+
+
+RENDERERS: dict[str, Callable[[Report], str]] = {"text": _as_text, "json": lambda report: report.to_json() + "\n"}
+
+
+@dataclass(frozen=True)
+class Output:
+    format: str
+    files: list[Path]
+    verbose: bool
+
+    @classmethod
+    def choose(cls, format: str | None, json: bool, files: list[Path], verbose: bool) -> "Output":
+        """Refuses now what would otherwise lose the report of a long warm-up."""
+        if format is not None and format not in RENDERERS:
+            raise UsageError(
+                f"--format: {format!r} is not one of {', '.join(RENDERERS)}.{did_you_mean(format, RENDERERS)}"
+            )
+        if json and format not in (None, "json"):
+            raise UsageError(f"--json and --format {format} contradict each other.")
+        for file in files:
+            if file.suffix.lower() not in EXTENSIONS:
+                raise UsageError(f"--output: {file} must end in one of {', '.join(EXTENSIONS)}.")
+            ensure_writable(file)
+        return cls("json" if json else format or "text", files, verbose)
+
+    def deliver(self, report: Report) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace", encoding=None if self.format == "text" else "utf-8")
+        try:
+            if self.format == "text":
+                TerminalReport(Console(highlight=False), self.verbose).print(report)
+            else:
+                print(RENDERERS[self.format](report), end="", flush=True)
+        finally:  # a reader that closed the pipe must not cost the files
+            for file in self.files:
+                write_whole(file, RENDERERS[EXTENSIONS[file.suffix.lower()]](report))
+
+
+def ensure_writable(file: Path) -> None:
+    if not os.path.isdir(file.parent):
+        raise UsageError(f"--output: the folder {file.parent} does not exist.")
+    if os.path.isdir(file) or not os.access(file.parent, os.W_OK):
+        raise UsageError(f"--output: {file} cannot be written.")
+
+
+def write_whole(file: Path, text: str) -> None:
+    """Through a draft, so that a full disk leaves an earlier file as it was."""
+    target = file.resolve()
+    try:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".llmdoctor-") as folder:
+            draft = Path(folder, target.name)
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(target)
+    except OSError as error:
+        raise UsageError(f"--output: {file} could not be written: {error.strerror}.") from error

@@ -1,0 +1,77 @@
+"""Progress on standard error: a live line on a terminal, and plain lines in a log."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from doctor.facts import size
+from doctor.progress import Progress
+from doctor.report.redaction import redacted
+from doctor.report.wording import printable
+
+ASK_ABOVE_BYTES = 10 * 10**9
+
+
+class LogProgress(Progress):
+    def __init__(self) -> None:
+        self._tenths = 0
+
+    def step(self, text: str) -> None:
+        self._tenths = 0
+        print(f"llmdoctor: {printable(redacted(text))}", file=sys.stderr, flush=True)
+
+    def transferred(self, done: int, total: int) -> None:
+        if total and (tenths := done * 10 // total) > self._tenths:
+            self._tenths = tenths
+            print(f"llmdoctor: {size(done)} of {size(total)}", file=sys.stderr, flush=True)
+
+
+class LiveProgress(Progress):
+    def __init__(self, ask: bool) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._ask = ask
+        self.display = progress.Progress(
+            progress.SpinnerColumn("line"),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(bar_width=20),
+            progress.TextColumn("{task.fields[amount]}"),
+            progress.TimeElapsedColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self.display.add_task("starting", total=None, amount="")
+
+    def step(self, text: str) -> None:
+        self.display.remove_task(self._task)
+        self._task = self.display.add_task(printable(redacted(text)), total=None, amount="")
+
+    def transferred(self, done: int, total: int) -> None:
+        self.display.update(self._task, completed=done, total=total, amount=f"{size(done)} of {size(total)}")
+
+    def allows_download(self, total: int) -> bool:
+        if not (self._ask and total > ASK_ABOVE_BYTES and sys.stdin.isatty()):
+            return True
+        from rich.prompt import Confirm
+
+        self.display.stop()
+        try:
+            return Confirm.ask(
+                f"The warm-up downloads {size(total)}. Go on?", console=self.display.console, default=False
+            )
+        except EOFError:
+            return False
+        finally:
+            self.display.start()
+
+
+@contextlib.contextmanager
+def progress_on_stderr(ask: bool) -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield LogProgress()
+        return
+    live = LiveProgress(ask)
+    with live.display:
+        yield live

@@ -1,0 +1,1 @@
+"""From the messages of a failure to its cause."""

@@ -1,0 +1,43 @@
+"""What all facts share: they are immutable, compare by value and serialise."""
+
+from typing import Literal
+
+import msgspec
+from packaging.version import InvalidVersion, Version
+
+Depth = Literal["static", "probe", "warmup"]
+DEPTHS: tuple[Depth, ...] = ("static", "probe", "warmup")
+
+# A compute capability or a CUDA version, as (major, minor).
+Level = tuple[int, int]
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+class Fact(msgspec.Struct, frozen=True):
+    pass
+
+
+def size(count: float) -> str:
+    """A byte count for people."""
+    for unit, scale, digits in (("GiB", GIB, 2), ("MiB", MIB, 0), ("KiB", 1 << 10, 0)):
+        if abs(count) >= scale:
+            return f"{count / scale:,.{digits}f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+def dotted(level: tuple[int, ...]) -> str:
+    return ".".join(map(str, level))
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def release(version: str | None) -> tuple[int, ...]:
+    """The numbers of a version, with pre-releases counted as their release. Empty when it cannot be read."""
+    try:
+        return Version(version or "").release
+    except InvalidVersion:
+        return ()

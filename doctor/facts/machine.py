@@ -1,0 +1,105 @@
+"""The hardware, its drivers and the limits that a process meets on it."""
+
+from typing import Literal
+
+from doctor.facts.base import Fact, Level
+
+NVML_NOT_FOUND = 12
+CUDA_STUB = 34
+CUDA_NO_DEVICE = 100
+
+
+class Cpu(Fact, frozen=True, kw_only=True):
+    arch: str  # x86_64, aarch64, ...
+    name: str
+    flags: tuple[str, ...] | None = None  # usable features; None when they could not be read
+    virtual: bool = False
+
+
+class Holder(Fact, frozen=True):
+    """A process that holds memory."""
+
+    pid: int
+    name: str | None = None
+    bytes: int | None = None
+
+
+class Gpu(Fact, frozen=True, kw_only=True):
+    """A GPU, or one MIG instance of a GPU."""
+
+    index: int  # as the vendor's own tool numbers it
+    name: str
+    vendor: Literal["nvidia", "amd", "apple"] = "nvidia"
+    uuid: str | None = None
+    ordinal: int | None = None  # its number inside a process; None when a process cannot see it
+    capability: Level | None = None  # NVIDIA only
+    total_bytes: int = 0  # what a process can address: the driver's reserve is already taken off
+    free_bytes: int | None = None
+    unified: bool = False  # shares the host's RAM
+    mig: Literal["instance", "unpartitioned"] | None = None
+    holders: tuple[Holder, ...] = ()
+    error: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"GPU {self.index} ({self.name})"
+
+
+class DriverError(Fact, frozen=True):
+    code: int
+    text: str
+
+
+class NvidiaDriver(Fact, frozen=True, kw_only=True):
+    version: str | None = None
+    cuda: Level | None = None  # the newest CUDA that the loaded libcuda supports
+    has_libcuda: bool = False
+    nvml_error: DriverError | None = None
+    cuda_error: DriverError | None = None
+    stalled: dict[str, str] = {}  # "nvml" or "cuda": how the query ended without an answer
+    kernel_module: str | None = None
+    pci_gpus: int = 0
+    device_nodes: bool = False
+    unsearched_folder: str | None = None  # holds libcuda, but the loader does not look there
+
+    @property
+    def has_nvml(self) -> bool:
+        return self.version is not None or (self.nvml_error is not None and self.nvml_error.code != NVML_NOT_FOUND)
+
+    @property
+    def suggests_a_gpu(self) -> bool:
+        real_libcuda = self.has_libcuda and (self.cuda_error is None or self.cuda_error.code != CUDA_STUB)
+        traces = self.pci_gpus or self.device_nodes or self.kernel_module or self.unsearched_folder
+        return bool(self.has_nvml or real_libcuda or self.stalled or traces)
+
+
+class Ram(Fact, frozen=True, kw_only=True):
+    total_bytes: int  # the host's, or the cgroup's limit when that is lower
+    available_bytes: int
+    limited_by: Literal["cgroup v1", "cgroup v2"] | None = None
+    holders: tuple[Holder, ...] = ()
+
+
+class Space(Fact, frozen=True):
+    path: str
+    total_bytes: int
+    free_bytes: int
+    writable: bool = True
+
+
+class Machine(Fact, frozen=True, kw_only=True):
+    os: str  # linux, darwin, windows
+    cpu: Cpu
+    ram: Ram
+    gpus: tuple[Gpu, ...] = ()
+    nvidia: NvidiaDriver = NvidiaDriver()
+    masks: dict[str, str] = {}  # CUDA_VISIBLE_DEVICES and its kin, where set
+    shm: Space | None = None
+    disk: Space | None = None  # where the Hub cache lies
+    container: str | None = None
+    wsl: bool = False
+
+    def visible_gpus(self, vendor: str) -> tuple[Gpu, ...]:
+        """In the order in which a process numbers them."""
+        seen = (gpu for gpu in self.gpus if gpu.vendor == vendor and gpu.ordinal is not None)
+        return tuple(sorted(seen, key=lambda gpu: gpu.ordinal or 0))

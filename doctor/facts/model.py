@@ -1,0 +1,142 @@
+"""A checkpoint, as its config and tensor headers describe it."""
+
+import math
+from typing import Any, Literal
+
+from doctor.facts.base import Fact
+
+Task = Literal["causal", "encoder-decoder", "encoder", "vision-language", "other"]
+LayerKind = Literal["full", "sliding", "state", "full+state", "none"]
+AccessKind = Literal[
+    "no-path", "bad-id", "not-found", "no-revision", "gated", "bad-token", "forbidden", "not-cached", "unreachable"
+]
+Damage = Literal["missing", "lfs-pointer", "empty", "zeroed", "truncated", "appended", "malformed", "unreadable"]
+
+
+class AccessProblem(Fact, frozen=True):
+    kind: AccessKind
+    target: str  # the model, or the base model that its adapter names
+    detail: str = ""
+    had_token: bool = False
+
+
+class FileProblem(Fact, frozen=True):
+    file: str
+    damage: Damage
+    detail: str = ""
+    on_hub: bool = False  # the publisher's copy is damaged, so another download cannot help
+
+
+class TensorGroup(Fact, frozen=True):
+    """Tensors that differ only in the numbers within their names."""
+
+    name: str  # with * for each number
+    dtype: str  # as safetensors or GGUF spell it
+    shape: tuple[int, ...]
+    bytes: int  # of one tensor
+    count: int = 1
+    indices: str = ""  # the values of the first number, such as "0-2,5"
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def layers(self) -> list[int]:
+        spans = (span.split("-") for span in self.indices.split(",") if span)
+        return [layer for span in spans for layer in range(int(span[0]), int(span[-1]) + 1)]
+
+
+class StoredQuantization(Fact, frozen=True, kw_only=True):
+    method: str
+    bits: int | None = None
+    group_size: int | None = None
+    symmetric: bool = True
+    double_quant: bool = False
+
+
+class Shape(Fact, frozen=True, kw_only=True):
+    """The figures of the text model, whatever its config calls them. Zero means unknown."""
+
+    model_type: str
+    architectures: tuple[str, ...] = ()
+    task: Task = "causal"
+    dtype: str = "float32"
+    layers: tuple[LayerKind, ...] = ()
+    hidden: int = 0
+    intermediate: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    value_dim: int = 0
+    vocab: int = 0
+    experts: int = 0
+    tied: bool = False
+    context: int | None = None  # as the config states it, before any RoPE scaling
+    learned_positions: bool = False  # a longer input indexes past a table, and crashes
+    rope_type: str | None = None
+    rope_factor: float = 1.0
+    rope_original_context: int | None = None
+    sliding_window: int | None = None
+    latent_dim: int | None = None  # the width of the cache under latent attention
+    state_elements: int = 0  # for each sequence, in each state-space layer
+
+
+class Implementation(Fact, frozen=True, kw_only=True):
+    """What the installed transformers' source says about this architecture."""
+
+    known: bool
+    flash_attention: bool | None = None
+    sdpa: bool | None = None
+    keep_float32: tuple[str, ...] = ()  # never quantized, and float32 in a float16 model
+    always_float32: tuple[str, ...] = ()
+    fused_experts: bool = False  # 3-D parameters, which bitsandbytes leaves alone
+    latent_cache: bool = False
+    defaults: dict[str, Any] = {}  # of the text model's config
+
+
+class Download(Fact, frozen=True):
+    repo: str
+    revision: str | None
+    files: tuple[str, ...]
+    bytes: int
+
+
+class Checkpoint(Fact, frozen=True, kw_only=True):
+    """One folder or Hub repository."""
+
+    id: str
+    source: Literal["folder", "hub", "cache"]
+    commit: str | None = None
+    folder: str | None = None  # where its files lie, or will after the download
+    format: Literal["safetensors", "pickle"] | None = None
+    weight_files: dict[str, int] = {}  # name: bytes
+    tensors: tuple[TensorGroup, ...] = ()
+    has_tokenizer: bool = False
+    download: Download | None = None  # what is not on this machine yet
+    hub_trouble: str | None = None  # why the cache answered instead of the Hub
+
+
+class Model(Fact, frozen=True, kw_only=True):
+    id: str
+    access: AccessProblem | None = None
+    problems: tuple[FileProblem, ...] = ()
+    checkpoint: Checkpoint | None = None
+    adapter: Checkpoint | None = None  # a PEFT adapter on top of `checkpoint`
+    config: dict[str, Any] = {}
+    shape: Shape | None = None
+    quantization: StoredQuantization | None = None
+    implementation: Implementation | None = None  # None when transformers is not installed
+    remote_code: tuple[str, ...] = ()  # the classes that the config's auto_map names
+
+    @property
+    def parts(self) -> tuple[Checkpoint, ...]:
+        return tuple(part for part in (self.checkpoint, self.adapter) if part)
+
+    @property
+    def tensors(self) -> tuple[TensorGroup, ...]:
+        return self.checkpoint.tensors if self.checkpoint else ()
+
+    @property
+    def download_bytes(self) -> int:
+        return sum(part.download.bytes for part in self.parts if part.download)

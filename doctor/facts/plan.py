@@ -1,0 +1,109 @@
+"""What the engine will really do with a request, stated so that no check needs to know which engine it is."""
+
+from typing import Literal
+
+from doctor.facts.base import Fact, Level
+from doctor.facts.finding import Finding
+from doctor.facts.machine import Gpu
+from doctor.facts.stack import Requirement
+
+Device = Literal["cuda", "rocm", "mps", "cpu"]
+BITSANDBYTES_METHODS = ("nf4", "fp4", "int8")
+
+
+class Limits(Fact, frozen=True, kw_only=True):
+    """Where a kernel runs. An empty value sets no limit."""
+
+    devices: tuple[Device, ...] = ()
+    min_capability: Level | None = None
+    dtypes: tuple[str, ...] = ()
+    max_head_dim: int | None = None
+
+
+class Attention(Fact, frozen=True):
+    name: str
+    limits: Limits = Limits()
+
+
+class Quantization(Fact, frozen=True, kw_only=True):
+    method: str
+    at_load: bool = False  # made from 16-bit weights while loading, rather than stored
+    double_quant: bool = False
+    dequantized_because: str | None = None  # the engine will expand it to 16 bits
+    limits: Limits = Limits()
+
+
+class BitsandbytesLibrary(Fact, frozen=True):
+    """The native library that bitsandbytes will try to load."""
+
+    file: str
+    chosen_by: Literal["torch", "nearest", "override", "invalid-override", "no-gpu"]
+    override: str | None = None  # VARIABLE=value
+
+
+class CpuBaseline(Fact, frozen=True, kw_only=True):
+    """CPU features that a package is known to need."""
+
+    subject: str
+    flags: tuple[str, ...]
+    source: str
+    fix: str
+
+
+class MemoryBudget(Fact, frozen=True, kw_only=True):
+    """One device's memory under this plan."""
+
+    device: str
+    weights_bytes: int
+    kv_bytes_per_token: int
+    kv_bytes: int
+    overhead_bytes: int
+    uncertainty_bytes: int
+    available_bytes: int
+    kv_capacity_bytes: int
+    max_context: int
+    overhead_parts: dict[str, int] = {}
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.weights_bytes + self.kv_bytes + self.overhead_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.kv_capacity_bytes - self.kv_bytes
+
+
+class Plan(Fact, frozen=True, kw_only=True):
+    engine: str
+    engine_version: str | None = None
+    engine_installed: bool = False
+    device: Device
+    gpus: tuple[Gpu, ...] = ()  # those of `gpus_needed` that a process can see
+    gpus_needed: int = 0
+    cuda_runtime: Level | None = None
+    dtype: str
+    emulates_bfloat16: bool = False  # rather than refusing a GPU that has no hardware for it
+    float16_unsafe: bool = False
+    quantization: Quantization | None = None
+    attention: Attention | None = None
+    max_total_tokens: int = 0
+    max_input_tokens: int = 0
+    batch_size: int = 1
+    context_limit: int | None = None
+    context_enforced: bool = False  # a longer sequence is refused or crashes, rather than degrading
+    requirements: tuple[Requirement, ...] = ()
+    bitsandbytes: BitsandbytesLibrary | None = None
+    cpu_baselines: tuple[CpuBaseline, ...] = ()
+    memory: tuple[MemoryBudget, ...] = ()  # one for each of `gpus`, or one for the RAM of a CPU deploy
+    memory_doubts: tuple[str, ...] = ()  # what the estimate leaves out; any of them makes it a warning
+    host_ram_bytes: int = 0  # beside the GPUs
+    objections: tuple[Finding, ...] = ()  # the engine's own rules that this request breaks, by check id
+    assumptions: tuple[str, ...] = ()
+    not_checked: tuple[str, ...] = ()
+
+    @property
+    def tightest(self) -> MemoryBudget | None:
+        return min(self.memory, key=lambda budget: budget.spare_bytes, default=None)
+
+    def objections_to(self, check_id: str) -> list[Finding]:
+        return [objection for objection in self.objections if objection.id == check_id]

@@ -1,0 +1,68 @@
+"""Everything that is known about a deploy, and the report made from it."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from doctor.facts.base import Depth, Fact
+from doctor.facts.finding import Finding
+from doctor.facts.machine import Machine
+from doctor.facts.model import Model, Shape
+from doctor.facts.plan import MemoryBudget, Plan
+from doctor.facts.request import Request
+from doctor.facts.runs import ProbeResults, Warmup
+from doctor.facts.stack import Stack
+
+SCHEMA_VERSION = 1
+Verdict = Literal["pass", "warn", "fail", "incomplete"]
+
+
+class Observations(Fact, frozen=True, kw_only=True):
+    """What was seen, whatever the settings."""
+
+    machine: Machine
+    stack: Stack
+    model: Model | None = None
+    probes: ProbeResults | None = None
+    extra: dict[str, Any] = {}  # by the name of a plugin's observer
+
+
+class Facts(Observations, frozen=True, kw_only=True):
+    """What a check is given."""
+
+    request: Request
+    plan: Plan
+    warmup: Warmup | None = None
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.model.shape if self.model else None
+
+
+class Report(Fact, frozen=True, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    kind: Literal["check"] = "check"
+    tool_version: str
+    created_at: str
+    verdict: Verdict
+    depth_requested: Depth
+    depth_reached: Depth
+    root_cause: str | None
+    findings: tuple[Finding, ...]
+    not_checked: tuple[str, ...]
+    request: Request
+    plan: Plan
+    memory: MemoryBudget | None
+    warmup: Warmup | None
+    facts: Observations
+
+    @property
+    def exit_code(self) -> int:
+        if self.verdict == "fail":
+            return 1
+        if self.verdict == "incomplete":
+            return 3
+        return int(self.verdict == "warn" and self.request.fail_on == "warn")
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self)).decode()

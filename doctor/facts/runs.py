@@ -1,0 +1,86 @@
+"""What happened when kernels and weights really ran."""
+
+from doctor.facts.base import Fact
+from doctor.facts.finding import Finding, Fix, failed, unanswered
+
+
+class Failure(Fact, frozen=True, kw_only=True):
+    """An exception, a signal or a hang, traced to the check id that owns its cause."""
+
+    cause: str
+    summary: str
+    evidence: tuple[str, ...] = ()
+    fix: Fix
+    subject: str | None = None
+    inconclusive: bool = False  # it stopped the run, but says nothing against the deploy
+
+    def finding(self) -> Finding:
+        say = unanswered if self.inconclusive else failed
+        return say(self.summary, *self.evidence, fix=self.fix, subject=self.subject, id=self.cause)
+
+
+class KernelResult(Fact, frozen=True, kw_only=True):
+    name: str
+    owner: str  # the id of the check that this kernel's health belongs to
+    device: str
+    error: float | None = None  # relative to the float32 reference; None when the result is not finite
+    tolerance: float = 0.0
+    skipped: str | None = None
+    failure: Failure | None = None
+
+    @property
+    def healthy(self) -> bool:
+        within = self.error is not None and self.error <= self.tolerance
+        return self.failure is None and (self.skipped is not None or within)
+
+
+class ProbeResults(Fact, frozen=True, kw_only=True):
+    kernels: tuple[KernelResult, ...] = ()
+    failure: Failure | None = None  # before any kernel could run
+
+
+class Used(Fact, frozen=True, kw_only=True):
+    """Read back from the loaded model, not copied from the request."""
+
+    model_class: str
+    devices: tuple[str, ...]
+    dtype: str
+    attention: str | None = None
+    quantization: str | None = None
+    quantized_modules: int = 0
+    weights_bytes: int = 0
+    missing_weights: tuple[str, ...] = ()  # absent from the checkpoint, so filled with random numbers
+
+
+class Sample(Fact, frozen=True, kw_only=True):
+    prompt: str
+    text: str
+    tokens: int
+    distinct_tokens: int
+
+
+class NonFinite(Fact, frozen=True, kw_only=True):
+    module: str | None = None  # the first whose output holds NaN or infinity
+    weight: str | None = None  # a weight of that module that is itself not finite
+
+
+class Likelihood(Fact, frozen=True, kw_only=True):
+    """Nats per token on plain text, beside what a uniform guess would score."""
+
+    loss: float
+    chance: float
+    decisive: bool = True  # False where a healthy model may never have been trained to predict such text
+
+
+class Warmup(Fact, frozen=True, kw_only=True):
+    used: Used | None = None
+    failure: Failure | None = None
+    samples: tuple[Sample, ...] = ()
+    non_finite: NonFinite | None = None
+    likelihood: Likelihood | None = None
+    constant_output: bool = False  # an encoder gave different texts the same result
+    load_seconds: float | None = None
+    first_token_seconds: float | None = None
+    tokens_per_second: float | None = None
+    peak_memory_bytes: int | None = None
+    not_checked: tuple[str, ...] = ()

@@ -1,0 +1,38 @@
+"""The software in the interpreter that will serve."""
+
+import shlex
+
+from doctor.facts.base import Fact, Level, release
+
+
+class TorchBuild(Fact, frozen=True):
+    version: str
+    cuda: Level | None = None
+    hip: str | None = None
+
+
+class Requirement(Fact, frozen=True):
+    package: str
+    specifier: str = ""
+    needed_for: str = ""
+    optional: bool = False  # may be absent, but not in another version
+    install: str | None = None  # arguments for pip, where the name is not enough
+
+
+class Stack(Fact, frozen=True, kw_only=True):
+    python: str
+    python_version: str
+    packages: dict[str, str] = {}  # normalised name: version, or "" when it has no metadata
+    modules: dict[str, str] = {}  # top-level module: its folder or file
+    torch: TorchBuild | None = None
+    transformers_requires: tuple[Requirement, ...] = ()  # what the installed release enforces when it runs
+    transformers_quantizers: tuple[str, ...] = ()
+    bitsandbytes_libraries: tuple[str, ...] = ()
+    env: dict[str, str] = {}  # from an allow-list
+
+    def release_of(self, package: str) -> tuple[int, ...]:
+        return release(self.packages.get(package))
+
+    def pip(self, arguments: str) -> str:
+        """A pip command for this very interpreter."""
+        return f"{shlex.quote(self.python)} -m pip {arguments}"

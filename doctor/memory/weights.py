@@ -1,0 +1,143 @@
+"""Weights, tensor by tensor: the headers say what there is, and the engine says how it is held."""
+
+import re
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from doctor.facts import Quantization, Shape, TensorGroup
+
+DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+STORED_FLOATS = ("F64", "F32", "F16", "BF16")
+
+TOWER = re.compile(r"vision|visual|audio_tower|multi_modal_projector|mm_projector|(^|\.)(connector|vit|mlp1)\.")
+HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output_layer|predictions\.decoder|vocab_projector)\.|^output\.")
+EMBEDDING = re.compile(r"emb(ed\w*|d)\.weight$|(^|\.)(wte|wpe|shared|relative_attention_bias)\.weight$")
+ROUTER = re.compile(r"\.(gate|router|shared_expert_gate|router\.layer)\.(weight|bias)$")
+EXPERT = re.compile(r"\.experts\.")
+SCALE = re.compile(r"scale|absmax|quant_map|quant_state|SCB")
+# Buffers that old checkpoints saved, and the layers that only speculative decoding uses.
+NEVER_LOADED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$|(^|\.)mtp[._]")
+COPY_OF_SHARED = re.compile(r"(^|\.)(en|de)coder\.embed_tokens\.")
+
+
+class Role(Enum):
+    EMBEDDING = auto()
+    HEAD = auto()
+    LINEAR = auto()
+    EXPERT = auto()
+    ROUTER = auto()
+    TOWER = auto()  # a vision or audio encoder, and its projector
+    SMALL = auto()  # norms and the like
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holding:
+    """An engine's way of keeping a checkpoint in memory."""
+
+    dtype: str
+    quantization: Quantization | None = None
+    quantized_roles: frozenset[Role] = frozenset({Role.LINEAR, Role.EXPERT})  # when quantizing at load
+    unquantized_modules: tuple[str, ...] = ()
+    float32_modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Held:
+    group: TensorGroup
+    role: Role
+    count: int
+    bytes_each: float
+
+    @property
+    def bytes(self) -> float:
+        return self.count * self.bytes_each
+
+
+def held_weights(tensors: tuple[TensorGroup, ...], shape: Shape, holding: Holding) -> list[Held]:
+    roles = {group: _role(group, shape) for group in tensors}
+    embeddings = {group.shape for group, role in roles.items() if role is Role.EMBEDDING}
+    has_shared = any(group.name.endswith("shared.weight") for group in tensors)
+
+    def is_duplicate(group: TensorGroup, role: Role) -> bool:
+        tied_head = role is Role.HEAD and shape.tied and group.shape in embeddings
+        return tied_head or (has_shared and bool(COPY_OF_SHARED.search(group.name)))
+
+    return [
+        Held(group, role, _loaded_count(group, role, shape), _bytes_each(group, role, holding))
+        for group, role in roles.items()
+        if not NEVER_LOADED.search(group.name) and not is_duplicate(group, role)
+    ]
+
+
+def total_bytes(held: list[Held]) -> int:
+    return round(sum(item.bytes for item in held))
+
+
+def _role(group: TensorGroup, shape: Shape) -> Role:
+    name = group.name
+    if TOWER.search(name):
+        return Role.TOWER
+    if HEAD.search(name):
+        return Role.HEAD
+    if EMBEDDING.search(name) or _spans_vocabulary(group, shape):
+        return Role.EMBEDDING
+    if EXPERT.search(name):
+        return Role.EXPERT
+    if ROUTER.search(name):
+        return Role.ROUTER
+    return Role.LINEAR if len(group.shape) > 1 else Role.SMALL
+
+
+def _spans_vocabulary(group: TensorGroup, shape: Shape) -> bool:
+    return len(group.shape) == 2 and not group.indices and group.shape[0] >= shape.vocab > 0
+
+
+def _loaded_count(group: TensorGroup, role: Role, shape: Shape) -> int:
+    """Layers past the config's count predict extra tokens, and stay on disk."""
+    if shape.task not in ("causal", "vision-language") or role is Role.TOWER or not shape.layers or not group.indices:
+        return group.count
+    layers = group.layers
+    return group.count * sum(layer < len(shape.layers) for layer in layers) // len(layers)
+
+
+def _bytes_each(group: TensorGroup, role: Role, holding: Holding) -> float:
+    quantization, element = holding.quantization, DTYPE_BYTES[holding.dtype]
+    is_scale = quantization is not None and not quantization.at_load and bool(SCALE.search(group.name))
+    if quantization and quantization.dequantized_because and (is_scale or group.dtype not in STORED_FLOATS):
+        return 0 if is_scale else group.elements * _values_per_element(group) * element
+    if is_scale or group.dtype not in STORED_FLOATS:
+        return group.bytes
+    if _within(group, holding.float32_modules):
+        return group.elements * 4
+    convertible = role in holding.quantized_roles and not _within(group, holding.unquantized_modules)
+    if quantization and quantization.at_load and convertible and _is_matrix(group, role):
+        return quantized_bytes(group, quantization)
+    return group.elements * element
+
+
+def _is_matrix(group: TensorGroup, role: Role) -> bool:
+    if role is Role.EXPERT and len(group.shape) == 3:
+        return True
+    return len(group.shape) == 2 and group.name.endswith(".weight") and not EMBEDDING.search(group.name)
+
+
+def _within(group: TensorGroup, modules: tuple[str, ...]) -> bool:
+    return any(f".{module}." in f".{group.name}." for module in modules)
+
+
+def _values_per_element(group: TensorGroup) -> int:
+    """4-bit values are packed into bytes or into 32-bit words."""
+    return {"U8": 2, "I32": 8}.get(group.dtype, 1)
+
+
+def quantized_bytes(group: TensorGroup, quantization: Quantization) -> float:
+    """With the scales, which `get_memory_footprint()` leaves out."""
+    count = group.elements
+    if quantization.method in ("nf4", "fp4"):
+        blocks = count / 64
+        return count / 2 + (blocks + blocks / 256 * 4 if quantization.double_quant else blocks * 4)
+    if quantization.method == "mxfp4":
+        return count * 17 / 32
+    if quantization.method == "fp8":
+        return count
+    return count + 4 * count / group.shape[-1]  # 8-bit integers, and a scale for each row

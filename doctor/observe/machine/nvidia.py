@@ -1,0 +1,77 @@
+"""NVIDIA GPUs: what NVML lists, joined with what CUDA really exposes, and the traces of one that neither sees."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from doctor.facts import DriverError, Gpu, Level, NvidiaDriver, Ram
+from doctor.observe.files import text_of
+from doctor.observe.machine.ram import holder
+from doctor.process import Child
+
+NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
+DRIVER_MOUNTS = ("usr/local/nvidia/lib64", "usr/lib/wsl/lib", "run/nvidia/driver/usr/lib/x86_64-linux-gnu")
+
+
+def observe_nvidia(query: Child, timeout: float, ram: Ram, root: Path) -> tuple[NvidiaDriver, tuple[Gpu, ...]]:
+    answers = {event["event"]: event for event in query.events(timeout)}
+    nvml, cuda = answers.get("nvml", {}), answers.get("cuda", {})
+    ending = f"no answer in {timeout:g} s" if query.timed_out else f"the query crashed ({_crash(query, answers)})"
+    module = re.search(r"\b\d{3}\.\d+(\.\d+)?\b", text_of(root / "proc/driver/nvidia/version"))
+    driver = NvidiaDriver(
+        version=nvml.get("version"),
+        # libcuda's word counts: with a forward-compatibility package it is newer than NVML's.
+        cuda=_level(cuda.get("cuda") or nvml.get("cuda")),
+        has_libcuda=cuda.get("loaded", False),
+        nvml_error=DriverError(*nvml["error"]) if "error" in nvml else None,
+        cuda_error=DriverError(*cuda["error"]) if "error" in cuda else None,
+        stalled={api: ending for api in ("nvml", "cuda") if api not in answers},
+        kernel_module=module and module[0],
+        pci_gpus=_pci_gpus(root),
+        device_nodes=(root / "dev/nvidiactl").exists(),
+        unsearched_folder=None if cuda.get("loaded", True) else _driver_mount(root),
+    )
+    return driver, tuple(_gpu(fields, ram) for fields in _join(nvml.get("gpus", []), cuda.get("gpus", [])))
+
+
+def _crash(query: Child, answers: dict[str, Any]) -> str:
+    if "exception" in answers:
+        return "{type}: {message}".format(**answers["exception"]["chain"][-1])
+    return f"exit status {query.returncode}"
+
+
+def _level(encoded: int | None) -> Level | None:
+    return (encoded // 1000, encoded % 1000 // 10) if encoded else None
+
+
+def _join(listed: list[dict[str, Any]], exposed: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """By UUID: NVML ignores masks, and the two number their devices differently."""
+    unmatched = {gpu["uuid"]: gpu for gpu in exposed}
+    joined = []
+    for gpu in listed:
+        twin = unmatched.pop((gpu.get("uuid") or "")[4:].replace("-", ""), {})
+        known = {key: value for key, value in gpu.items() if value}
+        joined.append(gpu | twin | known | {key: twin[key] for key in ("total_bytes",) if twin.get(key)})
+    return joined + [gpu | {"index": len(listed) + n} for n, gpu in enumerate(unmatched.values())]
+
+
+def _gpu(fields: dict[str, Any], ram: Ram) -> Gpu:
+    holders = [msgspec.to_builtins(holder(*pair)) for pair in fields.get("holders", [])]
+    if fields.get("unified"):
+        fields = fields | {"total_bytes": ram.total_bytes, "free_bytes": ram.available_bytes}
+    return msgspec.convert(fields | {"holders": holders}, Gpu)
+
+
+def _pci_gpus(root: Path) -> int:
+    """The bus is visible even from a container that was given no GPU."""
+    return sum(
+        text_of(device / "vendor") == NVIDIA_VENDOR and text_of(device / "class").startswith(DISPLAY_CLASS)
+        for device in root.glob("sys/bus/pci/devices/*")
+    )
+
+
+def _driver_mount(root: Path) -> str | None:
+    return next((f"/{folder}" for folder in DRIVER_MOUNTS if os.path.exists(root / folder / "libcuda.so.1")), None)

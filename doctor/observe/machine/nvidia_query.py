@@ -1,0 +1,137 @@
+"""Asks NVML and the CUDA driver API. Runs as a child process, because either can hang or crash."""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml as nvml
+
+from kernels_probe.channel import Job, emit, serve
+
+CAPABILITY_ATTRIBUTES = (75, 76)
+INTEGRATED_ATTRIBUTE = 18
+
+
+def run(_: Job) -> None:
+    # Side by side, so that one that hangs does not hide the other's answer.
+    thread = threading.Thread(target=lambda: emit("cuda", **ask_cuda()))
+    thread.start()
+    emit("nvml", **ask_nvml())
+    thread.join()
+
+
+def ask_nvml() -> dict[str, Any]:
+    try:
+        nvml.nvmlInit()
+        count = nvml.nvmlDeviceGetCount()
+    except nvml.NVMLError as error:
+        return {"error": [error.value, str(error)]}
+    return {
+        "version": _optional(nvml.nvmlSystemGetDriverVersion),
+        "cuda": _optional(nvml.nvmlSystemGetCudaDriverVersion),
+        "gpus": [gpu for index in range(count) for gpu in _nvml_gpus(index)],
+    }
+
+
+def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
+    """Old drivers, WSL and containers each lack some queries."""
+    try:
+        return query(*arguments)
+    except nvml.NVMLError:
+        return None
+
+
+def _nvml_gpus(index: int) -> Iterator[dict[str, Any]]:
+    try:
+        handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        uuid = nvml.nvmlDeviceGetUUID(handle)
+    except nvml.NVMLError as error:
+        yield {"index": index, "name": "NVIDIA GPU", "error": f"{error} (NVML error {error.value})"}
+        return
+    gpu = {
+        "index": index,
+        "uuid": uuid,
+        "name": _name(handle) or "NVIDIA GPU",
+        "capability": _optional(nvml.nvmlDeviceGetCudaComputeCapability, handle),
+    }
+    if not (_optional(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
+        yield gpu | _memory(handle)
+        return
+    slots = range(_optional(nvml.nvmlDeviceGetMaxMigDeviceCount, handle) or 0)
+    instances = [
+        found for slot in slots if (found := _optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, slot))
+    ]
+    for instance in instances:
+        identity = {"uuid": _optional(nvml.nvmlDeviceGetUUID, instance), "name": _name(instance) or gpu["name"]}
+        yield gpu | identity | {"mig": "instance"} | _memory(instance)
+    if not instances:
+        yield gpu | {"mig": "unpartitioned"}
+
+
+def _name(handle: Any) -> str | None:
+    try:
+        return str(nvml.nvmlDeviceGetName(handle))
+    except (nvml.NVMLError, UnicodeDecodeError):  # some WSL drivers answer with bytes that are not text
+        return None
+
+
+def _memory(handle: Any) -> dict[str, Any]:
+    try:
+        info = _optional(nvml.nvmlDeviceGetMemoryInfo, handle, nvml.nvmlMemory_v2)
+        info = info or nvml.nvmlDeviceGetMemoryInfo(handle)
+    except nvml.NVMLError as error:
+        return {"unified": error.value == nvml.NVML_ERROR_NOT_SUPPORTED}
+    processes = [
+        *(_optional(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []),
+        *(_optional(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []),
+    ]
+    return {
+        "total_bytes": info.total - getattr(info, "reserved", 0),
+        "free_bytes": info.free,
+        "holders": list({process.pid: process.usedGpuMemory for process in processes}.items()),
+    }
+
+
+def ask_cuda() -> dict[str, Any]:
+    try:
+        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return {"loaded": False}
+    version, count = ctypes.c_int(), ctypes.c_int()
+    code = cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+    if code:
+        text = ctypes.c_char_p()
+        cuda.cuGetErrorString(code, ctypes.byref(text))
+        return {"loaded": True, "cuda": version.value, "error": [code, (text.value or b"unknown error").decode()]}
+    return {"loaded": True, "cuda": version.value, "gpus": [_cuda_gpu(cuda, n) for n in range(count.value)]}
+
+
+def _cuda_gpu(cuda: ctypes.CDLL, ordinal: int) -> dict[str, Any]:
+    device, total = ctypes.c_int(), ctypes.c_size_t()
+    name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+    cuda.cuDeviceGet(ctypes.byref(device), ordinal)
+    cuda.cuDeviceGetName(name, len(name), device)
+    cuda.cuDeviceTotalMem_v2(ctypes.byref(total), device)
+    # Only the second version tells MIG instances apart.
+    getattr(cuda, "cuDeviceGetUuid_v2", cuda.cuDeviceGetUuid)(uuid, device)
+
+    def attribute(number: int) -> int:
+        value = ctypes.c_int()
+        cuda.cuDeviceGetAttribute(ctypes.byref(value), number, device)
+        return value.value
+
+    return {
+        "ordinal": ordinal,
+        "uuid": uuid.raw.hex(),
+        "name": name.value.decode(errors="replace"),
+        "capability": [attribute(number) for number in CAPABILITY_ATTRIBUTES],
+        "total_bytes": total.value,
+        "unified": bool(attribute(INTEGRATED_ATTRIBUTE)),
+    }
+
+
+if __name__ == "__main__":
+    serve(run)

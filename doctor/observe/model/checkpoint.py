@@ -1,0 +1,153 @@
+"""One folder or repository: which files a loader would pick, and whether they are whole."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO, Literal, TypeVar
+
+import msgspec
+
+from doctor.facts import Checkpoint, Damage, FileProblem
+from doctor.observe.model.headers import DamagedFile, Tensor, grouped, read_safetensors, size_if_plausible
+from doctor.observe.model.pickles import read_pickle
+from doctor.observe.model.source import Source
+from doctor.threads import in_parallel
+
+T = TypeVar("T")
+
+# In transformers' order of preference.
+MODEL_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+VOCABULARY = re.compile(
+    r"(tokenizer|tekken|.*vocab.*)\.json|.*vocab.*\.txt|.*\.(model|spm|tiktoken)|tokenizer\.model\..*"
+)
+SUPPORT_FILE = re.compile(r"[^/]*\.(json|txt|model|spm|tiktoken|jinja|codes|py)|tokenizer\.model\..*")
+JSON_LIMIT_BYTES = 100_000_000
+PARALLEL_READS = 64
+
+
+class CheckpointReader:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.problems: list[FileProblem] = []
+
+    def note(self, name: str, damage: Damage, detail: str = "") -> None:
+        on_hub = self.source.kind == "hub" and not self.source.is_local(name)
+        self.problems.append(FileProblem(name, damage, detail, on_hub))
+
+    def read(self, name: str, parse: Callable[[BinaryIO, int], T]) -> T | None:
+        """None when the file is damaged, which is then noted."""
+        try:
+            if not self.source.has(name):
+                raise FileNotFoundError(name)
+            with self.source.open(name) as file:
+                return parse(file, size_if_plausible(file))
+        except DamagedFile as error:
+            self.note(name, error.damage, error.detail)
+        except FileNotFoundError:
+            self.note(name, "missing")
+        except OSError as error:
+            self.note(name, "unreadable", error.strerror or str(error))
+        return None
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        return self.read(name, _parse_json)
+
+    def checkpoint(self, candidates: tuple[str, ...]) -> Checkpoint:
+        source = self.source
+        names = self._weight_files(candidates)
+        safetensors = all(name.endswith(".safetensors") for name in names)
+        parse = read_safetensors if safetensors else read_pickle
+
+        def read_weights(name: str) -> tuple[int, list[Tensor]]:
+            return self.read(name, lambda file, size: (size, parse(file, size))) or (0, [])
+
+        contents = in_parallel(read_weights, names, PARALLEL_READS if source.kind == "hub" else 1)
+        sizes = {name: size for name, (size, _) in zip(names, contents, strict=True)}
+        form: Literal["safetensors", "pickle"] = "safetensors" if safetensors else "pickle"
+        whole = all(sizes.values())  # part of a model would give a wrong estimate
+        return Checkpoint(
+            id=source.id,
+            source=source.kind,
+            commit=source.commit,
+            folder=str(source.folder),
+            format=form if names else None,
+            weight_files=sizes,
+            tensors=grouped(tensor for _, tensors in contents for tensor in tensors) if whole else (),
+            has_tokenizer=self._has_tokenizer(),
+            download=source.download(sizes, [name for name in source.names if SUPPORT_FILE.fullmatch(name)]),
+            hub_trouble=source.hub_trouble,
+        )
+
+    def _weight_files(self, candidates: tuple[str, ...]) -> list[str]:
+        entry = next((name for name in candidates if name in self.source.names), None)
+        if entry is None:
+            self._note_no_weights(candidates[0])
+            return []
+        if not entry.endswith(".index.json"):
+            return [entry]
+        return self.read(entry, _parse_index) or []
+
+    def _note_no_weights(self, expected: str) -> None:
+        others = sorted(name for name in self.source.names if name.endswith((".safetensors", ".gguf", ".pth", ".onnx")))
+        if any(re.fullmatch(r"model-\d+-of-\d+\.safetensors", name) for name in others):
+            self.note(f"{expected}.index.json", "missing", "there are shards, but no index that lists them")
+        else:
+            self.note(expected, "missing", f"the only weights are {', '.join(others[:3])}" if others else "")
+
+    def _has_tokenizer(self) -> bool:
+        names = self.source.names
+        vocabularies = sorted(filter(VOCABULARY.fullmatch, names))
+        settings = (self.json("tokenizer_config.json") if "tokenizer_config.json" in names else None) or {}
+        preferred = ["tokenizer.json"] if "tokenizer.json" in names else vocabularies
+        for name in filter(self.source.is_local, preferred):
+            self.read(name, _check_vocabulary_json if name.endswith(".json") else lambda *_: None)
+        needs_no_file = str(settings.get("tokenizer_class")).startswith(("ByT5", "Canine", "Perceiver"))
+        return bool(vocabularies or needs_no_file or settings.get("auto_map"))
+
+
+def _parse_json(file: BinaryIO, size: int) -> dict[str, Any]:
+    """As transformers reads it: a file that it would refuse must not pass here."""
+    if size > JSON_LIMIT_BYTES:
+        raise DamagedFile("malformed", f"it has {size:,} bytes, and the limit is {JSON_LIMIT_BYTES:,}")
+    try:
+        content = json.loads(file.read().decode("utf-8"))
+    except UnicodeDecodeError as error:
+        raise DamagedFile("malformed", "it is not UTF-8 text, the only kind that loaders read") from error
+    except json.JSONDecodeError as error:
+        if error.doc.startswith("\ufeff"):
+            raise DamagedFile("malformed", "it starts with a byte order mark (BOM), which loaders refuse") from error
+        raise DamagedFile(
+            "malformed", f"invalid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+        ) from error
+    except RecursionError as error:
+        raise DamagedFile("malformed", "its JSON is nested too deeply") from error
+    if not isinstance(content, dict):
+        raise DamagedFile("malformed", "it does not hold a JSON object")
+    return content
+
+
+def _parse_index(file: BinaryIO, size: int) -> list[str]:
+    weight_map = _parse_json(file, size).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise DamagedFile("malformed", "it has no weight_map")
+    shards = sorted(set(map(str, weight_map.values())))
+    for shard in shards:
+        path = PurePosixPath(shard.replace("\\", "/"))
+        if path.is_absolute() or ".." in path.parts or ":" in shard or "\0" in shard:
+            raise DamagedFile("malformed", f"it points outside its folder, to {shard}")
+    return shards
+
+
+def _check_vocabulary_json(file: BinaryIO, size: int) -> None:
+    """Checked for syntax alone: building its 150,000 entries would cost more than all the other checks."""
+    try:
+        msgspec.json.decode(file.read(JSON_LIMIT_BYTES), type=msgspec.Raw)
+    except msgspec.DecodeError as error:
+        raise DamagedFile("truncated" if "truncated" in str(error) else "malformed", str(error)) from error

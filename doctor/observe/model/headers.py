@@ -1,0 +1,94 @@
+"""Tensor names, types and shapes from a weight file, and the ways in which such a file is damaged."""
+
+import io
+import re
+from collections.abc import Iterable
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+from doctor.facts import Damage, TensorGroup
+
+LFS_POINTER = b"version https://git-lfs"
+HEADER_LIMIT_BYTES = 100_000_000  # safetensors' own
+NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+class DamagedFile(Exception):
+    def __init__(self, damage: Damage, detail: str = "") -> None:
+        self.damage, self.detail = damage, detail
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    bytes: int
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def size_if_plausible(file: BinaryIO) -> int:
+    """The file's size, once the damage that looks alike in every format is ruled out."""
+    start = file.read(200)
+    size = file.seek(0, io.SEEK_END)
+    file.seek(0)
+    if not start:
+        raise DamagedFile("empty")
+    if start.startswith(LFS_POINTER):
+        real = re.search(rb"\nsize (\d+)", start)
+        raise DamagedFile("lfs-pointer", f"{size} bytes that stand for {int(real[1]):,}" if real else "")
+    if not any(start[:16]):
+        raise DamagedFile("zeroed", f"{size:,} bytes with no header: space was reserved and never filled")
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        raise DamagedFile("malformed", "it is a web page, saved in place of the file")
+    return size
+
+
+def expect_size(size: int, expected: int) -> None:
+    if size != expected:
+        detail = f"{size:,} bytes where its header describes {expected:,}"
+        raise DamagedFile("truncated" if size < expected else "appended", detail)
+
+
+def read_safetensors(file: BinaryIO, size: int) -> list[Tensor]:
+    length = int.from_bytes(file.read(8), "little")
+    if length > HEADER_LIMIT_BYTES:
+        raise DamagedFile("malformed", f"its header claims {length:,} bytes, and the limit is {HEADER_LIMIT_BYTES:,}")
+    if 8 + length > size:
+        raise DamagedFile("truncated", f"{size:,} bytes, which end inside its header")
+    try:
+        header = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+        header.pop("__metadata__", None)
+        decode = msgspec.json.Decoder(_Entry).decode
+        entries = {name: decode(raw) for name, raw in header.items()}
+    except ValueError as error:
+        raise DamagedFile("malformed", f"its header is not a safetensors header: {error}") from error
+    end = 0
+    for start, stop in sorted(entry.data_offsets for entry in entries.values()):
+        if start != end or stop < start:
+            raise DamagedFile("malformed", "the tensors in its header overlap or leave gaps")
+        end = stop
+    expect_size(size, 8 + length + end)
+    return [Tensor(name, e.dtype, e.shape, e.data_offsets[1] - e.data_offsets[0]) for name, e in entries.items()]
+
+
+def grouped(tensors: Iterable[Tensor]) -> tuple[TensorGroup, ...]:
+    members: dict[tuple[str, str, tuple[int, ...], int], list[int | None]] = {}
+    for name, dtype, shape, size in tensors:
+        first = NUMBER.search(name)
+        members.setdefault((NUMBER.sub("*", name), dtype, shape, size), []).append(int(first[0]) if first else None)
+    return tuple(
+        TensorGroup(*key, count=len(found), indices=_spans({index for index in found if index is not None}))
+        for key, found in sorted(members.items())
+    )
+
+
+def _spans(numbers: set[int]) -> str:
+    starts = sorted(number for number in numbers if number - 1 not in numbers)
+    ends = sorted(number for number in numbers if number + 1 not in numbers)
+    return ",".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))

@@ -1,0 +1,108 @@
+"""What the target interpreter has installed, read from its files."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+from doctor.errors import UsageError
+from doctor.facts import Stack, TorchBuild
+from doctor.observe import transformers_source
+from doctor.observe.files import text_of
+from doctor.process import Child, Event
+
+# Distributions that are also recognised by their module, for installs that leave no metadata.
+MODULES = {
+    "torch": "torch",
+    "transformers": "transformers",
+    "accelerate": "accelerate",
+    "bitsandbytes": "bitsandbytes",
+    "flash-attn": "flash_attn",
+    "flash-attn-3": "flash_attn_interface",
+    "triton": "triton",
+    "peft": "peft",
+    "optimum": "optimum",
+    "gptqmodel": "gptqmodel",
+    "autoawq": "awq",
+}
+ENVIRONMENT = ("BNB_CUDA_VERSION", "BNB_ROCM_VERSION")
+START_SECONDS = 60.0
+
+
+def choose_python(given: str | None, module: str, env: Mapping[str, str]) -> str:
+    """Symbolic links stay unresolved: a venv's interpreter is one."""
+    if given:
+        path = os.path.expanduser(given)
+        found = _python_in(path) if os.path.isdir(path) else shutil.which(path, path=env.get("PATH"))
+        if not found:
+            problem = "is not an interpreter that can be run" if os.path.exists(path) else "does not exist"
+            raise UsageError(f"--python: {given} {problem}.")
+        return os.path.abspath(found)
+    if find_spec(module):
+        return sys.executable
+    active = (_python_in(env[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if env.get(name))
+    return os.path.abspath(next(filter(None, active), shutil.which("python3", path=env.get("PATH")) or sys.executable))
+
+
+def _python_in(prefix: str) -> str | None:
+    return shutil.which("python", path=os.pathsep.join(os.path.join(prefix, sub) for sub in ("bin", "Scripts", "")))
+
+
+def observe_stack(python: str, env: Mapping[str, str]) -> Stack:
+    interpreter = _ask_interpreter(python, env)
+    modules: dict[str, str] = interpreter["modules"]
+    packages = {name: "" for name, module in MODULES.items() if module in modules}
+    # Reversed, so that the first folder on the path wins, as it does for an import.
+    for folder in reversed(interpreter["path"]):
+        packages.update(_distributions(Path(folder)))
+    packages = {name: version for name, version in packages.items() if MODULES.get(name, "") in ("", *modules)}
+    transformers = Path(modules["transformers"]) if "transformers" in modules else None
+    bitsandbytes = Path(modules["bitsandbytes"]).glob("libbitsandbytes*") if "bitsandbytes" in modules else ()
+    return Stack(
+        python=python,
+        python_version=interpreter["version"],
+        packages=dict(sorted(packages.items())),
+        modules=modules,
+        torch=_torch_build(Path(modules["torch"])) if "torch" in modules else None,
+        transformers_requires=transformers_source.requirements(transformers) if transformers else (),
+        transformers_quantizers=transformers_source.quantizers(transformers) if transformers else (),
+        bitsandbytes_libraries=tuple(sorted(path.name for path in bitsandbytes)),
+        env={name: env[name] for name in ENVIRONMENT if name in env},
+    )
+
+
+def _ask_interpreter(python: str, env: Mapping[str, str]) -> Event:
+    try:
+        child = Child.in_target(python, {"job": "interpreter", "modules": list(MODULES.values())}, env)
+    except OSError as error:
+        raise UsageError(f"--python: {python} cannot be run: {error.strerror}.") from error
+    with child:
+        for event in child.events(START_SECONDS):
+            if event["event"] == "interpreter":
+                return event
+    said = f" It said: {child.log[-1]}" if child.log else ""
+    raise UsageError(f"--python: {python} did not answer as Python 3.9 or newer would.{said}")
+
+
+def _distributions(folder: Path) -> Iterator[tuple[str, str]]:
+    """From the metadata folders' names, which is a hundred times quicker than parsing what they hold."""
+    for entry in sorted(os.listdir(folder)) if os.path.isdir(folder) and os.access(folder, os.R_OK) else ():
+        stem, suffix = os.path.splitext(entry)
+        if suffix in (".dist-info", ".egg-info", ".egg") and not stem.startswith("~"):
+            name, version, *_ = [*stem.split("-"), ""]
+            if not version[:1].isdigit():
+                stated = re.search(r"^Version: (\S+)", text_of(folder / entry / "PKG-INFO"), re.M)
+                version = stated[1] if stated else ""
+            yield re.sub(r"[-_.]+", "-", name).lower(), version
+
+
+def _torch_build(package: Path) -> TorchBuild | None:
+    """The metadata omits the CUDA version, and version.py holds it."""
+    values = dict(re.findall(r"""^(\w+)(?::.*?)? = ['"](.+)['"]""", text_of(package / "version.py"), re.M))
+    if "__version__" not in values:
+        return None
+    cuda = re.match(r"(\d+)\.(\d+)", values.get("cuda", ""))
+    return TorchBuild(values["__version__"], (int(cuda[1]), int(cuda[2])) if cuda else None, values.get("hip"))

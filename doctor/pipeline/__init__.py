@@ -1,0 +1,1 @@
+"""The stages: request, observations, plan, checks, findings, report."""

@@ -1,0 +1,67 @@
+"""Runs checks over facts, and folds their findings under a root cause."""
+
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from doctor.errors import UsageError, did_you_mean
+from doctor.facts import Depth, Facts, Finding, Fix, Verdict
+from doctor.pipeline.plugins import ORDER, rank
+from doctor.plugin import Check
+
+
+def validate_ignores(ignores: Iterable[str], checks: Sequence[Check]) -> None:
+    known = {*ORDER, *(check.id for check in checks)}
+    for check_id in (entry.partition(":")[0] for entry in ignores):
+        if check_id not in known:
+            raise UsageError(f"--ignore: there is no check called {check_id!r}.{did_you_mean(check_id, known)}")
+
+
+def run_checks(checks: Sequence[Check], facts: Facts, depth: Depth) -> list[Finding]:
+    found = [finding for check in checks if check.depth == depth for finding in _run(check, facts)]
+    return [replace(finding, ignored=_is_ignored(finding, facts.request.ignore)) for finding in found]
+
+
+def _run(check: Check, facts: Facts) -> Iterator[Finding]:
+    try:
+        for finding in check.run(facts):
+            fix = finding.fix or (Fix(f"See `llmdoctor checks {check.id}`.") if finding.status == "fail" else None)
+            yield replace(finding, id=finding.id or check.id, depth=check.depth, fix=fix)
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        yield Finding(
+            id=check.id,
+            status="error",
+            depth=check.depth,
+            summary=f"The check crashed: {type(error).__name__}: {error}",
+            evidence=(f"In {frame.name}, {frame.filename}:{frame.lineno}",),
+        )
+
+
+def _is_ignored(finding: Finding, ignores: tuple[str, ...]) -> bool:
+    named = finding.id in ignores or f"{finding.id}:{finding.subject}" in ignores
+    return named and (finding.status in ("warn", "fail", "error") or finding.incomplete)
+
+
+def fold(findings: Iterable[Finding], checks: Sequence[Check]) -> tuple[list[Finding], str | None]:
+    """The findings in order, each consequence marked with its cause, and the root cause."""
+    ordered = sorted(findings, key=lambda finding: rank(finding.id))
+    failing = list(dict.fromkeys(finding.id for finding in ordered if finding.blocks))
+
+    def cause_of(finding: Finding) -> str | None:
+        explanations = {cause for check in checks if check.id == finding.id for cause in check.explained_by}
+        return next((cause for cause in failing if cause in explanations and cause != finding.id), None)
+
+    folded = [replace(finding, caused_by=cause_of(finding)) if finding.blocks else finding for finding in ordered]
+    unexplained = (finding.id for finding in folded if finding.blocks and finding.caused_by is None)
+    # Plugins that explain each other in a circle leave nothing unexplained.
+    return folded, next(unexplained, failing[0] if failing else None)
+
+
+def verdict_of(findings: Sequence[Finding]) -> Verdict:
+    if any(finding.blocks for finding in findings):
+        return "fail"
+    if not findings or any(finding.leaves_open for finding in findings):
+        return "incomplete"
+    return "warn" if any(finding.status == "warn" and not finding.ignored for finding in findings) else "pass"

@@ -1,0 +1,56 @@
+"""Finds checks and observers through their entry points."""
+
+from collections.abc import Iterator
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+import msgspec
+
+from doctor.facts import DEPTHS, Facts, Finding, Request
+from doctor.plugin import Check
+
+# Causes before consequences. Ids from other packages follow these, in alphabetical order.
+ORDER = (
+    *("model.access", "model.files", "cpu.instructions", "gpu.driver", "gpu.visible", "engine.flags"),
+    *("engine.packages", "model.architecture", "model.context", "quant.checkpoint", "quant.supported"),
+    *("dtype.supported", "dtype.overflow", "attention.supported", "bitsandbytes.build", "binary.links"),
+    *("gpu.kernels", "triton.toolchain", "parallel.shape", "gpu.health", "gpu.peers", "memory.vram", "memory.ram"),
+    *("memory.shm", "memory.disk", "warmup.run", "warmup.output"),
+)
+
+
+def rank(check_id: str) -> tuple[int, str]:
+    return (ORDER.index(check_id) if check_id in ORDER else len(ORDER), check_id)
+
+
+def load_checks() -> list[Check]:
+    found = (check for point in entry_points(group="llmdoctor.checks") for check in _checks_at(point))
+    return sorted(dict.fromkeys(found), key=lambda check: (rank(check.id), DEPTHS.index(check.depth)))
+
+
+def _checks_at(point: EntryPoint) -> list[Check]:
+    """An entry point names one check, or a module of them. One that cannot be loaded is a check that crashes."""
+    try:
+        target = point.load()
+    except Exception as error:
+        problem = error
+
+        def crash(_: Facts) -> Iterator[Finding]:
+            raise problem
+
+        return [Check(f"plugin.{point.name}", "static", (), f"Could not be loaded from {point.value}.", crash)]
+    return (
+        [target] if isinstance(target, Check) else [item for item in vars(target).values() if isinstance(item, Check)]
+    )
+
+
+def run_observers(request: Request) -> tuple[dict[str, Any], list[Finding]]:
+    """What each plugin's observer saw, as JSON, and an `error` finding for each that crashed."""
+    seen, crashes = {}, []
+    for point in entry_points(group="llmdoctor.observers"):
+        try:
+            seen[point.name] = msgspec.json.decode(msgspec.json.encode(point.load()(request)))
+        except Exception as error:
+            summary = f"The observer crashed: {type(error).__name__}: {error}"
+            crashes.append(Finding(id=f"plugin.{point.name}", status="error", summary=summary))
+    return seen, crashes

@@ -1,0 +1,1 @@
+"""Starts work in the target interpreter, and turns its death into facts."""

@@ -1,0 +1,68 @@
+"""Gets the weights onto this machine for the warm-up."""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from doctor.diagnosis.exceptions import from_chain
+from doctor.facts import Checkpoint, Download, Failure, Fix
+from doctor.process import Child
+from doctor.progress import Progress
+
+STALL_SECONDS = 120.0
+DOING = "downloading the weights"
+RETRY = Fix("Check the network, then run again. Files that are whole stay in the cache.")
+
+
+def fetch(part: Checkpoint, timeout: float | None, progress: Progress) -> Checkpoint | Failure:
+    """The time limit is for a stall: a large download may take as long as it likes while bytes arrive."""
+    download, patience = part.download, timeout or STALL_SECONDS
+    if download is None or part.folder is None:
+        return part
+    progress.step(f"downloading {download.repo}")
+    job = {"repo": download.repo, "revision": download.revision, "files": download.files}
+    env = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    abandoned = set(_partial_files(Path(part.folder)))
+    received, last_change = 0, time.monotonic()
+    with Child.of_module("doctor.observe.model.download", job, env) as child:
+        for event in child.ticks(math.inf):
+            if "paths" in event:
+                # The branch may have moved since its headers were read.
+                return replace(
+                    part, download=None, folder=event["paths"][0].removesuffix(download.files[0]).rstrip("/\\")
+                )
+            if "chain" in event:
+                failure = from_chain(event["chain"], DOING, "model.access")
+                return failure if failure.cause == "memory.disk" else _interrupted(failure.summary, *failure.evidence)
+            if (now := _bytes_received(download, Path(part.folder), abandoned)) != received:
+                received, last_change = now, time.monotonic()
+            elif time.monotonic() - last_change > patience:
+                return _interrupted(f"Nothing arrived for {patience:g} s.")
+            progress.transferred(min(received, download.bytes), download.bytes)
+    return _interrupted(f"The download ended with status {child.returncode}.", *list(child.log)[-2:])
+
+
+def _interrupted(*evidence: str) -> Failure:
+    summary = "The weights could not be downloaded"
+    return Failure(cause="model.access", summary=summary, evidence=evidence, fix=RETRY, inconclusive=True)
+
+
+def _partial_files(snapshot: Path) -> Iterable[tuple[Path, int]]:
+    return _sized(snapshot.parent.parent.glob("blobs/*.incomplete"))
+
+
+def _sized(paths: Iterable[Path]) -> Iterable[tuple[Path, int]]:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            yield path, os.path.getsize(path)
+
+
+def _bytes_received(download: Download, snapshot: Path, abandoned: set[tuple[Path, int]]) -> int:
+    """Read off the cache, because each huggingface-hub release reports progress in its own way."""
+    files = {*_sized(snapshot / name for name in download.files), *_partial_files(snapshot)}
+    return sum(length for _, length in files - abandoned)

@@ -1,0 +1,66 @@
+"""One process in the target interpreter that takes job after job, and is replaced when one goes wrong."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from doctor.diagnosis.exceptions import from_chain
+from doctor.facts import Failure, Plan
+from doctor.probing import deaths
+from doctor.process import Child
+from doctor.progress import Progress
+
+QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+@dataclass
+class Outcome:
+    values: dict[str, Any] = field(default_factory=dict)
+    failure: Failure | None = None
+
+
+def torch_devices(plan: Plan) -> list[str]:
+    return [plan.device] if plan.device in ("cpu", "mps") else [f"cuda:{gpu.ordinal}" for gpu in plan.gpus]
+
+
+class Worker:
+    def __init__(self, python: str, env: Mapping[str, str], progress: Progress) -> None:
+        self._python, self._env, self._progress = python, {**env, **QUIET}, progress
+        self._child: Child | None = None
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.retire()
+
+    def retire(self) -> None:
+        if self._child:
+            self._child.close()
+        self._child = None
+
+    def run(self, job: Mapping[str, Any], doing: str, timeout: float, owner: str = "warmup.run") -> Outcome:
+        """`owner` is the check id for a failure whose cause no other id claims."""
+        self._progress.step(doing)
+        if self._child is None:
+            self._child = Child.in_target(self._python, job, self._env)
+        else:
+            self._child.send(job)
+        child, outcome = self._child, Outcome()
+        for event in child.events(timeout):
+            kind = event.pop("event")
+            if kind == "done":
+                return outcome
+            if kind == "step":
+                doing = event["text"]
+                self._progress.step(doing)
+            elif kind == "exception":
+                outcome.failure = from_chain(event["chain"], doing, owner)
+            else:
+                outcome.values.update(event)
+        if child.timed_out:
+            child.dump_stacks()
+            outcome.failure = deaths.hang(child, doing, owner, timeout)
+        outcome.failure = outcome.failure or deaths.death(child, doing, owner)
+        self.retire()  # even after a mere exception: a CUDA error poisons the whole process
+        return outcome

@@ -1,0 +1,164 @@
+"""Child processes that report in JSON lines, under a time limit, and never outlive the doctor."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+
+import kernels_probe
+from kernels_probe.channel import MARKER
+
+Event = dict[str, Any]
+
+# Some of torch's libraries search the working folder, so children start where no library or module lies.
+NEUTRAL_FOLDER = Path(__file__).parent / "data"
+PATH_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH")
+LOG_LINES = 2000
+LINE_BYTES = 1 << 22
+TICK_SECONDS = 0.2
+
+
+class Child:
+    """Starts at once. Use it in a `with` block, whose end kills the whole process tree."""
+
+    def __init__(self, command: Sequence[str], job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> None:
+        self.log: deque[str] = deque(maxlen=LOG_LINES)
+        self.timed_out = False
+        self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self._descendants: set[psutil.Process] = set()
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=NEUTRAL_FOLDER,
+            env=_with_absolute_paths({**os.environ, **(env or {})}),
+            start_new_session=True,
+        )
+        self._threads = [
+            threading.Thread(target=self._read, args=(stream,), daemon=True)
+            for stream in (self._process.stdout, self._process.stderr)
+        ]
+        for thread in self._threads:
+            thread.start()
+        threading.Thread(target=self._await_exit, daemon=True).start()
+        self.send(job)
+
+    @classmethod
+    def in_target(cls, python: str, job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> "Child":
+        """Run a kernels_probe job in the interpreter that will serve."""
+        return cls([python, str(Path(kernels_probe.__file__).with_name("__main__.py"))], job, env)
+
+    @classmethod
+    def of_module(cls, module: str, job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> "Child":
+        """Run one of the doctor's own modules, where a hang or a crash cannot reach the doctor."""
+        return cls([sys.executable, "-m", module], job, env)
+
+    def __enter__(self) -> "Child":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._kill()
+        if self._process.stdin:
+            with contextlib.suppress(OSError):
+                self._process.stdin.close()
+
+    @property
+    def returncode(self) -> int | None:
+        return self._process.returncode
+
+    def send(self, job: Mapping[str, Any]) -> None:
+        """Start another job. From a thread, because a child that never reads must not block the doctor."""
+        self._started = time.monotonic()
+        threading.Thread(target=self._write, args=(json.dumps(job).encode() + b"\n",), daemon=True).start()
+
+    def events(self, timeout: float) -> Iterator[Event]:
+        """Until the job ends, the child exits, or `timeout` seconds have passed since the job was sent."""
+        return filter(None, self.ticks(timeout))
+
+    def ticks(self, timeout: float) -> Iterator[Event]:
+        """As `events`, with an empty event whenever the child has been quiet for a moment."""
+        while time.monotonic() < self._started + timeout or not self._events.empty():
+            try:
+                event = self._events.get(timeout=TICK_SECONDS)
+            except queue.Empty:
+                self._note_descendants()
+                event = {}
+            if event is None:
+                return
+            yield event
+            if event.get("event") in ("done", "exception"):
+                return
+        self.timed_out = True
+
+    def dump_stacks(self) -> None:
+        """Have a stuck child write its Python stack to its log, which ends it."""
+        if sys.platform != "win32":
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGABRT)
+            self._threads[1].join(timeout=2)
+
+    def _kill(self) -> None:
+        self._note_descendants()
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if sys.platform != "win32":
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+        for process in self._descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        # A process that is stuck inside a driver call ignores even SIGKILL.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout=3)
+
+    def _note_descendants(self) -> None:
+        """Remembered as they appear: one that starts its own session is lost from sight when its parent dies."""
+        if self._process.returncode is None:
+            with contextlib.suppress(psutil.Error):
+                self._descendants.update(psutil.Process(self._process.pid).children(recursive=True))
+
+    def _write(self, line: bytes) -> None:
+        # The pipe stays open: the child takes its closing as the sign that the doctor is gone.
+        if stdin := self._process.stdin:
+            with contextlib.suppress(OSError, ValueError):
+                stdin.write(line)
+                stdin.flush()
+
+    def _await_exit(self) -> None:
+        self._process.wait()
+        for thread in self._threads:
+            thread.join(timeout=1)  # an orphan may hold the pipe open
+        self._events.put(None)
+
+    def _read(self, stream: IO[bytes]) -> None:
+        with stream:
+            while raw := stream.readline(LINE_BYTES):
+                text, marked, event = raw.decode(errors="replace").rstrip().partition(MARKER)
+                if text:
+                    self.log.append(text.rpartition("\r")[2])
+                if marked:
+                    with contextlib.suppress(ValueError):  # cut short by the child's death
+                        self._events.put(json.loads(event))
+
+
+def _with_absolute_paths(env: dict[str, str]) -> dict[str, str]:
+    """Relative entries must mean what they meant in the doctor's working folder."""
+    for name in PATH_LISTS:
+        if env.get(name):
+            entries = env[name].split(os.pathsep)
+            env[name] = os.pathsep.join(e if e[:1] in ("", "~", "$") else os.path.abspath(e) for e in entries)
+    return env

@@ -1,0 +1,174 @@
+"""The report for a person: the verdict and its cause first, then the evidence, then the fix."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+from rich.console import Console
+from rich.text import Text
+
+from doctor.facts import Finding, MemoryBudget, Report, Warmup, size
+from doctor.report import wording
+from doctor.report.wording import printable
+
+WIDEST = 110
+ID_COLUMN = 20
+COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "error": "magenta", "incomplete": "magenta", "skip": "dim"}
+# Each with its stand-in for a terminal that has only ASCII.
+MARKS = {"pass": "✓+", "warn": "!!", "fail": "✗x", "error": "??", "incomplete": "??", "skip": "--"}
+BAR_PARTS = (
+    ("weights", "█#", "blue"),
+    ("KV cache", "▓=", "cyan"),
+    ("overhead", "▒~", "magenta"),
+    ("spare", "░.", "dim"),
+)
+
+
+class TerminalReport:
+    """Only Text objects are printed, so nothing in a finding is ever read as markup."""
+
+    def __init__(self, console: Console, verbose: bool = False) -> None:
+        self.console, self.verbose = console, verbose
+        self.width = max(min(console.width, WIDEST), 40)
+
+    def print(self, report: Report) -> None:
+        self._banner(report)
+        shown = self._problems(report)
+        if report.memory:
+            self._memory(report.memory, report.plan.assumptions)
+        if report.warmup and report.warmup.used:
+            self._warmup(report.warmup)
+        self._checklist(finding for finding in report.findings if finding not in shown)
+        if report.not_checked:
+            self._heading("Not checked")
+            for item in report.not_checked:
+                self._line(Text("  - "), item, "dim")
+        self.console.print()
+        self._line(Text(""), wording.tally(report), "dim")
+
+    def _glyph(self, pair: str) -> str:
+        return pair[self.console.options.ascii_only]
+
+    def _line(self, lead: Text, text: str, style: str = "") -> None:
+        """Wrapped, with the later lines indented under the first."""
+        lines = Text(printable(text), style).wrap(self.console, self.width - len(lead))
+        for number, line in enumerate(lines):
+            line.rstrip()
+            self.console.print(Text.assemble(lead if number == 0 else " " * len(lead), line), soft_wrap=True)
+
+    def _heading(self, title: str, note: str = "") -> None:
+        self.console.print()
+        self.console.print(Text.assemble((title, "bold"), (f"  {printable(note)}" if note else "", "dim")))
+
+    def _mark(self, finding: Finding) -> Text:
+        status = "incomplete" if finding.incomplete else finding.status
+        return Text(f"  {self._glyph(MARKS[status])} ", "dim" if finding.ignored else f"bold {COLOURS[status]}")
+
+    def _banner(self, report: Report) -> None:
+        badge = Text.assemble((f" {report.verdict.upper()} ", f"bold reverse {COLOURS[report.verdict]}"), " ")
+        self._line(badge, wording.headline(report), "bold")
+        self.console.print()
+        if report.request.model_id:
+            self._line(Text("  model   ", "dim"), report.request.model_id)
+        self._line(Text("  deploy  ", "dim"), ", ".join(wording.deploy(report)))
+        self._line(Text("  python  ", "dim"), f"{report.facts.stack.python} ({report.facts.stack.python_version})")
+
+    def _problems(self, report: Report) -> list[Finding]:
+        failures = [finding for finding in report.findings if finding.blocks]
+        root = [finding for finding in failures if finding.id == report.root_cause]
+        consequences = [finding for finding in failures if finding.caused_by and finding not in root]
+        sections = {
+            "Root cause": root,
+            "Also failing": [finding for finding in failures if finding not in root + consequences],
+            "Not answered": [finding for finding in report.findings if finding.leaves_open],
+            "Warnings": [finding for finding in report.findings if finding.status == "warn" and not finding.ignored],
+        }
+        shown = []
+        for title, findings in sections.items():
+            if findings:
+                self._heading(title)
+            for finding in findings:
+                self._in_full(finding)
+                if finding is [other for other in findings if other.id == finding.id][-1] and finding.blocks:
+                    shown += self._consequences(finding.id, consequences)
+            shown += findings
+        return shown
+
+    def _in_full(self, finding: Finding) -> None:
+        self._line(Text.assemble(self._mark(finding), (printable(finding.id), "bold"), "  "), finding.summary)
+        for line in finding.evidence:
+            self._line(Text("      "), line, "dim")
+        if finding.fix:
+            self._line(Text("      Fix: ", "bold green"), finding.fix.text)
+        if finding.fix and finding.fix.command:  # never wrapped, so that it can be pasted
+            self.console.print(
+                Text.assemble("      ", ("$ ", "dim"), (printable(finding.fix.command), "cyan")), soft_wrap=True
+            )
+
+    def _consequences(self, cause: str, pending: list[Finding]) -> list[Finding]:
+        direct = [finding for finding in pending if finding.caused_by == cause]
+        shown = list(direct)
+        for finding in direct:
+            self._line(Text(f"      so {printable(finding.id)}: ", "red"), finding.summary, "dim")
+        for check_id in dict.fromkeys(finding.id for finding in direct):
+            shown += self._consequences(check_id, [finding for finding in pending if finding not in direct])
+        return shown
+
+    def _memory(self, memory: MemoryBudget, assumptions: tuple[str, ...]) -> None:
+        self._heading(
+            "Memory", f"{memory.device}: {size(memory.needed_bytes)} of {size(memory.available_bytes)} available"
+        )
+        amounts = (memory.weights_bytes, memory.kv_bytes, memory.overhead_bytes, max(memory.spare_bytes, 0))
+        cells = self.width - 4
+        scale = cells / max(sum(amounts), 1)
+        widths = [max(round(amount * scale), 1) if amount else 0 for amount in amounts]
+        widths[widths.index(max(widths))] += cells - sum(widths)
+        bar, legend = Text("  "), Text("  ")
+        for (name, pair, colour), amount, width in zip(BAR_PARTS, amounts, widths, strict=True):
+            bar.append(self._glyph(pair) * width, colour)
+            if amount and name != "spare":
+                legend.append(self._glyph(pair), colour).append(f" {name} {size(amount)}   ")
+        self.console.print(bar, soft_wrap=True)
+        if memory.spare_bytes < 0:
+            limit = min(max(round(memory.available_bytes * scale), 0), cells - 1)
+            note = f"{size(-memory.spare_bytes)} too much"
+            pointer = f"{note} ^".rjust(limit + 1) if limit > len(note) else " " * limit + f"^ {note}"
+            self.console.print(Text(f"  {pointer}", "red"), soft_wrap=True)
+        legend.rstrip()
+        self.console.print(legend)
+        for assumption in assumptions:
+            self._line(Text("  "), assumption, "dim")
+
+    def _warmup(self, warmup: Warmup) -> None:
+        figures = [
+            warmup.load_seconds is not None and f"loaded in {warmup.load_seconds:.1f} s",
+            warmup.first_token_seconds is not None and f"first token in {warmup.first_token_seconds:.2f} s",
+            warmup.tokens_per_second and f"{warmup.tokens_per_second:g} tokens/s",
+            warmup.peak_memory_bytes and f"peak {size(warmup.peak_memory_bytes)}",
+        ]
+        self._heading("Warm-up")
+        self._line(Text("  "), ", ".join(str(figure) for figure in figures if figure))
+        for sample in warmup.samples[:1]:
+            self._line(Text("  > ", "dim"), sample.prompt, "dim")
+            self._line(Text("  < ", "dim"), sample.text.strip(), "italic")
+
+    def _checklist(self, findings: Iterable[Finding]) -> None:
+        """A line for each check. The deepest result speaks for those that passed."""
+        rows: dict[object, Finding] = {}
+        for finding in findings:
+            key = finding if finding.ignored or self.verbose else finding.id
+            if finding.status != "skip" or key not in rows:
+                rows[key] = finding
+        if rows:
+            self._heading("Checks")
+        for finding in rows.values():
+            summary = f"(ignored) {finding.summary}" if finding.ignored else finding.summary
+            if self.verbose:
+                self._in_full(replace(finding, summary=summary))
+                continue
+            quiet = finding.ignored or finding.status == "skip"
+            line = Text.assemble(
+                self._mark(finding), printable(finding.id).ljust(ID_COLUMN) + " ", (printable(summary), "dim" * quiet)
+            )
+            if len(line) > self.width:
+                line = line[: self.width - 3].append("...")
+            self.console.print(line, soft_wrap=True)

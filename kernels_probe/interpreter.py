@@ -1,0 +1,29 @@
+"""Where this interpreter would find its packages. Nothing is imported from them."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+
+from kernels_probe.channel import Job, emit
+
+
+def run(job: Job) -> None:
+    found = {name: _locate(name) for name in job["modules"]}
+    emit(
+        "interpreter",
+        version=".".join(map(str, sys.version_info[:3])),
+        path=sys.path,
+        modules={name: place for name, place in found.items() if place},
+    )
+
+
+def _locate(name: str) -> str | None:
+    """Asking the import system honours editable installs and .pth files."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    if spec is None or spec.origin is None:  # with no origin, it is a folder that an uninstall left behind
+        return None
+    return next(iter(spec.submodule_search_locations or [spec.origin]))

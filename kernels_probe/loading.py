@@ -1,0 +1,119 @@
+"""Loads a model with exactly the planned settings, under transformers 4.x or 5.x, and reads back what it got."""
+
+from __future__ import annotations
+
+import collections
+import importlib.util
+import re
+from typing import Any
+
+import torch
+import transformers
+
+from kernels_probe.channel import Job
+
+AUTO_CLASSES = {
+    "causal": ("AutoModelForCausalLM",),
+    "encoder-decoder": ("AutoModelForSeq2SeqLM",),
+    "vision-language": ("AutoModelForImageTextToText", "AutoModelForVision2Seq", "AutoModelForCausalLM"),
+    "encoder": (),
+}
+RELEASE = tuple(int(number) for number in re.findall(r"\d+", transformers.__version__)[:2])
+
+
+def model_class(job: Job, config: Any) -> Any:
+    remote = getattr(config, "auto_map", {}) if job["trust_remote_code"] else {}
+    autos = [name for name in (*AUTO_CLASSES[job["task"]], "AutoModel") if hasattr(transformers, name)]
+    declared = [name for name in config.architectures or [] if hasattr(transformers, name)]
+    return getattr(transformers, next(iter([*(name for name in autos if name in remote), *declared, *autos])))
+
+
+def options(job: Job) -> dict[str, Any]:
+    dtype = getattr(torch, job["dtype"])
+    found: dict[str, Any] = {"dtype" if RELEASE >= (4, 56) else "torch_dtype": dtype}
+    if job["attention"]:
+        found["attn_implementation"] = job["attention"]
+    if job["quantize"]:
+        found["quantization_config"] = _quantization_config(job["quantize"], dtype, job["double_quant"])
+    if len(job["devices"]) > 1:
+        free = {index: torch.cuda.mem_get_info(index)[0] for index in range(len(job["devices"]))}
+        found.update(device_map="auto", max_memory=free)
+    elif importlib.util.find_spec("accelerate"):
+        found["device_map"] = {"": job["devices"][0]}
+    return found
+
+
+def _quantization_config(method: str, dtype: Any, double_quant: bool) -> Any:
+    if method == "int8":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    if method in ("nf4", "fp4"):
+        return transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=method,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_use_double_quant=double_quant,
+        )
+    return getattr(transformers, {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}[method])()
+
+
+def load(job: Job) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that the checkpoint lacked."""
+    trust = {"trust_remote_code": job["trust_remote_code"]}
+    loader = model_class(job, transformers.AutoConfig.from_pretrained(job["folder"], **trust))
+    settings = {**options(job), **(trust if loader.__name__.startswith("Auto") else {})}
+    model, info = loader.from_pretrained(job["folder"], output_loading_info=True, **settings)
+    if "device_map" not in settings:
+        model = model.to(job["devices"][0])
+    if job["adapter"]:
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, job["adapter"]).get_base_model()
+    return model.eval(), sorted(info["missing_keys"])
+
+
+def really_used(model: Any) -> dict[str, Any]:
+    elements: collections.Counter[str] = collections.Counter()
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and parameter.element_size() > 1:
+            elements[str(parameter.dtype)] += parameter.numel()
+    embedding = getattr(model.get_input_embeddings(), "weight", None)
+    dtype = str(embedding.dtype) if embedding is not None else elements.most_common(1)[0][0]
+    methods = collections.Counter(filter(None, (_quantization_of(module, model) for module in model.modules())))
+    config = getattr(model.config, "text_config", None) or model.config
+    return {
+        "model_class": type(model).__name__,
+        "devices": sorted({str(parameter.device) for parameter in model.parameters()}),
+        "dtype": dtype.replace("torch.", ""),
+        "attention": getattr(config, "_attn_implementation", None),
+        "quantization": methods.most_common(1)[0][0] if methods else None,
+        "quantized_modules": sum(methods.values()),
+        "weights_bytes": _weights_bytes(model),
+    }
+
+
+def _quantization_of(module: Any, model: Any) -> str | None:
+    weight = getattr(module, "weight", None)
+    if getattr(weight, "quant_state", None) is not None:
+        return str(weight.quant_state.quant_type)  # type: ignore[union-attr]
+    if type(module).__name__ == "Linear8bitLt":
+        return "int8" if module.weight.dtype == torch.int8 else None
+    declared = getattr(model.config, "quantization_config", None)
+    method = declared.get("quant_method") if isinstance(declared, dict) else getattr(declared, "quant_method", None)
+    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    packed = any(
+        t.dim() > 1 and (t.element_size() == 1 or t.dtype == torch.int32) and t.dtype != torch.bool for t in own
+    )
+    named = re.search("quant|fp4|fp8|hqq", type(module).__name__, re.I)
+    return str(getattr(method, "value", method)) if method and (packed or named) else None
+
+
+def _weights_bytes(model: Any) -> int:
+    """With bitsandbytes' scales, which are neither parameters nor buffers."""
+    tensors = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    for parameter in model.parameters():
+        state = getattr(parameter, "quant_state", None)
+        for holder, name in ((parameter, "SCB"), (state, "absmax"), (getattr(state, "state2", None), "absmax")):
+            scale = getattr(holder, name, None)
+            if scale is not None:
+                tensors[id(scale)] = scale
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())

@@ -1,0 +1,10 @@
+"""What every warm-up asks. Plain English that any language model should find easy."""
+
+PASSAGE = (
+    "The sun rises in the east and sets in the west. In the morning, people get out of bed, eat breakfast and go to"
+    " work or to school. In the evening they come home, have dinner with their family and talk about the day. When it"
+    " is dark outside, they turn off the lights and go to sleep."
+)
+QUESTION = "What is the capital of France?"
+PROMPTS = (QUESTION, "Write one sentence about the sea.", f"{PASSAGE} When do people have dinner?")
+NEW_TOKENS = 12
