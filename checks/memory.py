@@ -23,10 +23,14 @@ SMALLER = "Shorten the context, quantize the model, or use more memory."
 EXPLANATIONS = ("model.files", "gpu.driver", "gpu.visible", "model.context", "quant.checkpoint", "parallel.shape")
 
 
-def _judge(budget: MemoryBudget, facts: Facts, occupied: int, holders: tuple[Holder, ...], *notes: str) -> Finding:
+def _judge(
+    budget: MemoryBudget, facts: Facts, occupied: int | None, holders: tuple[Holder, ...], *notes: str
+) -> Finding:
     plan = facts.plan
     needs = f"{size(budget.needed_bytes)} of the {size(budget.available_bytes)} available"
     if budget.spare_bytes >= budget.uncertainty_bytes and not plan.memory_doubts:
+        if occupied is None and not facts.request.assume_idle:
+            return warned(f"Needs about {needs} if {budget.device} is idle, which is unknown", subject=budget.device)
         return passed(f"Needs about {needs}", subject=budget.device)
     evidence = [
         f"Weights {size(budget.weights_bytes)}, KV cache {size(budget.kv_bytes)} for"
@@ -36,7 +40,7 @@ def _judge(budget: MemoryBudget, facts: Facts, occupied: int, holders: tuple[Hol
         *plan.memory_doubts,
     ]
     fix = Fix(SMALLER)
-    if occupied > 256 * MIB and not facts.request.assume_idle:
+    if occupied and occupied > 256 * MIB and not facts.request.assume_idle:
         named = ", ".join(_holder(holder) for holder in holders) or "processes that cannot be seen from here"
         evidence.append(f"{size(occupied)} is in use, by {named}.")
         if budget.spare_bytes + occupied >= 0:
@@ -73,7 +77,7 @@ def check_model_fits_on_gpus(facts: Facts) -> Iterator[Finding]:
     findings = []
     for budget in sorted(plan.memory, key=lambda budget: budget.spare_bytes):
         gpu = gpus[budget.device]
-        occupied = 0 if gpu.free_bytes is None else gpu.total_bytes - gpu.free_bytes
+        occupied = None if gpu.free_bytes is None else gpu.total_bytes - gpu.free_bytes
         notes = ["This GPU shares the host's RAM."] if gpu.unified else []
         findings.append(
             _judge(budget, facts, occupied, facts.machine.ram.holders if gpu.unified else gpu.holders, *notes)

@@ -213,10 +213,17 @@ def _objections(request: Request, plan: Plan, stack: Stack, model: Model | None)
             ),
             id="quant.supported",
         )
-    if plan.quantization and plan.quantization.at_load and method in BITSANDBYTES_METHODS and _fuses_experts(model):
+    if plan.quantization and plan.quantization.at_load and method in BITSANDBYTES_METHODS:
+        yield from _unconverted_layers(plan, model, method)
+
+
+def _unconverted_layers(plan: Plan, model: Model, method: str) -> Iterator[Finding]:
+    custom = model.implementation.custom_linears if model.implementation else ()
+    if custom or _fuses_experts(model):
+        layers = ", ".join(custom) or "the experts"
         yield warned(
-            f"Only a small part of this model will be in {method}",
-            f"transformers {plan.engine_version} keeps its experts as 3-D parameters, which bitsandbytes leaves alone.",
+            f"Much of this model will not be in {method}",
+            f"transformers {plan.engine_version} converts only plain linear layers, and leaves out {layers}.",
             fix=Fix("Use a checkpoint that is already quantized."),
             id="quant.supported",
         )
@@ -260,7 +267,7 @@ def _holding(plan: Plan, stack: Stack, model: Model) -> Holding:
         dtype=plan.dtype,
         quantization=plan.quantization,
         quantized_roles=frozenset(roles),
-        unquantized_modules=implementation.keep_float32,
+        unquantized_modules=implementation.keep_float32 + implementation.custom_linears,
         float32_modules=implementation.always_float32 + (implementation.keep_float32 if upcasts else ()),
     )
 

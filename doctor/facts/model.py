@@ -80,6 +80,7 @@ class Shape(Fact, frozen=True, kw_only=True):
     sliding_window: int | None = None
     latent_dim: int | None = None  # the width of the cache under latent attention
     state_elements: int = 0  # for each sequence, in each state-space layer
+    convolution_elements: int = 0  # likewise: the inputs that its convolution remembers
 
 
 class Implementation(Fact, frozen=True, kw_only=True):
@@ -91,6 +92,7 @@ class Implementation(Fact, frozen=True, kw_only=True):
     keep_float32: tuple[str, ...] = ()  # never quantized, and float32 in a float16 model
     always_float32: tuple[str, ...] = ()
     fused_experts: bool = False  # 3-D parameters, which bitsandbytes leaves alone
+    custom_linears: tuple[str, ...] = ()  # subclasses of nn.Linear, where bitsandbytes leaves those alone too
     latent_cache: bool = False
     defaults: dict[str, Any] = {}  # of the text model's config
 

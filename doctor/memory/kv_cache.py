@@ -53,10 +53,11 @@ def cache_cost(
         width = max(shape.kv_heads // tensor_parallel, 1) * (shape.head_dim + shape.value_dim)
     # A decoder also keeps the encoder's keys and values, for an input that is taken to be as long.
     per_layer = width * element_bytes * (2 if shape.task == "encoder-decoder" else 1)
+    # A recurrent state is kept in float32, whatever the cache's dtype.
     states = sum("state" in kind for kind in layers)
     return CacheCost(
         full_per_token=per_layer * sum("full" in kind for kind in layers),
         sliding_per_token=per_layer * layers.count("sliding"),
         window=shape.sliding_window + window_slack if shape.sliding_window and window_slack is not None else UNLIMITED,
-        state_bytes=states * shape.state_elements * max(element_bytes, 2) / tensor_parallel,
+        state_bytes=states * (shape.state_elements * 4 + shape.convolution_elements * 2) / tensor_parallel,
     )

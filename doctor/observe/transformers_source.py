@@ -60,9 +60,17 @@ def implementation(package: Path, model_type: str, text_type: str, architecture:
         keep_float32=tuple(attributes.get("_keep_in_fp32_modules") or ()),
         always_float32=tuple(attributes.get("_keep_in_fp32_modules_strict") or ()),
         fused_experts=bool(re.search(r"self\.(gate_up|down)_proj = nn\.Parameter", text_modeling)),
+        custom_linears=_custom_linears(package, text_modeling),
         latent_cache=bool(re.search(r"\.update\(\s*(kv?_nope|compressed_kv)", text_modeling)),
         defaults=_config_defaults(source(text_type, "configuration"), config_class),
     )
+
+
+def _custom_linears(package: Path, modeling: str) -> tuple[str, ...]:
+    subclasses = re.findall(r"^class (\w+)\(nn\.Linear\)", modeling, re.M)
+    if not subclasses or "type(module) is nn.Linear" not in text_of(package / "integrations/bitsandbytes.py"):
+        return ()
+    return tuple(sorted(set(re.findall(rf"self\.(\w+) = (?:{'|'.join(subclasses)})\(", modeling))))
 
 
 def _classes(source: str) -> dict[str, tuple[list[str], str]]:

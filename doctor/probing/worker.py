@@ -48,7 +48,7 @@ class Worker:
             self._child.send(job)
         child, outcome = self._child, Outcome()
         for event in child.events(timeout):
-            kind = event.pop("event")
+            kind = event["event"]
             if kind == "done":
                 return outcome
             if kind == "step":
@@ -57,7 +57,7 @@ class Worker:
             elif kind == "exception":
                 outcome.failure = from_chain(event["chain"], doing, owner)
             else:
-                outcome.values.update(event)
+                outcome.values.update({key: value for key, value in event.items() if key != "event"})
         if child.timed_out:
             child.dump_stacks()
             outcome.failure = deaths.hang(child, doing, owner, timeout)

@@ -18,8 +18,10 @@ def run(_: Job) -> None:
     # Side by side, so that one that hangs does not hide the other's answer.
     thread = threading.Thread(target=lambda: emit("cuda", **ask_cuda()))
     thread.start()
-    emit("nvml", **ask_nvml())
-    thread.join()
+    try:
+        emit("nvml", **ask_nvml())
+    finally:
+        thread.join()
 
 
 def ask_nvml() -> dict[str, Any]:
@@ -39,7 +41,7 @@ def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
     """Old drivers, WSL and containers each lack some queries."""
     try:
         return query(*arguments)
-    except nvml.NVMLError:
+    except Exception:  # not always an NVMLError: pynvml has another family for a function that the driver lacks
         return None
 
 

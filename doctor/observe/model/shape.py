@@ -84,6 +84,7 @@ def shape_of(config: Config, defaults: Config, tensors: tuple[TensorGroup, ...])
     window = 0 if figures.get("use_sliding_window") is False else window
     rope = _rope(figures)
     layers = _layers(figures, window, heads)
+    state, convolution = _state_elements(figures, hidden) if any("state" in kind for kind in layers) else (0, 0)
     return Shape(
         model_type=str(config.get("model_type") or ""),
         architectures=architectures(config),
@@ -106,7 +107,8 @@ def shape_of(config: Config, defaults: Config, tensors: tuple[TensorGroup, ...])
         rope_original_context=rope.number("original_max_position_embeddings") or None,
         sliding_window=window if "sliding" in layers else None,
         latent_dim=latent + number("qk_rope_head_dim") if latent else None,
-        state_elements=_state_elements(figures, hidden) if any("state" in kind for kind in layers) else 0,
+        state_elements=state,
+        convolution_elements=convolution,
     )
 
 
@@ -184,18 +186,18 @@ def _layers(figures: _Figures, window: int, heads: int) -> tuple[LayerKind, ...]
     return tuple(kind(layer) for layer in range(count or len(listed or ())))
 
 
-def _state_elements(figures: _Figures, hidden: int) -> int:
+def _state_elements(figures: _Figures, hidden: int) -> tuple[int, int]:
     """The recurrent state, and the inputs that the convolution remembers."""
     number = figures.number
     if value_heads := number("linear_num_value_heads"):
         key_dim, values = number("linear_key_head_dim"), value_heads * number("linear_value_head_dim")
         channels = 2 * number("linear_num_key_heads") * key_dim + values
-        return values * key_dim + channels * number("linear_conv_kernel_dim")
+        return values * key_dim, channels * number("linear_conv_kernel_dim")
     state = number("mamba_d_state", "state_size", "ssm_state_size")
     inner = number("mamba_d_ssm") or number("mamba_num_heads") * number("mamba_head_dim")
     inner = inner or (number("mamba_expand", "expand") or 1) * hidden
     channels = inner + 2 * number("mamba_n_groups", "n_groups") * state
-    return inner * state + channels * number("mamba_d_conv", "conv_kernel", "conv_L_cache")
+    return inner * state, channels * number("mamba_d_conv", "conv_kernel", "conv_L_cache")
 
 
 def stored_quantization(config: Config) -> StoredQuantization | None:

@@ -1,0 +1,35 @@
+import functools
+import os
+
+import pytest
+
+from tests.support import checkpoints, driver
+from tests.support.hub import Hub
+
+# Two test processes share the cores, and torch's threads would spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def standin_driver(tmp_path_factory):
+    """Gives the environment in which the real bindings see the GPUs that it is passed."""
+    return functools.partial(driver.environment, driver.build(tmp_path_factory.mktemp("driver")))
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return checkpoints.llama(tmp_path / "tiny")
+
+
+@pytest.fixture(scope="session")
+def llama_8b(tmp_path_factory):
+    return checkpoints.llama(tmp_path_factory.mktemp("8b"), checkpoints.LLAMA_8B, shards=4)
+
+
+@pytest.fixture
+def hub(tmp_path):
+    server = Hub()
+    server.repos["acme/tiny"] = checkpoints.llama(tmp_path / "published", shards=3)
+    server.env = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_CACHE": None, "HF_TOKEN": None}
+    yield server
+    server.close()

@@ -1,0 +1,116 @@
+"""Builds facts, and judges them with the real engines and checks."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from doctor.facts import GIB, MIB, Cpu, Gpu, Machine, NvidiaDriver, Observations, Ram, Space, TorchBuild
+from doctor.observe.model import observe_model
+from doctor.observe.stack import observe_stack
+from doctor.pipeline.judging import fold, run_checks, verdict_of
+from doctor.pipeline.plugins import load_checks
+from doctor.pipeline.settings import make_request
+from doctor.pipeline.stages import with_plan
+
+LLMDOCTOR = str(Path(sys.executable).with_name("llmdoctor"))
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEHALEM = ("sse", "sse2", "pni", "ssse3", "sse4_1", "sse4_2", "popcnt", "cx16")
+IVY_BRIDGE = (*NEHALEM, "avx", "f16c")
+HASWELL = (*IVY_BRIDGE, "avx2", "fma", "bmi1", "bmi2", "abm", "movbe")
+CARDS = {"P40": ((6, 1), 23040), "V100": ((7, 0), 32768), "T4": ((7, 5), 15360), "A10G": ((8, 6), 23028)}
+CARDS |= {"A100": ((8, 0), 81920), "L4": ((8, 9), 23034), "H100": ((9, 0), 81559), "5090": ((12, 0), 32607)}
+DRIVER = NvidiaDriver(version="580.65.06", cuda=(13, 0), has_libcuda=True)
+
+
+def gpu(name, index=0, used_mib=0, **changes):
+    capability, total_mib = CARDS[name]
+    total = (total_mib - 500) * MIB
+    card = Gpu(index=index, ordinal=index, name=name, capability=capability, total_bytes=total)
+    return replace(card, **{"free_bytes": total - used_mib * MIB} | changes)
+
+
+def machine(*cards, flags=HASWELL, **changes):
+    gpus = tuple(gpu(card, index) if isinstance(card, str) else card for index, card in enumerate(cards))
+    base = Machine(
+        os="linux",
+        cpu=Cpu(arch="x86_64", name="Test CPU", flags=flags),
+        ram=Ram(total_bytes=256 * GIB, available_bytes=256 * GIB),
+        gpus=gpus,
+        nvidia=DRIVER if any(card.vendor == "nvidia" for card in gpus) else NvidiaDriver(),
+        shm=Space("/dev/shm", 8 * GIB, 8 * GIB),
+        disk=Space("/cache", 1000 * GIB, 1000 * GIB),
+    )
+    return replace(base, **changes)
+
+
+@functools.cache
+def own_stack():
+    return observe_stack(sys.executable, os.environ)
+
+
+def stack(cuda=(12, 8), packages=None, **changes):
+    """The test environment's own packages, as if torch were a CUDA build. A version of None removes a package."""
+    merged = {name: version for name, version in (own_stack().packages | (packages or {})).items() if version}
+    torch = TorchBuild(f"2.13.0+cu{cuda[0]}{cuda[1]}" if cuda else "2.13.0+cpu", cuda)
+    return replace(own_stack(), **{"torch": torch, "packages": merged} | changes)
+
+
+class Judged:
+    def __init__(self, findings, root_cause, verdict, facts=None):
+        self.findings, self.root_cause, self.verdict, self.facts = findings, root_cause, verdict, facts
+
+    def statuses(self, check_id):
+        return {finding.status for finding in self.findings if finding.id == check_id}
+
+    def text(self, check_id):
+        return " ".join(repr(finding) for finding in self.findings if finding.id == check_id)
+
+
+def facts_of(hardware, folder=None, software=None, **settings):
+    software = software or stack()
+    request = make_request({"model_id": folder and str(folder), "depth": "static", **settings})
+    model = observe_model(request.model_id, None, software) if request.model_id else None
+    return with_plan(request, Observations(machine=hardware, stack=software, model=model))
+
+
+def judge_facts(facts, depth="static"):
+    checks = load_checks()
+    findings, root_cause = fold(run_checks(checks, facts, depth), checks)
+    assert not [finding for finding in findings if finding.status == "error"]
+    return Judged(findings, root_cause, verdict_of(findings), facts)
+
+
+def judge(hardware, folder=None, software=None, **settings):
+    return judge_facts(facts_of(hardware, folder, software, **settings))
+
+
+def judged(report):
+    return Judged(report.findings, report.root_cause, report.verdict, report.facts)
+
+
+def cli(*arguments, env=None, **options):
+    environment = {name: value for name, value in (os.environ | (env or {})).items() if value is not None}
+    done = subprocess.run(
+        [LLMDOCTOR, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=600, **options
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def cli_report(*arguments, **options):
+    done = cli("check", "--json", *arguments, **options)
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+def finding(report, check_id):
+    """The gravest finding with that id, from a JSON report."""
+    order = ["fail", "error", "warn", "skip", "pass"]
+    return min(
+        (found for found in report["findings"] if found["id"] == check_id), key=lambda f: order.index(f["status"])
+    )

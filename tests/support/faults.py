@@ -1,0 +1,20 @@
+"""An interpreter in which importing torch does something else, such as crash."""
+
+import sys
+
+
+def python_with(folder, on_import_of_torch):
+    """The doctor's own interpreter, which runs the given code just before torch would be imported."""
+    folder.mkdir(exist_ok=True)
+    (folder / "sitecustomize.py").write_text(
+        "import os, signal, subprocess, sys, time\n"
+        "def hook(event, arguments):\n"
+        "    if event == 'import' and arguments[0] == 'torch' and not hasattr(hook, 'fired'):\n"
+        "        hook.fired = True\n"
+        f"        exec({on_import_of_torch!r}, globals())\n"
+        "sys.addaudithook(hook)\n"
+    )
+    wrapper = folder / "python"
+    wrapper.write_text(f'#!/bin/sh\nPYTHONPATH="{folder}" exec "{sys.executable}" "$@"\n')
+    wrapper.chmod(0o755)
+    return wrapper
