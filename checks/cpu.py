@@ -1,46 +1,68 @@
 """The CPU's instruction sets against what the software needs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from doctor.facts import Cpu, Facts, Finding, Fix, failed, passed, skipped
+from doctor.facts import Cpu, Facts, Finding, Fix, Library, counted, failed, passed, skipped, warned
 from doctor.plugin import check
 
 NOTABLE = ("avx", "avx2", "fma", "avx512f", "atomics", "sve")
+# The best-known first, so that it leads the summary and supplies the example.
+FAME = ("avx", "avx2", "fma", "bmi2", "avx512f")
+REBUILD = Fix("Rebuild it on this machine, or without -march=native; or use a CPU that has these instructions.")
 
 
-def spelled(flag: str) -> str:
-    return {"atomics": "LSE", "abm": "LZCNT", "pni": "SSE3"}.get(
-        flag, flag.upper().replace("_", ".").replace("X512", "X-512")
-    )
+def spelled(flags: Iterable[str]) -> str:
+    names = ({"atomics": "LSE", "avx512f": "AVX-512"}.get(flag, flag.upper().replace("_", ".")) for flag in flags)
+    return ", ".join(name.replace("X512", "X-512 ") for name in names)
 
 
-def hypervisor_hint(cpu: Cpu) -> list[str]:
+def _about(cpu: Cpu) -> list[str]:
     hint = "This is a virtual machine, whose hypervisor may be hiding features: try the CPU type `host`."
-    return [hint] if cpu.virtual else []
+    return [f"The CPU is {cpu.name}.", *([hint] if cpu.virtual else [])]
 
 
 @check("cpu.instructions")
 def check_cpu_has_required_instructions(facts: Facts) -> Iterator[Finding]:
     """Does this CPU have what the binaries to be loaded require?
 
-    A missing instruction kills the server with SIGILL at the first call that uses it, which is often long after a
-    clean import.
+    Decodes each library to tell the instructions that it requires from those that it holds behind a run-time check.
+    A missing one kills the server with SIGILL at the first call that uses it, often long after a clean import.
+    Baselines that a scan cannot show, such as x86-64-v2 and Arm's LSE, come from a table.
     """
     cpu = facts.machine.cpu
     if cpu.flags is None:
         yield skipped(f"The features of this CPU ({cpu.name}) cannot be read")
         return
-    findings = [
-        failed(
-            f"{baseline.subject} needs {', '.join(map(spelled, lacking))}, which this CPU lacks",
-            f"{baseline.source}.",
-            f"The CPU is {cpu.name}.",
-            *hypervisor_hint(cpu),
-            fix=Fix(baseline.fix),
-            subject=baseline.subject,
+    loaded = facts.loaded_libraries
+    scanned = (_judge(library, cpu, cpu.flags, library in loaded) for library in loaded + facts.doubtful_libraries)
+    findings = [finding for finding in scanned if finding] if cpu.arch == "x86_64" else []
+    for baseline in facts.plan.cpu_baselines:
+        lacking = [flag for flag in baseline.flags if flag not in cpu.flags]
+        if lacking and not any(finding.blocks and finding.subject == baseline.subject for finding in findings):
+            summary = f"{baseline.subject} needs {spelled(lacking)}, which this CPU lacks"
+            findings.append(
+                failed(summary, f"{baseline.source}.", *_about(cpu), fix=Fix(baseline.fix), subject=baseline.subject)
+            )
+    features = spelled(flag for flag in NOTABLE if flag in cpu.flags) or cpu.arch
+    suits = f" suits {counted(len(loaded), 'library', 'libraries')}" if loaded else ""
+    yield from findings or [passed(f"{cpu.name} ({features}){suits}")]
+
+
+def _judge(library: Library, cpu: Cpu, flags: tuple[str, ...], is_loaded: bool) -> Finding | None:
+    lacking = [need for need in library.instructions if need.flag not in flags]
+    lacking.sort(key=lambda need: FAME.index(need.flag) if need.flag in FAME else len(FAME))
+    certain = [need for need in lacking if need.certain]
+    evidence = [f"{spelled([need.flag])}: {need.example}" for need in (certain or lacking)[:3]]
+    evidence += [library.path, *_about(cpu)]
+    names = spelled(need.flag for need in certain or lacking)
+    if certain and is_loaded:
+        return failed(
+            f"{library.title} needs {names}, which this CPU lacks", *evidence, fix=REBUILD, subject=library.title
         )
-        for baseline in facts.plan.cpu_baselines
-        if (lacking := [flag for flag in baseline.flags if flag not in cpu.flags])
-    ]
-    features = ", ".join(spelled(flag) for flag in NOTABLE if flag in cpu.flags)
-    yield from findings or [passed(f"{cpu.name} ({features})" if features else cpu.name)]
+    if lacking and is_loaded:
+        summary = f"{library.title} uses {names}, which this CPU lacks, and may not check for it first"
+        return warned(summary, *evidence, fix=REBUILD, subject=library.title)
+    if certain:
+        summary = f"{library.title} needs {names}, which this CPU lacks, if it is used"
+        return warned(summary, *evidence, fix=REBUILD, subject=library.title)
+    return None

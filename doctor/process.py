@@ -17,7 +17,7 @@ from typing import IO, Any
 import psutil
 
 import kernels_probe
-from kernels_probe.channel import MARKER
+from kernels_probe.channel import MARKER, TRAP_PIPE
 
 Event = dict[str, Any]
 
@@ -32,7 +32,12 @@ TICK_SECONDS = 0.2
 class Child:
     """Starts at once. Use it in a `with` block, whose end kills the whole process tree."""
 
-    def __init__(self, command: Sequence[str], job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, command: Sequence[str], job: Mapping[str, Any], env: Mapping[str, str] | None = None, traps: bool = False
+    ) -> None:
+        """With `traps`, a fatal signal pauses the child and arrives as a "trapped" event."""
+        trap_reader, trap_writer = os.pipe() if traps and sys.platform == "linux" else (None, None)
+        env = {**(env or {}), **({TRAP_PIPE: str(trap_writer)} if trap_writer else {})}
         self.log: deque[str] = deque(maxlen=LOG_LINES)
         self.timed_out = False
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
@@ -43,9 +48,13 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=NEUTRAL_FOLDER,
-            env=_with_absolute_paths({**os.environ, **(env or {})}),
+            env=_with_absolute_paths({**os.environ, **env}),
             start_new_session=True,
+            pass_fds=[trap_writer] if trap_writer else [],
         )
+        if trap_reader and trap_writer:
+            os.close(trap_writer)
+            threading.Thread(target=self._await_trap, args=(trap_reader,), daemon=True).start()
         self._threads = [
             threading.Thread(target=self._read, args=(stream,), daemon=True)
             for stream in (self._process.stdout, self._process.stderr)
@@ -56,9 +65,9 @@ class Child:
         self.send(job)
 
     @classmethod
-    def in_target(cls, python: str, job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> "Child":
+    def in_target(cls, python: str, job: Mapping[str, Any], env: Mapping[str, str], traps: bool = False) -> "Child":
         """Run a kernels_probe job in the interpreter that will serve."""
-        return cls([python, str(Path(kernels_probe.__file__).with_name("__main__.py"))], job, env)
+        return cls([python, str(Path(kernels_probe.__file__).with_name("__main__.py"))], job, env, traps)
 
     @classmethod
     def of_module(cls, module: str, job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> "Child":
@@ -101,7 +110,7 @@ class Child:
             if event is None:
                 return
             yield event
-            if event.get("event") in ("done", "exception"):
+            if event.get("event") in ("done", "exception", "trapped"):
                 return
         self.timed_out = True
 
@@ -137,6 +146,11 @@ class Child:
             with contextlib.suppress(OSError, ValueError):
                 stdin.write(line)
                 stdin.flush()
+
+    def _await_trap(self, pipe: int) -> None:
+        with open(pipe, "rb", buffering=0) as stream:
+            if record := stream.read(4096):
+                self._events.put({"event": "trapped", "record": record})
 
     def _await_exit(self) -> None:
         self._process.wait()

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 MARKER = "\x1ellmdoctor "
+TRAP_PIPE = "LLMDOCTOR_TRAP_PIPE"
 Job = dict[str, Any]
 
 _writing = threading.Lock()
@@ -54,6 +55,10 @@ def serve(run: Callable[[Job], None]) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would be as large as the model
         threading.Thread(target=_die_with_the_doctor, args=(jobs.fileno(),), daemon=True).start()
     faulthandler.enable()
+    if TRAP_PIPE in os.environ:
+        from kernels_probe import trap
+
+        trap.install(int(os.environ.pop(TRAP_PIPE)))
     for line in jobs:
         try:
             run(json.loads(line))

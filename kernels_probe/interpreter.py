@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import importlib.util
 import sys
 
@@ -13,6 +14,8 @@ def run(job: Job) -> None:
     emit(
         "interpreter",
         version=".".join(map(str, sys.version_info[:3])),
+        executable=sys.executable,
+        extension_suffixes=importlib.machinery.EXTENSION_SUFFIXES,
         path=sys.path,
         modules={name: place for name, place in found.items() if place},
     )

@@ -22,7 +22,9 @@ class _Table(Fact, frozen=True):
 
 def cpu_baselines(machine: Machine, stack: Stack, bitsandbytes: BitsandbytesLibrary | None) -> tuple[CpuBaseline, ...]:
     return tuple(
-        CpuBaseline(subject=row.library or row.package, flags=row.flags, source=row.source, fix=row.fix)
+        CpuBaseline(
+            subject=(row.library or row.package).removesuffix(".so"), flags=row.flags, source=row.source, fix=row.fix
+        )
         for row in table("cpu_baselines", _Table).baseline
         if row.arch == machine.cpu.arch
         and row.library in (None, bitsandbytes and bitsandbytes.file)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from doctor.engines import bitsandbytes
 from doctor.engines.base import FLOAT16_UNSAFE, Engine, choose_device, scaled_context, usable_gpus
 from doctor.engines.baselines import cpu_baselines
+from doctor.engines.loading import PYTHON_BASE, loaded_by
 from doctor.engines.rules import architecture_objections, checkpoint_objections, length_objections
 from doctor.facts import (
     BITSANDBYTES_METHODS,
@@ -28,6 +29,7 @@ from doctor.facts import (
     Stack,
     counted,
     failed,
+    release,
     warned,
 )
 from doctor.memory.budget import budget, free_on, free_ram
@@ -50,6 +52,7 @@ FLASH_PACKAGES = {
     "flash_attention_3": "flash-attn-3",
     "flash_attention_4": "flash-attn-4",
 }
+FLASH_LIBRARIES = {"flash_attention_2": ("flash_attn_2_cuda.*",), "flash_attention_3": ("flash_attn_3*",)}
 QUANTIZATION_LIMITS = {
     **dict.fromkeys(BITSANDBYTES_METHODS, bitsandbytes.LIMITS),
     "fp8": Limits(devices=("cuda", "rocm"), min_capability=(8, 9)),
@@ -95,9 +98,12 @@ class Transformers(Engine):
         plan = replace(plan, quantization=_quantization(request, plan, stack, model))
         uses_bitsandbytes = plan.quantization is not None and plan.quantization.method in BITSANDBYTES_METHODS
         library = bitsandbytes.library_for(device, machine, stack) if uses_bitsandbytes else None
+        launched = [*_kernel_libraries(plan), *([f"bitsandbytes/{library.file}"] if library else [])]
         plan = replace(
             plan,
             bitsandbytes=library,
+            libraries=loaded_by([*launched, *_also_imported(plan, stack)], stack),
+            launched=loaded_by(launched, stack),
             cpu_baselines=cpu_baselines(machine, stack, library),
             requirements=tuple(_requirements(plan, stack, model)),
             objections=tuple(_objections(request, plan, stack, model)),
@@ -151,6 +157,20 @@ def _reason_to_dequantize(method: str, limits: Limits, plan: Plan, stack: Stack)
         if "kernels" not in stack.packages:
             return "its kernels need the `kernels` package"
     return None
+
+
+def _kernel_libraries(plan: Plan) -> Iterator[str]:
+    yield "torch/*"
+    yield from FLASH_LIBRARIES.get(plan.attention.name, ()) if plan.attention else ()
+    if plan.quantization and plan.quantization.method == "awq" and release(plan.engine_version) < (5,):
+        yield "awq_ext.*"
+
+
+def _also_imported(plan: Plan, stack: Stack) -> Iterator[str]:
+    yield from PYTHON_BASE
+    yield "torchvision/*"  # transformers imports it whenever it is installed
+    if stack.transformers_imports_flash_attn and plan.device == "cuda":
+        yield from FLASH_LIBRARIES["flash_attention_2"]
 
 
 def _requirements(plan: Plan, stack: Stack, model: Model | None) -> Iterator[Requirement]:

@@ -2,6 +2,7 @@
 
 from doctor.facts.base import DEPTHS, GIB, MIB, Depth, Fact, Level, counted, dotted, release, size
 from doctor.facts.finding import Finding, Fix, Status, failed, passed, skipped, unanswered, warned
+from doctor.facts.library import GpuCode, InstructionNeed, Library, LinkKind, LinkProblem
 from doctor.facts.machine import (
     CUDA_NO_DEVICE,
     CUDA_STUB,
@@ -42,7 +43,7 @@ from doctor.facts.plan import (
     Quantization,
 )
 from doctor.facts.report import SCHEMA_VERSION, Facts, Observations, Report, Verdict
-from doctor.facts.request import Request
+from doctor.facts.request import Count, Request
 from doctor.facts.runs import Failure, KernelResult, Likelihood, NonFinite, ProbeResults, Sample, Used, Warmup
 from doctor.facts.stack import Requirement, Stack, TorchBuild
 
@@ -60,6 +61,7 @@ __all__ = [
     "Attention",
     "BitsandbytesLibrary",
     "Checkpoint",
+    "Count",
     "Cpu",
     "CpuBaseline",
     "Damage",
@@ -74,13 +76,18 @@ __all__ = [
     "Finding",
     "Fix",
     "Gpu",
+    "GpuCode",
     "Holder",
     "Implementation",
+    "InstructionNeed",
     "KernelResult",
     "LayerKind",
     "Level",
+    "Library",
     "Likelihood",
     "Limits",
+    "LinkKind",
+    "LinkProblem",
     "Machine",
     "MemoryBudget",
     "Model",

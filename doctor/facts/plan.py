@@ -93,6 +93,8 @@ class Plan(Fact, frozen=True, kw_only=True):
     context_enforced: bool = False  # a longer sequence is refused or crashes, rather than degrading
     requirements: tuple[Requirement, ...] = ()
     bitsandbytes: BitsandbytesLibrary | None = None
+    libraries: tuple[str, ...] = ()  # the names of those that will be loaded
+    launched: tuple[str, ...] = ()  # those of them whose GPU kernels will run
     cpu_baselines: tuple[CpuBaseline, ...] = ()
     memory: tuple[MemoryBudget, ...] = ()  # one for each of `gpus`, or one for the RAM of a CPU deploy
     memory_doubts: tuple[str, ...] = ()  # what the estimate leaves out; any of them makes it a warning

@@ -6,6 +6,7 @@ import msgspec
 
 from doctor.facts.base import Depth, Fact
 from doctor.facts.finding import Finding
+from doctor.facts.library import Library
 from doctor.facts.machine import Machine
 from doctor.facts.model import Model, Shape
 from doctor.facts.plan import MemoryBudget, Plan
@@ -37,6 +38,17 @@ class Facts(Observations, frozen=True, kw_only=True):
     @property
     def shape(self) -> Shape | None:
         return self.model.shape if self.model else None
+
+    @property
+    def loaded_libraries(self) -> list[Library]:
+        loaded = set(self.plan.libraries)
+        return [library for library in self.stack.libraries if library.name in loaded]
+
+    @property
+    def doubtful_libraries(self) -> list[Library]:
+        """Loose extensions that the plan does not load, though a plugin or the model's own code might."""
+        loose = (library for library in self.stack.libraries if library.is_root and "/" not in library.name)
+        return [library for library in loose if library.name not in self.plan.libraries]
 
 
 class Report(Fact, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 import shlex
 
 from doctor.facts.base import Fact, Level, release
+from doctor.facts.library import Library
 
 
 class TorchBuild(Fact, frozen=True):
@@ -28,6 +29,8 @@ class Stack(Fact, frozen=True, kw_only=True):
     transformers_requires: tuple[Requirement, ...] = ()  # what the installed release enforces when it runs
     transformers_quantizers: tuple[str, ...] = ()
     bitsandbytes_libraries: tuple[str, ...] = ()
+    transformers_imports_flash_attn: bool = False  # whenever it is installed, whichever kernel is asked for
+    libraries: tuple[Library, ...] = ()
     env: dict[str, str] = {}  # from an allow-list
 
     def release_of(self, package: str) -> tuple[int, ...]:

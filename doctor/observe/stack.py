@@ -8,10 +8,13 @@ from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from doctor.errors import UsageError
 from doctor.facts import Stack, TorchBuild
 from doctor.observe import transformers_source
 from doctor.observe.files import text_of
+from doctor.observe.libraries import Interpreter, extension_modules, observe_libraries
 from doctor.process import Child, Event
 
 # Distributions that are also recognised by their module, for installs that leave no metadata.
@@ -61,7 +64,7 @@ def observe_stack(python: str, env: Mapping[str, str]) -> Stack:
     packages = {name: version for name, version in packages.items() if MODULES.get(name, "") in ("", *modules)}
     transformers = Path(modules["transformers"]) if "transformers" in modules else None
     bitsandbytes = Path(modules["bitsandbytes"]).glob("libbitsandbytes*") if "bitsandbytes" in modules else ()
-    return Stack(
+    stack = Stack(
         python=python,
         python_version=interpreter["version"],
         packages=dict(sorted(packages.items())),
@@ -70,13 +73,21 @@ def observe_stack(python: str, env: Mapping[str, str]) -> Stack:
         transformers_requires=transformers_source.requirements(transformers) if transformers else (),
         transformers_quantizers=transformers_source.quantizers(transformers) if transformers else (),
         bitsandbytes_libraries=tuple(sorted(path.name for path in bitsandbytes)),
+        transformers_imports_flash_attn=transformers is not None
+        and transformers_source.imports_flash_attn(transformers),
         env={name: env[name] for name in ENVIRONMENT if name in env},
     )
+    if sys.platform != "linux":
+        return stack
+    target = Interpreter(interpreter["executable"], interpreter["path"], interpreter["extension_suffixes"])
+    return replace(stack, libraries=observe_libraries(stack, target, env))
 
 
 def _ask_interpreter(python: str, env: Mapping[str, str]) -> Event:
     try:
-        child = Child.in_target(python, {"job": "interpreter", "modules": list(MODULES.values())}, env)
+        child = Child.in_target(
+            python, {"job": "interpreter", "modules": [*MODULES.values(), *extension_modules()]}, env
+        )
     except OSError as error:
         raise UsageError(f"--python: {python} cannot be run: {error.strerror}.") from error
     with child:

@@ -34,6 +34,11 @@ def quantizers(package: Path) -> tuple[str, ...]:
     return tuple(re.findall(r'"([\w-]+)":', mapping[1])) if mapping else ()
 
 
+def imports_flash_attn(package: Path) -> bool:
+    source = text_of(package / "modeling_flash_attention_utils.py")
+    return bool(re.search(r"^(el)?if is_flash_attn_2_available\(\):\n\s+from flash_attn", source, re.M))
+
+
 def implementation(package: Path, model_type: str, text_type: str, architecture: str) -> Implementation | None:
     """None when the source is not laid out as expected, which proves nothing about the model."""
     registry = "".join(text_of(package / "models/auto" / f) for f in ("configuration_auto.py", "auto_mappings.py"))

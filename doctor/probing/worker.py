@@ -6,7 +6,9 @@ from typing import Any
 
 from doctor.diagnosis.exceptions import from_chain
 from doctor.facts import Failure, Plan
+from doctor.observe.machine.ram import oom_kills
 from doctor.probing import deaths
+from doctor.probing.crash_site import locate
 from doctor.process import Child
 from doctor.progress import Progress
 
@@ -43,10 +45,10 @@ class Worker:
         """`owner` is the check id for a failure whose cause no other id claims."""
         self._progress.step(doing)
         if self._child is None:
-            self._child = Child.in_target(self._python, job, self._env)
+            self._child = Child.in_target(self._python, job, self._env, traps=True)
         else:
             self._child.send(job)
-        child, outcome = self._child, Outcome()
+        child, outcome, kills_before = self._child, Outcome(), oom_kills()
         for event in child.events(timeout):
             kind = event["event"]
             if kind == "done":
@@ -56,11 +58,16 @@ class Worker:
                 self._progress.step(doing)
             elif kind == "exception":
                 outcome.failure = from_chain(event["chain"], doing, owner)
+            elif kind == "trapped":
+                site = locate(event["record"])
+                child.dump_stacks()
+                outcome.failure = deaths.crash(site, list(child.log), doing, owner)
             else:
                 outcome.values.update({key: value for key, value in event.items() if key != "event"})
         if child.timed_out:
             child.dump_stacks()
-            outcome.failure = deaths.hang(child, doing, owner, timeout)
-        outcome.failure = outcome.failure or deaths.death(child, doing, owner)
+            outcome.failure = deaths.hang(list(child.log), doing, owner, timeout)
+        oom_killed = None if kills_before is None else oom_kills() != kills_before
+        outcome.failure = outcome.failure or deaths.death(child.returncode, list(child.log), doing, owner, oom_killed)
         self.retire()  # even after a mere exception: a CUDA error poisons the whole process
         return outcome

@@ -3,7 +3,7 @@
 import sys
 
 
-def python_with(folder, on_import_of_torch):
+def python_with(folder, on_import_of_torch, emulated_cpu=None):
     """The doctor's own interpreter, which runs the given code just before torch would be imported."""
     folder.mkdir(exist_ok=True)
     (folder / "sitecustomize.py").write_text(
@@ -15,6 +15,7 @@ def python_with(folder, on_import_of_torch):
         "sys.addaudithook(hook)\n"
     )
     wrapper = folder / "python"
-    wrapper.write_text(f'#!/bin/sh\nPYTHONPATH="{folder}" exec "{sys.executable}" "$@"\n')
+    emulator = f"qemu-x86_64 -cpu {emulated_cpu}" if emulated_cpu else ""
+    wrapper.write_text(f'#!/bin/sh\nPYTHONPATH="{folder}" exec {emulator} "{sys.executable}" "$@"\n')
     wrapper.chmod(0o755)
     return wrapper

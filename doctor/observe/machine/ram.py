@@ -39,6 +39,11 @@ def observe_ram(root: Path) -> Ram:
     return Ram(total_bytes=total, available_bytes=available, limited_by=limited_by, holders=holders)
 
 
+def oom_kills() -> int | None:
+    """How many processes the kernel has killed for memory since it started, in any cgroup."""
+    return counters_in(Path("/proc/vmstat")).get("oom_kill")
+
+
 def _cgroups(root: Path) -> Iterator[tuple[Controller, Path]]:
     """This process's memory cgroup and its ancestors. In a container only the mount's top may exist."""
     for line in text_of(root / "proc/self/cgroup").splitlines():

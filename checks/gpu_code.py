@@ -1,0 +1,87 @@
+"""The GPU code inside the binaries, by CUDA's rules for what runs where."""
+
+import re
+from collections.abc import Iterator
+
+from doctor.facts import Facts, Finding, Fix, GpuCode, Level, Library, dotted, failed, passed, skipped, warned
+from doctor.plugin import check
+
+# Libraries keep extra kernels for newer GPUs and choose at run time, so only a thin share is suspect.
+THIN_SHARE = 1 / 3
+
+
+def runs_on(target: str, capability: Level) -> bool:
+    kind, number, suffix = re.findall(r"([a-z]+)_(\d+)([af]?)", target)[0]
+    built = divmod(int(number), 10)
+    if suffix == "a":
+        return capability == built
+    if kind == "compute" and not suffix:
+        return capability >= built
+    return capability[0] == built[0] and capability[1] >= built[1]
+
+
+def cuda_for_ptx(version: Level) -> Level:
+    """PTX 7.x came with CUDA 11.x, and so on. CUDA 12.6 brought no new one, so the rest of 12 is off by one."""
+    major, minor = version
+    return major + 4, minor + (major == 8 and minor >= 6)
+
+
+def _ptx_is_too_new(code: GpuCode, driver: Level | None) -> bool:
+    return bool(code.ptx_version and driver and cuda_for_ptx(code.ptx_version) > driver)
+
+
+@check(
+    "gpu.kernels",
+    explained_by=["gpu.driver", "gpu.visible", "quant.supported", "attention.supported", "bitsandbytes.build"],
+)
+def check_binaries_hold_code_for_gpu(facts: Facts) -> Iterator[Finding]:
+    """Do the binaries to be loaded hold code for this GPU?
+
+    Machine code runs on its own major version from its minor version up, an `a` target on that GPU alone, and PTX on
+    anything newer if the driver can compile it. PTX that is too new for the driver is filed under gpu.driver.
+    """
+    if facts.plan.device != "cuda":
+        return
+    gpus = {gpu.capability: gpu.name for gpu in facts.plan.gpus if gpu.capability}
+    libraries = [found for found in facts.loaded_libraries if found.gpu_code and found.name in facts.plan.launched]
+    if not gpus or not libraries:
+        yield skipped("There is no GPU code to judge" if gpus else "There is no GPU to judge the code for")
+        return
+    for capability, name in gpus.items():
+        results = [_judge(library, capability, name, facts) for library in libraries]
+        problems = [finding for finding in results if finding.status != "pass"]
+        partial = sum("some" in finding.summary for finding in results)
+        summary = f"Every library has code for {name}" + (f", {partial} of {len(results)} in part" if partial else "")
+        yield from problems or [passed(summary, *(finding.summary for finding in results), subject=name)]
+
+
+def _judge(library: Library, capability: Level, gpu: str, facts: Facts) -> Finding:
+    driver = facts.machine.nvidia.cuda
+    native, compiled, too_new = 0, 0, []
+    for code in library.gpu_code:
+        kinds = {target.partition("_")[0] for target in code.targets if runs_on(target, capability)}
+        if "sm" in kinds:
+            native += code.units
+        elif kinds and _ptx_is_too_new(code, driver):
+            too_new.append(code)
+        elif kinds:
+            compiled += code.units
+    total, runnable = sum(code.units for code in library.gpu_code), native + compiled
+    sm, title = f"sm_{capability[0]}{capability[1]}", library.title
+    targets = ", ".join(dict.fromkeys(target for code in library.gpu_code for target in code.targets))
+    evidence = (f"It is built for {targets}.", library.path)
+    if sum(code.units for code in too_new) > runnable and driver:
+        needed = dotted(max(cuda_for_ptx(code.ptx_version) for code in too_new if code.ptx_version))
+        summary = f"{title} reaches {gpu} only through PTX from CUDA {needed}, and the driver knows {dotted(driver)}"
+        fix = Fix(f"Upgrade the driver to one for CUDA {needed}, or install a build for {sm}.")
+        return (warned if runnable else failed)(summary, *evidence, fix=fix, subject=title, id="gpu.driver")
+    fix = Fix(f"Install a build that includes {sm}, or rebuild it with TORCH_CUDA_ARCH_LIST={dotted(capability)}.")
+    if not runnable:
+        return failed(f"{title} holds no code for {gpu} ({sm})", *evidence, fix=fix, subject=title)
+    coverage = f"some kernels ({runnable} of {total} units)" if runnable < total else "all kernels"
+    summary = f"{title} has {coverage} for {sm}" + (f", {compiled} as PTX that the driver compiles" if compiled else "")
+    if runnable < THIN_SHARE * total:
+        return warned(
+            summary, "Whether the model needs the others shows only when it runs.", *evidence, fix=fix, subject=title
+        )
+    return passed(summary)

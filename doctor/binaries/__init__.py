@@ -1,0 +1,1 @@
+"""Readers for compiled libraries: ELF, instruction sets, CUDA fatbins and linkage."""

@@ -1,0 +1,187 @@
+"""Finds libraries and symbols as glibc's loader would, without loading anything."""
+
+import os
+import re
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from doctor.binaries.elf import DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_SONAME, Elf, MalformedElf, gnu_hash
+from doctor.facts import LinkKind, LinkProblem
+
+# These come with the machine that serves, which may not be this one.
+DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-ml|nvcuvid|nvidia-encode)\.so")
+DRIVER_SYMBOL = re.compile(rb"cu[A-Z]|nvml[A-Z]|cuvid")
+CACHE_MAGIC = b"glibc-ld.so.cache1.1"
+SYSTEM_FOLDERS = ("/lib/{0}-linux-gnu", "/usr/lib/{0}-linux-gnu", "/lib64", "/usr/lib64", "/lib", "/usr/lib")
+NAMES_KEPT = 3
+
+
+@dataclass(eq=False)
+class Loaded:
+    name: str
+    path: str
+    elf: Elf | None = None
+    unreadable: str | None = None
+    from_system: bool = False
+    needs_driver: bool = False
+    rpath: tuple[str, ...] = ()  # its own, then that of whatever loaded it
+    needs: dict[str, "Loaded"] = field(default_factory=dict)
+    missing: list[str] = field(default_factory=list)
+
+    def closure(self) -> list["Loaded"]:
+        found = [self]
+        for library in found:
+            found += [need for need in library.needs.values() if need not in found]
+        return found
+
+
+def read_loader_cache(path: Path = Path("/etc/ld.so.cache")) -> dict[str, list[str]]:
+    try:
+        data = path.read_bytes()
+        data = data[data.index(CACHE_MAGIC) :]
+        (count,) = struct.unpack_from("<I", data, 20)
+        rows = list(struct.iter_unpack("<4xII4xQ", data[48 : 48 + 24 * count]))
+    except (OSError, ValueError, struct.error):
+        return {}
+    cache: dict[str, list[str]] = {}
+    for name, target, needs_hardware in rows:
+        if not needs_hardware:
+            key, value = (os.fsdecode(data[index : data.find(b"\0", index)]) for index in (name, target))
+            cache.setdefault(key, []).append(value)
+    return cache
+
+
+class Loader:
+    """One process's view. A library that is already loaded satisfies any later need for its soname."""
+
+    def __init__(self, library_path: str) -> None:
+        self._library_path = tuple(folder for folder in re.split("[:;]", library_path) if folder)
+        self._cache = read_loader_cache()
+        self._by_file: dict[str, Loaded] = {}
+        self._resident: dict[str, Loaded] = {}
+        self._global_scope: list[Loaded] = []
+        self._program_rpath: tuple[str, ...] = ()
+
+    def close(self) -> None:
+        for library in self._by_file.values():
+            if library.elf:
+                library.elf.close()
+
+    def start(self, program: str, name: str) -> Loaded:
+        """The program's RPATH also serves what it opens later, which is how conda environments work."""
+        loaded = self.load(os.path.realpath(program), name, keep=True, make_global=True)
+        self._program_rpath = loaded.rpath
+        return loaded
+
+    def load(
+        self, path: str, name: str, *, keep: bool = False, make_global: bool = False, spares: Sequence[str] = ()
+    ) -> Loaded:
+        """With `keep`, it stays loaded for all that follow. `spares` are folders to try when all else fails."""
+        resident = self._resident if keep else dict(self._resident)
+        root = self._open(path, name)
+        pending = [(root, self._program_rpath)]
+        for library, inherited in pending:
+            try:
+                pending += [(need, library.rpath) for need in self._link(library, inherited, resident, spares)]
+            except (MalformedElf, OSError) as error:
+                library.unreadable = str(error)
+        if make_global:
+            self._global_scope += root.closure()
+        return root
+
+    def _open(self, path: str, name: str) -> Loaded:
+        real = os.path.realpath(path)
+        if real not in self._by_file:
+            try:
+                self._by_file[real] = Loaded(name, path, Elf(path))
+            except (MalformedElf, OSError) as error:
+                self._by_file[real] = Loaded(name, path, unreadable=getattr(error, "strerror", None) or str(error))
+        return self._by_file[real]
+
+    def _link(
+        self, library: Loaded, inherited: tuple[str, ...], resident: dict[str, Loaded], spares: Sequence[str]
+    ) -> Iterator[Loaded]:
+        """Resolves its needs, and yields those that have not been linked themselves."""
+        elf = library.elf
+        if elf is None or library.needs or library.missing:
+            return
+        resident.update({soname: library for soname in elf.strings(DT_SONAME) if soname not in resident})
+        runpath, rpath = (self._folders(library, elf.strings(tag)) for tag in (DT_RUNPATH, DT_RPATH))
+        has_runpath = DT_RUNPATH in elf.dynamic
+        library.rpath = inherited if has_runpath else rpath + inherited
+        folders = (*(() if has_runpath else library.rpath), *self._library_path, *runpath)
+        for name in elf.strings(DT_NEEDED):
+            if DRIVER_LIBRARY.match(name):
+                library.needs_driver = True
+            elif name in resident:
+                library.needs[name] = resident[name]
+            elif found := self._search(name, elf, folders, spares):
+                library.needs[name] = resident[name] = found
+                yield found
+            else:
+                library.missing.append(name)
+
+    @staticmethod
+    def _folders(library: Loaded, lists: list[str]) -> tuple[str, ...]:
+        origin = os.path.dirname(library.path)
+        entries = (entry for listed in lists for entry in listed.split(":") if entry)
+        return tuple(entry.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for entry in entries)
+
+    def _search(self, name: str, user: Elf, folders: Iterable[str], spares: Iterable[str]) -> Loaded | None:
+        system = [folder.format(os.uname().machine) for folder in SYSTEM_FOLDERS]
+        candidates = [
+            *(os.path.join(folder, name) for folder in folders),
+            *self._cache.get(name, []),
+            *(os.path.join(folder, name) for folder in (*system, *spares)),
+        ]
+        for path in [name] if "/" in name else candidates:
+            if os.path.isfile(path):
+                found = self._open(path, os.path.basename(name))
+                # The loader passes over a library for another architecture.
+                if found.elf.machine == user.machine if found.elf else "64-bit" not in (found.unreadable or ""):
+                    found.from_system = os.path.dirname(os.path.normpath(path)) in system
+                    return found
+        return None
+
+    def problems(self, library: Loaded, root: Loaded, skip: tuple[bytes, ...]) -> Iterator[LinkProblem]:
+        """Of a library that `root` brings in. Symbols that start with one of `skip` are taken on trust."""
+        if library.missing:
+            yield _problem("library", library.missing)
+        if library.elf is None:
+            return
+        lacking: dict[str, list[str]] = {}
+        versions = list(library.elf.needed_versions())
+        for file, version, _ in versions:
+            provider = library.needs.get(file)
+            if (
+                provider
+                and provider.elf
+                and provider.elf.defined_versions
+                and version not in provider.elf.defined_versions
+            ):
+                lacking.setdefault(provider.path, []).append(version)
+        yield from (_problem("version", absent, path) for path, absent in lacking.items())
+        scope = list(dict.fromkeys([*library.needs.values(), *root.closure(), *self._global_scope]))
+        if lacking or any(other.missing or other.unreadable for other in root.closure()):
+            return  # its symbols would only repeat that
+        # The toolchain's libraries never drop a symbol from a version, so having the version is enough.
+        settled = {number for _, version, number in versions if version.startswith(("GLIBC", "CXXABI", "GCC_"))}
+        names = [name for name in library.elf.undefined_symbols(settled) if not name.startswith(skip)]
+        names = [name for name in names if not (library.needs_driver and DRIVER_SYMBOL.match(name))]
+        if undefined := [name for name in names if not _is_defined(name, scope)]:
+            yield _problem("symbol", [name.decode(errors="replace") for name in undefined])
+
+
+def _is_defined(name: bytes, scope: list[Loaded]) -> bool:
+    hashed = gnu_hash(name)
+    for position, library in enumerate(scope):
+        if library.elf and library.elf.address_of(name, hashed) is not None:
+            scope.insert(0, scope.pop(position))  # the next symbol is likely to be there too
+            return True
+    return False
+
+
+def _problem(kind: LinkKind, names: list[str], provider: str | None = None) -> LinkProblem:
+    return LinkProblem(kind, tuple(names[:NAMES_KEPT]), len(names), provider)

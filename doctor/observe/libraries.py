@@ -1,0 +1,154 @@
+"""Scans every compiled library that some deploy could load from this environment, whatever the settings."""
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from doctor.binaries.elf import X86_64, MalformedElf
+from doctor.binaries.fatbin import gpu_code
+from doctor.binaries.instructions import required_instructions
+from doctor.binaries.linkage import Loaded, Loader
+from doctor.data import table
+from doctor.facts import Fact, Library, Stack
+from doctor.observe.files import text_of
+
+# NVIDIA's libraries choose their CPU code at run time and carry their own compilers, so only their links are read.
+VENDOR_LIBRARY = re.compile(r"lib(cu(blas|dnn|dart|fft|file|rand|solver|sparse|pti)|nccl|nv[A-Za-z])")
+FROM_PYTHON = (b"Py", b"_Py")
+
+
+class Extensions(Fact, frozen=True):
+    general: dict[str, tuple[str, ...]]
+    kernels: dict[str, tuple[str, ...]]
+
+
+class Interpreter(NamedTuple):
+    executable: str
+    path: list[str]
+    extension_suffixes: list[str]
+
+
+class Root(NamedTuple):
+    name: str
+    path: str
+    is_kernel_package: bool
+
+
+def extension_modules() -> list[str]:
+    known = table("extensions", Extensions)
+    return [*known.general, *known.kernels]
+
+
+def observe_libraries(stack: Stack, interpreter: Interpreter, env: Mapping[str, str]) -> tuple[Library, ...]:
+    with contextlib.closing(Loader(env.get("LD_LIBRARY_PATH", ""))) as loader:
+        loader.start(interpreter.executable, "python")
+        for path in filter(os.path.isfile, re.split("[ :]", env.get("LD_PRELOAD", ""))):
+            loader.load(path, os.path.basename(path), keep=True, make_global=True)
+        found: dict[Loaded, Library] = {}
+        preloaded = _folders_that_torch_preloads(stack, interpreter)
+        for root in _roots(stack, interpreter):
+            # Every other extension is imported after torch, and finds its libraries already there.
+            is_torch = root.name.startswith("torch/")
+            spares = preloaded.for_torch if is_torch else preloaded.for_all
+            loaded = loader.load(
+                root.path, root.name, keep=is_torch, make_global="global_deps" in root.name, spares=spares
+            )
+            _describe_closure(loaded, root, loader, found)
+        return tuple(found.values())
+
+
+def observe_program(path: str, env: Mapping[str, str]) -> tuple[Library, ...]:
+    """A native server, and what it links to."""
+    with contextlib.closing(Loader(env.get("LD_LIBRARY_PATH", ""))) as loader:
+        found: dict[Loaded, Library] = {}
+        root = Root(os.path.basename(path), path, is_kernel_package=False)
+        _describe_closure(loader.start(path, root.name), root, loader, found)
+        return tuple(found.values())
+
+
+def _roots(stack: Stack, interpreter: Interpreter) -> Iterator[Root]:
+    known = table("extensions", Extensions)
+    for module, patterns in (known.general | known.kernels).items():
+        if (place := stack.modules.get(module)) is None:
+            continue
+        patterns = {"torch": ("lib/libtorch_global_deps.so",), "bitsandbytes": _bitsandbytes_builds(stack)}.get(
+            module, ()
+        ) + patterns
+        if place.endswith(".so"):
+            yield Root(os.path.basename(place), place, is_kernel_package=True)
+        for path in (found for pattern in patterns for found in sorted(Path(place).glob(pattern))):
+            if _is_for(path.name, interpreter):
+                yield Root(f"{module}/{path.relative_to(place)}", str(path), module in known.kernels)
+    for folder in interpreter.path:
+        if not folder.endswith("lib-dynload"):
+            for path in sorted(Path(folder).glob("*.so")):
+                module = path.name.partition(".")[0]
+                if module not in stack.modules and _is_for(path.name, interpreter) and "__mypyc" not in module:
+                    yield Root(path.name, str(path), is_kernel_package=True)
+
+
+def _is_for(name: str, interpreter: Interpreter) -> bool:
+    """Not a build that another Python version left behind."""
+    return "." + name.partition(".")[2] in interpreter.extension_suffixes
+
+
+def _bitsandbytes_builds(stack: Stack) -> tuple[str, ...]:
+    """Those that it could choose: it never leaves torch's major version unless it is told to."""
+    torch = stack.torch
+    if torch and torch.hip:
+        platform, tags = "rocm", [torch.hip[:1] + "*", glob.escape(stack.env.get("BNB_ROCM_VERSION", ""))]
+    elif torch and torch.cuda:
+        platform, tags = "cuda", [f"{torch.cuda[0]}*", glob.escape(stack.env.get("BNB_CUDA_VERSION", ""))]
+    else:
+        return ()
+    return tuple(f"libbitsandbytes_{platform}{tag}.so" for tag in tags if tag)
+
+
+class _Preloaded(NamedTuple):
+    for_torch: list[str]
+    for_all: list[str]
+
+
+def _folders_that_torch_preloads(stack: Stack, interpreter: Interpreter) -> _Preloaded:
+    """torch opens NVIDIA's wheels by hand when the loader cannot find them, and newer releases always do."""
+    if not (stack.torch and stack.torch.cuda and "torch" in stack.modules):
+        return _Preloaded([], [])
+    folders = [str(found) for entry in interpreter.path for found in sorted(Path(entry).glob("nvidia/*/lib"))]
+    always = "_preload_cuda_deps(required=False)" in text_of(Path(stack.modules["torch"], "__init__.py"))
+    return _Preloaded(folders, folders if always else [])
+
+
+def _describe_closure(loaded: Loaded, root: Root, loader: Loader, found: dict[Loaded, Library]) -> None:
+    for library in loaded.closure():
+        if library not in found and not library.from_system:
+            found[library] = _describe(library, loaded, root, loader)
+
+
+def _describe(library: Loaded, loaded: Loaded, root: Root, loader: Loader) -> Library:
+    elf, unreadable = library.elf, library.unreadable
+    values: dict[str, Any] = {}
+    # torch's libraries were linked against each other, and looking up their 12,000 C++ symbols is slow.
+    trusted = (*FROM_PYTHON, b"_Z") if root.name.startswith("torch/") else FROM_PYTHON
+    try:
+        values["link_problems"] = tuple(loader.problems(library, loaded, trusted))
+        if elf and not VENDOR_LIBRARY.match(library.name):
+            values["gpu_code"] = gpu_code(elf)
+            if elf.machine == X86_64 and elf.function_count:
+                values["instructions"] = required_instructions(elf, root.is_kernel_package and library is loaded)
+            elif elf.machine == X86_64:
+                values["unscanned"] = root.is_kernel_package
+    except (MalformedElf, OSError) as error:
+        unreadable = str(error)
+    return Library(
+        name=library.name,
+        path=os.path.normpath(library.path),
+        is_root=library is loaded,
+        needs=tuple(need.name for need in library.needs.values() if not need.from_system),
+        needs_driver=library.needs_driver,
+        unreadable=unreadable,
+        **values,
+    )
