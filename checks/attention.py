@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from checks.limits import breaches
-from doctor.facts import Facts, Finding, Fix, failed, passed
+from checks.limits import limit_findings
+from doctor.facts import Facts, Finding, Fix, passed
 from doctor.plugin import check
 
 
@@ -17,8 +17,5 @@ def check_attention_kernel_can_run(facts: Facts) -> Iterator[Finding]:
     attention = facts.plan.attention
     if attention is None:
         return
-    findings = [
-        failed(f"{attention.name} {breach}", fix=Fix("Choose another attention kernel."), subject=attention.name)
-        for breach in breaches(attention.limits, facts)
-    ]
+    findings = limit_findings(attention.name, attention.limits, facts, Fix("Choose another attention kernel."))
     yield from findings + facts.plan.objections_to("attention.supported") or [passed(f"{attention.name} can run here")]

@@ -24,7 +24,7 @@ def check_device_runs_dtype(facts: Facts) -> Iterator[Finding]:
         if plan.emulates_bfloat16:
             yield warned(summary, "torch will emulate it, slowly.", fix=fix, subject=name)
         else:
-            yield failed(summary, fix=fix, subject=name)
+            yield (failed if plan.rules_are_current else warned)(summary, fix=fix, subject=name)
     if findings or not (too_old and plan.dtype == "bfloat16"):
         yield from findings or [passed(f"{plan.dtype} runs on this device")]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from packaging.specifiers import SpecifierSet
 
-from doctor.facts import Facts, Finding, Fix, Requirement, Stack, dotted, failed, passed, unanswered
+from doctor.facts import Facts, Finding, Fix, Requirement, Stack, dotted, failed, passed, skipped, unanswered
 from doctor.plugin import check
 
 
@@ -12,7 +12,8 @@ from doctor.plugin import check
 def check_engine_accepts_settings(facts: Facts) -> Iterator[Finding]:
     """Will the engine accept these settings?
 
-    Applies the engine's own validation rules.
+    Applies the engine's own validation rules, and looks each flag up in the installed engine. For a release newer
+    than the rules, what they forbid is a warning.
     """
     yield from facts.plan.objections_to("engine.flags") or [passed(f"{facts.plan.engine} accepts these settings")]
 
@@ -26,14 +27,29 @@ def check_needed_packages_are_installed(facts: Facts) -> Iterator[Finding]:
     """
     plan, stack = facts.plan, facts.stack
     if not plan.engine_installed:
-        fix = Fix(f"Name the interpreter that will serve with --python, or install {plan.engine} in this one.")
-        yield unanswered(f"{plan.engine} is not installed in {stack.python}", fix=fix)
+        yield _absent(facts)
         return
     problems = [problem for requirement in plan.requirements if (problem := _unmet(requirement, stack))]
     problems += plan.objections_to("engine.packages")
     notable = dict.fromkeys(r.package for r in plan.requirements if "importing" not in r.needed_for)
-    versions = [f"{plan.engine} {plan.engine_version}", *(f"{name} {stack.packages.get(name)}" for name in notable)]
+    versions = [
+        f"{plan.engine} {plan.engine_version or 'is installed'}",
+        *(f"{name} {stack.packages.get(name)}" for name in notable),
+    ]
     yield from problems or [passed(", ".join(versions))]
+
+
+def _absent(facts: Facts) -> Finding:
+    engine, python, request = facts.plan.engine, facts.stack.python, facts.request
+    if request.container:
+        fix = Fix("Build the bundle with `make bundle`, and run the doctor inside the image.", facts.plan.inside_image)
+        return unanswered(f"The contents of {request.container.image} were not seen", fix=fix)
+    if request.gpu:
+        return skipped(f"{engine} is not installed here, so only the hardware is judged")
+    if not python:
+        return unanswered(f"{engine}'s program was not found", fix=Fix("Put it on PATH, or give its path after --."))
+    fix = Fix(f"Name the interpreter that will serve with --python, or install {engine} in this one.")
+    return unanswered(f"{engine} is not installed in {python}", fix=fix)
 
 
 def _unmet(requirement: Requirement, stack: Stack) -> Finding | None:

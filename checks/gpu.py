@@ -1,5 +1,7 @@
 """The driver, and each way in which a GPU goes missing."""
 
+import operator
+import re
 from collections.abc import Iterator
 
 from doctor.facts import (
@@ -14,6 +16,7 @@ from doctor.facts import (
     dotted,
     failed,
     passed,
+    release,
     size,
     skipped,
     warned,
@@ -23,6 +26,7 @@ from doctor.plugin import check
 NVML_NOT_LOADED, NVML_MISMATCH = 9, 18
 # The oldest driver branch for each CUDA major version, from NVIDIA's guide to minor version compatibility.
 DRIVER_FLOORS = {11: 450, 12: 525, 13: 580}
+COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt, "=": operator.eq}
 MISMATCH = (
     "The driver's libraries and its kernel module are different versions",
     Fix("Reboot after a driver upgrade. In a container, remove driver libraries that were built into the image."),
@@ -54,7 +58,7 @@ def check_driver_works(facts: Facts) -> Iterator[Finding]:
     """Does the driver start, and is it new enough for the runtime?
 
     Starts NVML and the CUDA driver API in a child process. A driver of an older major version than the CUDA runtime
-    fails; an older minor version is fine.
+    fails; an older minor version is fine. Against a snapshot, the image's NVIDIA_REQUIRE_CUDA counts too.
     """
     driver, runtime = facts.machine.nvidia, facts.plan.cuda_runtime
     if facts.plan.device != "cuda":
@@ -62,7 +66,7 @@ def check_driver_works(facts: Facts) -> Iterator[Finding]:
     elif fault := _start_fault(driver):
         yield fault
     elif not driver.has_libcuda or driver.cuda is None:
-        yield skipped("There is no driver to judge")
+        yield skipped("No driver was named" if facts.request.gpu else "There is no driver to judge")
     elif runtime and runtime[0] > driver.cuda[0]:
         floor = f"{DRIVER_FLOORS[runtime[0]]} or newer" if runtime[0] in DRIVER_FLOORS else "a newer branch"
         yield failed(
@@ -70,12 +74,39 @@ def check_driver_works(facts: Facts) -> Iterator[Finding]:
             f"The driver is {driver.version or 'of an unknown version'}.",
             fix=Fix(f"Upgrade the driver to {floor}, or install builds for CUDA {driver.cuda[0]}."),
         )
+    elif refusal := _image_refusal(facts):
+        yield refusal
     elif driver.nvml_error or driver.stalled:
         reason = driver.nvml_error.text if driver.nvml_error else driver.stalled["nvml"]
         yield warned("CUDA starts but NVML does not, so free memory is unknown", f"NVML: {reason}")
     else:
         built_for = f"; the stack is built for {dotted(runtime)}" if runtime else ""
         yield passed(f"{driver.version or 'The driver'} supports CUDA {dotted(driver.cuda)}{built_for}")
+
+
+def _image_refusal(facts: Facts) -> Finding | None:
+    """The container runtime's own test: alternatives are split by spaces, and each is a list of conditions."""
+    env, driver = facts.stack.env, facts.machine.nvidia
+    stated = env.get("NVIDIA_REQUIRE_CUDA", "")
+    if facts.machine.origin == "here" or env.get("NVIDIA_DISABLE_REQUIRE", "").lower() in ("1", "true"):
+        return None  # a container that is running has passed it
+
+    def holds(condition: str) -> bool:
+        found = re.fullmatch(r"(cuda|driver|brand)([<>=!]+)(.+)", condition)
+        if found and found[1] == "brand":
+            is_geforce = any(re.search("GeForce|TITAN", gpu.name) for gpu in facts.plan.gpus)
+            return is_geforce == (found[3].lower() in ("geforce", "geforcertx", "titan", "titanrtx"))
+        have = (driver.cuda if found[1] == "cuda" else release(driver.version)) if found else None
+        return not (found and have and found[2] in COMPARISONS) or bool(COMPARISONS[found[2]](have, release(found[3])))
+
+    if not stated.strip() or any(all(map(holds, option.split(","))) for option in stated.split()):
+        return None
+    return failed(
+        f"The image demands {stated.split()[0]}, so the container runtime will not start it on this driver",
+        f"NVIDIA_REQUIRE_CUDA says so. The driver is {driver.version}, for CUDA {dotted(driver.cuda or ())}.",
+        fix=Fix("Upgrade the driver, or use an image for an older CUDA. NVIDIA_DISABLE_REQUIRE=1 skips the test."),
+        subject="NVIDIA_REQUIRE_CUDA",
+    )
 
 
 def _start_fault(driver: NvidiaDriver) -> Finding | None:
@@ -120,7 +151,7 @@ def check_gpus_are_visible(facts: Facts) -> Iterator[Finding]:
             yield skipped("This is a CPU deploy")
         return
     faults = [] if len(plan.gpus) >= plan.gpus_needed else [_shortage(facts)]
-    faults += _wrong_torch(facts)
+    faults += [*_wrong_torch(facts), *plan.objections_to("gpu.visible")]
     if not faults:
         names = sorted({f"{gpu.name} ({size(gpu.total_bytes)})" for gpu in plan.gpus})
         yield passed(f"{len(plan.gpus)} x {names[0]}" if len(names) == 1 else ", ".join(names))
@@ -129,7 +160,7 @@ def check_gpus_are_visible(facts: Facts) -> Iterator[Finding]:
 
 def _wrong_torch(facts: Facts) -> Iterator[Finding]:
     torch, device = facts.stack.torch, facts.plan.device
-    if torch is None or device == "mps" or (torch.hip if device == "rocm" else torch.cuda):
+    if torch is None or not facts.plan.uses_torch or device == "mps" or (torch.hip if device == "rocm" else torch.cuda):
         return
     built = "for ROCm" if torch.hip else "for CUDA" if torch.cuda else "for the CPU only"
     wanted = "ROCm" if device == "rocm" else "CUDA"

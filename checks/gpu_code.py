@@ -42,6 +42,9 @@ def check_binaries_hold_code_for_gpu(facts: Facts) -> Iterator[Finding]:
     """
     if facts.plan.device != "cuda":
         return
+    if objections := facts.plan.objections_to("gpu.kernels"):
+        yield from objections
+        return
     gpus = {gpu.capability: gpu.name for gpu in facts.plan.gpus if gpu.capability}
     libraries = [found for found in facts.loaded_libraries if found.gpu_code and found.name in facts.plan.launched]
     if not gpus or not libraries:

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from doctor.facts import (
     GIB,
     MIB,
     Facts,
     Finding,
     Fix,
+    Gpu,
     Holder,
     MemoryBudget,
     counted,
@@ -19,8 +22,9 @@ from doctor.facts import (
 )
 from doctor.plugin import check
 
-SMALLER = "Shorten the context, quantize the model, or use more memory."
-EXPLANATIONS = ("model.files", "gpu.driver", "gpu.visible", "model.context", "quant.checkpoint", "parallel.shape")
+SMALLER = "Ask for fewer or shorter sequences, quantize the model, or use more memory."
+MAKE_ROOM = Fix("Stop what holds the memory. If this deploy replaces it, pass --assume-idle.")
+EXPLANATIONS = ("model.files", "engine.flags", "model.context", "quant.checkpoint", "parallel.shape")
 
 
 def _judge(
@@ -40,18 +44,24 @@ def _judge(
         *plan.memory_doubts,
     ]
     fix = Fix(SMALLER)
-    if occupied and occupied > 256 * MIB and not facts.request.assume_idle:
-        named = ", ".join(_holder(holder) for holder in holders) or "processes that cannot be seen from here"
-        evidence.append(f"{size(occupied)} is in use, by {named}.")
-        if budget.spare_bytes + occupied >= 0:
-            fix = Fix("Stop what holds the memory. If this deploy replaces it, pass --assume-idle.")
+    if occupied and occupied > max(256 * MIB, -budget.spare_bytes / 10) and not facts.request.assume_idle:
+        evidence.append(_in_use(occupied, holders))
+        fix = MAKE_ROOM if budget.spare_bytes + occupied >= 0 else fix
     if plan.memory_doubts:
         return warned(f"The estimate for {budget.device} is not whole: about {needs}", *evidence, subject=budget.device)
+    if budget.spare_bytes < 0 <= budget.spare_bytes + budget.yielding_bytes and plan.when_short:
+        summary = f"Not all of it fits in {budget.device}: it needs about {needs}"
+        return warned(summary, *evidence, plan.when_short, fix=fix, subject=budget.device)
     if budget.spare_bytes >= -budget.uncertainty_bytes:
         summary = f"It may not fit in {budget.device}: it needs about {needs}"
         return warned(summary, *evidence, fix=fix, subject=budget.device)
     summary = f"It needs {size(budget.needed_bytes)}, and {budget.device} has {size(budget.available_bytes)} available"
     return failed(summary, *evidence, fix=fix, subject=budget.device)
+
+
+def _in_use(occupied: int, holders: tuple[Holder, ...]) -> str:
+    named = ", ".join(map(_holder, holders)) or "processes that cannot be seen from here"
+    return f"{size(occupied)} is in use, by {named}."
 
 
 def _holder(holder: Holder) -> str:
@@ -69,11 +79,14 @@ def check_model_fits_on_gpus(facts: Facts) -> Iterator[Finding]:
     plan = facts.plan
     if facts.shape is None or plan.device == "cpu":
         return
-    yield from plan.objections_to("memory.vram")
+    gpus = {gpu.label: gpu for gpu in plan.gpus}
+    objections = [
+        _naming_holders(each, gpus.get(each.subject or ""), facts) for each in plan.objections_to("memory.vram")
+    ]
+    yield from objections
     if not plan.memory:
         yield skipped("There is no GPU with a known size, or no tensor header to count")
         return
-    gpus = {gpu.label: gpu for gpu in plan.gpus}
     findings = []
     for budget in sorted(plan.memory, key=lambda budget: budget.spare_bytes):
         gpu = gpus[budget.device]
@@ -83,7 +96,15 @@ def check_model_fits_on_gpus(facts: Facts) -> Iterator[Finding]:
             _judge(budget, facts, occupied, facts.machine.ram.holders if gpu.unified else gpu.holders, *notes)
         )
     # Alike GPUs would repeat one finding, so the tightest speaks for those that share its status.
-    yield from reversed({finding.status: finding for finding in reversed(findings)}.values())
+    distinct = reversed({finding.status: finding for finding in reversed(findings)}.values())
+    yield from (finding for finding in distinct if finding.status != "pass" or not objections)
+
+
+def _naming_holders(finding: Finding, gpu: Gpu | None, facts: Facts) -> Finding:
+    occupied = gpu.total_bytes - gpu.free_bytes if gpu and gpu.free_bytes is not None else 0
+    if gpu is None or occupied < 256 * MIB or facts.request.assume_idle:
+        return finding
+    return replace(finding, evidence=(*finding.evidence, _in_use(occupied, gpu.holders)), fix=MAKE_ROOM)
 
 
 @check("memory.ram", explained_by=EXPLANATIONS)
@@ -94,7 +115,7 @@ def check_model_fits_in_ram(facts: Facts) -> Iterator[Finding]:
     its processes and for what it offloads.
     """
     plan, ram = facts.plan, facts.machine.ram
-    if facts.shape is None:
+    if facts.shape is None or not ram.total_bytes:
         return
     limit = [f"A {ram.limited_by} limit allows {size(ram.total_bytes)}."] if ram.limited_by else []
     available = ram.total_bytes if facts.request.assume_idle else ram.available_bytes
@@ -102,11 +123,13 @@ def check_model_fits_in_ram(facts: Facts) -> Iterator[Finding]:
         for budget in plan.memory:
             yield _judge(budget, facts, ram.total_bytes - ram.available_bytes, ram.holders, *limit)
     elif plan.host_ram_bytes:
-        summary = f"about {size(plan.host_ram_bytes)} of RAM beside the GPU, and {size(available)} is available"
+        needed = plan.host_ram_bytes + plan.offloaded_bytes
+        summary = f"about {size(needed)} of RAM beside the GPU, and {size(available)} is available"
         fix = Fix("Raise the memory limit, or free some RAM.")
-        if available < plan.host_ram_bytes / 2:
+        # Processes share most of their pages, and mapped weights give way.
+        if available < min(plan.host_ram_bytes / 2, GIB * plan.gpus_needed) + plan.offloaded_bytes:
             yield failed(f"It needs {summary}", *limit, fix=fix)
-        elif available < plan.host_ram_bytes:
+        elif available < needed:
             yield warned(f"It needs {summary}", *limit, fix=fix)
         else:
             yield passed(f"Needs {summary}")

@@ -1,7 +1,10 @@
 """The checkpoint: access, files, architecture and length."""
 
+import re
 import shlex
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from doctor.facts import (
     AccessProblem,
@@ -10,6 +13,7 @@ from doctor.facts import (
     Finding,
     Fix,
     Model,
+    Request,
     counted,
     failed,
     passed,
@@ -29,8 +33,10 @@ DAMAGE = {
     "appended": "has extra bytes appended",
     "malformed": "is malformed",
     "unreadable": "cannot be read",
+    "mismatched": "does not belong with the other files",
 }
 FILES_LISTED = 8
+OTHER_WEIGHT_FILES = ("dummy", "mistral", "tensorizer", "sharded_state", "runai_streamer_sharded")  # --load-format
 
 
 @check("model.access")
@@ -44,9 +50,7 @@ def check_model_is_accessible(facts: Facts) -> Iterator[Finding]:
     model = facts.model
     if model is None:
         return
-    if model.access:
-        yield _access_finding(model.access, model)
-        return
+    yield from (_access_finding(each.access, each) for each in (model, *model.companions.values()) if each.access)
     for part in model.parts:
         revision = f" at {part.commit[:7]}" if part.commit else ""
         if part.hub_trouble:
@@ -62,9 +66,13 @@ def _access_finding(problem: AccessProblem, model: Model) -> Finding:
     if problem.kind == "unreachable":
         fix = Fix("Check the network, the proxy settings and HF_ENDPOINT, then run again.")
         return unanswered(f"The Hub could not be asked about {name}, and it is not cached", problem.detail, fix=fix)
+    if problem.kind == "out-of-sight":
+        fix = Fix("Name a stand-in with --model-id: the same model on the Hub, or in a folder.")
+        return unanswered(f"{name} could not be read", problem.detail, fix=fix)
     terms = f"Request access at https://huggingface.co/{problem.target}"
     summary, fix = {
-        "no-path": (f"{name} is not a model folder", Fix("Correct the path, or mount the volume that holds it.")),
+        "no-path": (f"{name} is not a model", Fix("Correct the path, or mount the volume that holds it.")),
+        "no-file": (f"{name} does not name one GGUF file", Fix("Name the file, or a quantization: owner/name:Q4_K_M.")),
         "bad-id": (f"{name} is neither a folder nor a valid Hub id", Fix("Correct the model id.")),
         "not-found": (
             f"{name} is not on the Hub, or is private",
@@ -98,8 +106,9 @@ def check_files_are_whole(facts: Facts) -> Iterator[Finding]:
     model = facts.model
     if model is None or model.access:
         return
-    needs_own_code = facts.request.trust_remote_code
-    problems = [problem for problem in model.problems if needs_own_code or not problem.file.endswith(".py")]
+    problems = [problem for problem in model.problems if _matters(problem, facts.request)]
+    for name, companion in model.companions.items():
+        problems += [replace(each, file=f"{name}: {each.file}") for each in companion.problems]
     for damage, phrase in DAMAGE.items():
         if alike := [problem for problem in problems if problem.damage == damage]:
             more = f" (and {len(alike) - 1} more)" if len(alike) > 1 else ""
@@ -109,13 +118,25 @@ def check_files_are_whole(facts: Facts) -> Iterator[Finding]:
             )
     if not problems:
         sizes = [length for part in model.parts for length in part.weight_files.values()]
-        yield passed(f"{counted(len(sizes), 'weight file')} ({size(sum(sizes))}) and the config are whole")
+        yield passed(f"{counted(len(sizes), 'weight file')} ({size(sum(sizes))}) match their headers and the config")
+
+
+def _matters(problem: FileProblem, request: Request) -> bool:
+    if problem.file.endswith(".py"):
+        return request.trust_remote_code
+    if re.search("tokenizer|vocab|merges", problem.file):
+        return not request.options.keys() & {"tokenizer", "no_tokenizer"}
+    if ".safetensors" in problem.file or problem.file.endswith(".bin"):
+        return request.options.get("load_format") not in OTHER_WEIGHT_FILES
+    return True
 
 
 def _repair(problem: FileProblem, model: Model) -> Fix:
     part = model.adapter if model.adapter and problem.file.startswith("adapter_") else model.checkpoint
     if problem.on_hub:
         return Fix("The repository itself is at fault: use another revision or repository, or tell its publisher.")
+    if problem.damage == "mismatched":
+        return Fix("Use the files of one and the same checkpoint.")
     if problem.damage == "unreadable":
         return Fix("Let the user that serves the model read its files.")
     if part and part.source != "folder":

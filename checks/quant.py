@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from checks.limits import breaches
-from doctor.facts import Facts, Finding, Fix, failed, passed, warned
+from checks.limits import limit_findings
+from doctor.facts import Facts, Finding, Fix, passed, warned
 from doctor.plugin import check
 
 
@@ -32,9 +32,7 @@ def check_method_can_run(facts: Facts) -> Iterator[Finding]:
         return
     method = quantization.method
     fix = Fix("Use another quantization method, or hardware that has this one.")
-    findings = [
-        failed(f"{method} {breach}", fix=fix, subject=method) for breach in breaches(quantization.limits, facts)
-    ]
+    findings = limit_findings(method, quantization.limits, facts, fix)
     if reason := quantization.dequantized_because:
         findings.append(warned(f"The {method} weights will be dequantized to 16 bits: {reason}", subject=method))
     yield from findings + facts.plan.objections_to("quant.supported") or [passed(f"{method} can run on this device")]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
+import os
 import sys
+import sysconfig
 
 from kernels_probe.channel import Job, emit
 
@@ -17,8 +19,13 @@ def run(job: Job) -> None:
         executable=sys.executable,
         extension_suffixes=importlib.machinery.EXTENSION_SUFFIXES,
         path=sys.path,
+        has_headers=any(os.path.exists(os.path.join(folder, "Python.h")) for folder in _include_folders()),
         modules={name: place for name, place in found.items() if place},
     )
+
+
+def _include_folders() -> list[str]:
+    return [sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or ""]
 
 
 def _locate(name: str) -> str | None:

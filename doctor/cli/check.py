@@ -15,12 +15,18 @@ Text = str | None
 
 def check(
     context: typer.Context,
-    model_id: Annotated[Text, _option("--model-id", "--model", metavar="ID", help="A Hub id or a folder.")] = None,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- LAUNCH COMMAND]", help="The command that will start the server.")
+    ] = None,
+    model_id: Annotated[
+        Text, _option("--model-id", "--model", metavar="ID", help="A Hub id, a folder, a GGUF file or repo:Q4_K_M.")
+    ] = None,
     revision: Annotated[Text, _option(metavar="REF", help="A branch, tag or commit on the Hub.")] = None,
     trust_remote_code: Annotated[
         bool | None, _option("--trust-remote-code", help="Let the model's own code run.")
     ] = None,
-    engine: Annotated[Text, _option(metavar="NAME", help="transformers.")] = None,
+    engine: Annotated[Text, _option(metavar="NAME", help="transformers, vllm, tgi, sglang or llama.cpp.")] = None,
+    engine_version: Annotated[Text, _option(metavar="VERSION", help="[default: the installed one]")] = None,
     quantize: Annotated[
         Text,
         _option(
@@ -43,23 +49,33 @@ def check(
     num_shard: Annotated[
         int | None, _option("--num-shard", "--tensor-parallel-size", "--tp", metavar="N", help="GPUs to use.")
     ] = None,
+    kv_cache_dtype: Annotated[Text, _option(metavar="TYPE", help="auto, fp8, q8_0, ...")] = None,
+    gpu_memory_utilization: Annotated[float | None, _option(metavar="SHARE", help="As in the engine.")] = None,
     device: Annotated[Text, _option(metavar="KIND", help="auto, cuda, cpu or mps.")] = None,
     python: Annotated[Text, _option(metavar="PATH", help="The interpreter that will serve.")] = None,
     assume_idle: Annotated[
         bool | None, _option("--assume-idle", help="Count memory that other processes hold as free.")
     ] = None,
+    machine: Annotated[Text, _option(metavar="FILE", help="Judge for the machine in this snapshot.")] = None,
+    gpu: Annotated[Text, _option(metavar="2xA10G", help="Judge for GPUs that are not here. `list` names them.")] = None,
+    driver: Annotated[Text, _option(metavar="VERSION", help="The driver that goes with --gpu.")] = None,
+    replay: Annotated[Path | None, _option(metavar="REPORT", help="Judge a JSON report's facts again.")] = None,
+    url: Annotated[Text, _option("--url", metavar="URL", help="Send the prompts to a running server.")] = None,
+    api_key_env: Annotated[Text, _option(metavar="NAME", help="The variable that holds that server's key.")] = None,
+    repeat: Annotated[int | None, _option(metavar="N", help="Rounds of prompts to send to a server.")] = None,
     depth: Annotated[Text, _option(metavar="LEVEL", help="static, probe or warmup. [default: warmup]")] = None,
     timeout: Annotated[float | None, _option(metavar="SECONDS", help="The limit for each child process's job.")] = None,
     ignore: Annotated[
         list[str] | None, _option(metavar="ID[:SUBJECT]", help="Show a finding, but let it pass.")
     ] = None,
     fail_on: Annotated[Text, _option(metavar="LEVEL", help="fail or warn: the verdict that exits with 1.")] = None,
-    format: Annotated[Text, _option("--format", metavar="KIND", help="text or json.")] = None,
+    format: Annotated[Text, _option("--format", metavar="KIND", help="text, json, markdown or junit.")] = None,
     json: Annotated[bool, _option("--json", help="The same as --format json.")] = False,
     output: Annotated[
         list[Path] | None,
         _option("--output", "-o", metavar="FILE", help="Also write the report, as its extension says."),
     ] = None,
+    config: Annotated[Path | None, _option(metavar="FILE", help="[default: llmdoctor.toml or pyproject.toml]")] = None,
     yes: Annotated[bool, _option("--yes", "-y", help="Do not ask before a download of over 10 GB.")] = False,
     verbose: Annotated[bool, _option("--verbose", "-v", help="Show every finding in full.")] = False,
 ) -> None:
@@ -70,14 +86,31 @@ def check(
     from doctor.cli.output import Output
     from doctor.cli.progress import progress_on_stderr
     from doctor.pipeline import api
+    from doctor.pipeline.config import OUTPUT_SETTINGS, read_config
 
-    destination = Output.choose(format, json, output or [], verbose)
+    if gpu == "list":
+        _list_gpus()
+    defaults = read_config(config)
+    shown = {name: defaults.pop(name) for name in OUTPUT_SETTINGS if name in defaults}
+    format = format or (None if json else shown.get("format"))
+    destination = Output.choose(format, json, output or shown.get("output", []), verbose or shown.get("verbose", False))
+    configured = defaults.pop("command", ())
     settings = {
         name: value
         for name, value in context.params.items()
-        if name not in ("format", "json", "output", "yes", "verbose") and value not in (None, ())
+        if name not in (*OUTPUT_SETTINGS, "json", "config", "command") and value not in (None, ())
     }
-    with progress_on_stderr(ask=not yes) as progress:
-        report = api.check(progress=progress, **settings)
+    words = command or (() if replay or url else configured)
+    with progress_on_stderr(ask=not (yes or shown.get("yes"))) as progress:
+        report = api.check(command=words, defaults=defaults, progress=progress, **settings)
     destination.deliver(report)
     raise typer.Exit(report.exit_code)
+
+
+def _list_gpus() -> None:
+    from doctor.facts import dotted
+    from doctor.pipeline.elsewhere import known_gpus
+
+    for name, card in known_gpus().items():
+        print(f"{name:<16} {card.mib / 1024:4.0f} GiB  compute capability {dotted(card.capability):<5} {card.model}")
+    raise typer.Exit

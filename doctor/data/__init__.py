@@ -15,4 +15,4 @@ def table(name: str, schema: type[T]) -> T:
 
 @functools.cache
 def _load(name: str, schema: type) -> object:
-    return msgspec.toml.decode(Path(__file__).with_name(f"{name}.toml").read_bytes(), type=schema)
+    return msgspec.toml.decode((Path(__file__).parent / f"{name}.toml").read_bytes(), type=schema)

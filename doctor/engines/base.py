@@ -1,45 +1,111 @@
-"""What every engine provides, and the decisions that they all make alike."""
+"""What every engine provides, and what is added to every plan."""
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
-from doctor.facts import Device, Gpu, Machine, Model, Plan, Request, Shape, Stack
+from msgspec.structs import replace
 
-VENDORS: dict[Device, str] = {"cuda": "nvidia", "rocm": "amd", "mps": "apple"}
-# vLLM refuses float16 for these (config/model.py, 0.11.0 and 0.35.0): their activations pass its largest value.
-FLOAT16_UNSAFE = ("gemma2", "gemma3", "gemma3_text", "shieldgemma2", "glm4", "plamo2")
+from doctor.engines.baselines import cpu_baselines
+from doctor.engines.deploy import FLOAT16_UNSAFE, Deploy, scaled_context
+from doctor.errors import did_you_mean
+from doctor.facts import Device, Finding, Fix, Machine, Model, Plan, Request, Stack, dotted, failed, release, warned
+from doctor.launch.container import doctor_inside
+from doctor.launch.flags import flag_table
+
+# The checks whose rules a later release may well have lifted. Arithmetic and the checkpoint do not change.
+RULES_THAT_AGE = ("engine.flags", "dtype.supported", "attention.supported", "quant.supported")
 
 
 class Engine(ABC):
     name: str
-    module: str  # whose presence shows that an interpreter has this engine
+    module: str | None  # whose presence shows that an interpreter has this engine
+    program: str | None = None  # a native one, which knows the version
+    script: str | None = None  # its first line names the interpreter that serves
+    newest: tuple[int, ...] = ()  # the last release whose source was read; empty where the installed one is read
 
     @abstractmethod
+    def plan(self, deploy: Deploy) -> Plan: ...
+
     def resolve(self, request: Request, machine: Machine, stack: Stack, model: Model | None) -> Plan:
         """Pure, so that a replay, a what-if and the search for a fix are all just another call."""
+        installed = stack.engines.get(self.name)
+        stated = request.engine_version or (installed.version if installed else None) or None
+        deploy = Deploy(request, machine, stack, model, release(stated and stated.removeprefix("b")) or self.newest)
+        plan = self.plan(deploy)
+        is_current = not self.newest or deploy.version[:2] <= self.newest[:2]
+        objections = plan.objections if is_current else tuple(self._aged(plan, deploy))
+        return replace(
+            plan,
+            engine_version=stated,
+            engine_installed=installed is not None,
+            rules_are_current=is_current,
+            inside_image=doctor_inside(request) if request.container else None,
+            cpu_baselines=cpu_baselines(machine, stack, plan.bitsandbytes) if plan.uses_torch else (),
+            objections=(*objections, *_flag_objections(deploy, is_current)),
+            memory_doubts=(*plan.memory_doubts, *_memory_doubts(request)),
+            not_checked=(*plan.not_checked, *_unchecked(request)),
+        )
+
+    def outline(self, deploy: Deploy, device: Device, gpus_needed: int, tensor_parallel: int = 1) -> Plan:
+        """The part of a plan that follows from the device alone."""
+        shape, torch = deploy.shape, deploy.stack.torch
+        needed = 0 if device == "cpu" else gpus_needed
+        return Plan(
+            engine=self.name,
+            device=device,
+            gpus=deploy.gpus(device)[:needed],
+            gpus_needed=needed,
+            tensor_parallel=tensor_parallel,
+            cuda_runtime=torch.cuda if torch else None,
+            dtype="float32",
+            float16_unsafe=shape is not None and shape.model_type in FLOAT16_UNSAFE,
+            context_limit=scaled_context(shape) if shape else None,
+            context_enforced=shape is not None and shape.learned_positions,
+        )
+
+    def _aged(self, plan: Plan, deploy: Deploy) -> Iterator[Finding]:
+        yield warned(
+            f"{self.name} {dotted(deploy.version)} is newer than the rules, which end at {dotted(self.newest)}",
+            "What those rules forbid is a warning here, and defaults may have changed.",
+            fix=Fix("Upgrade llmdoctor, or let the warm-up start the engine."),
+            id="engine.flags",
+        )
+        for objection in plan.objections:
+            is_soft = objection.status == "fail" and objection.id in RULES_THAT_AGE
+            yield replace(objection, status="warn") if is_soft else objection
 
 
-def choose_device(request: Request, machine: Machine, stack: Stack) -> Device:
-    """A GPU that is present but unusable is still chosen: quietly judging a CPU deploy instead would pass it."""
-    if request.device in ("cpu", "mps"):
-        return "cpu" if request.device == "cpu" else "mps"
-    vendors = {gpu.vendor for gpu in machine.gpus}
-    if stack.torch and stack.torch.hip and "amd" in vendors:
-        return "rocm"
-    if "nvidia" in vendors or machine.nvidia.suggests_a_gpu:
-        return "cuda"
-    if any(gpu.vendor == "amd" and not gpu.unified for gpu in machine.gpus):
-        return "rocm"
-    if request.device == "cuda":
-        return "rocm" if stack.torch and stack.torch.hip else "cuda"
-    return "mps" if "apple" in vendors else "cpu"
+def _flag_objections(deploy: Deploy, is_current: bool) -> Iterator[Finding]:
+    request, known = deploy.request, deploy.installed.flags
+    if request.launch is None:
+        return
+    for problem in request.launch.refused:
+        say = failed if is_current else warned
+        yield say(f"{request.engine} will refuse the command: {problem}", fix=Fix("Correct it."), id="engine.flags")
+    abbreviates = flag_table(request.engine).abbreviates
+    for flag in request.launch.flags if known and not request.engine_version else ():
+        spellings = (flag, re.sub("^--no-", "--", flag))
+        is_known = any(name == each or (abbreviates and name.startswith(each)) for name in known for each in spellings)
+        if flag.startswith("--") and not is_known:
+            yield failed(
+                f"The installed {request.engine} has no flag {flag}",
+                fix=Fix(f"Correct it, or leave it out.{did_you_mean(flag, known)}"),
+                id="engine.flags",
+                subject=flag,
+            )
 
 
-def usable_gpus(device: Device, machine: Machine) -> tuple[Gpu, ...]:
-    return machine.visible_gpus(VENDORS[device]) if device in VENDORS else ()
+def _memory_doubts(request: Request) -> Iterator[str]:
+    if request.launch and request.launch.unmodelled_memory:
+        yield f"The estimate leaves out the effect of {', '.join(request.launch.unmodelled_memory)}."
 
 
-def scaled_context(shape: Shape) -> int | None:
-    """Some configs state the length before RoPE scaling and others after it."""
-    if shape.context is None or shape.rope_type in ("llama3", "longrope", "su") or "gemma3" in shape.model_type:
-        return shape.context
-    return max(shape.context, int((shape.rope_original_context or shape.context) * shape.rope_factor))
+def _unchecked(request: Request) -> Iterator[str]:
+    if launch := request.launch:
+        if flags := (*launch.unmodelled_memory, *launch.unmodelled):
+            yield f"These flags are not modelled: {', '.join(flags)}."
+        if launch.skipped:
+            yield f"The shell line's other commands were neither run nor judged: {', '.join(launch.skipped)}."
+        if launch.model:
+            yield f"The command's own model, {launch.model}, was not seen: --model-id stood in for it."

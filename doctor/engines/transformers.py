@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from doctor.engines import bitsandbytes
-from doctor.engines.base import FLOAT16_UNSAFE, Engine, choose_device, scaled_context, usable_gpus
-from doctor.engines.baselines import cpu_baselines
-from doctor.engines.loading import PYTHON_BASE, loaded_by
-from doctor.engines.rules import architecture_objections, checkpoint_objections, length_objections
+from doctor.engines.base import Engine
+from doctor.engines.deploy import Deploy
+from doctor.engines.loading import with_libraries
+from doctor.engines.rules import FLASH, length_objections, model_objections, unsupported_settings
 from doctor.facts import (
     BITSANDBYTES_METHODS,
     GIB,
     MIB,
     Attention,
+    Compiles,
     Finding,
     Fix,
     Implementation,
     Limits,
-    Machine,
     MemoryBudget,
     Model,
     Plan,
@@ -28,6 +28,7 @@ from doctor.facts import (
     Shape,
     Stack,
     counted,
+    dotted,
     failed,
     release,
     warned,
@@ -38,7 +39,6 @@ from doctor.memory.weights import DTYPE_BYTES, Held, Holding, Role, held_weights
 
 DEFAULT_TOKENS = 2048
 AT_LOAD = (*BITSANDBYTES_METHODS, "fp8", "mxfp4")
-FLASH = Limits(devices=("cuda", "rocm"), min_capability=(8, 0), dtypes=("float16", "bfloat16"), max_head_dim=256)
 ATTENTION = {
     "eager": Limits(),
     "sdpa": Limits(),
@@ -60,7 +60,7 @@ QUANTIZATION_LIMITS = {
     "mxfp4": Limits(devices=("cuda", "rocm", "cpu"), min_capability=(7, 5)),
 }
 # torch and transformers once imported, and a CUDA context with cuBLAS's workspace.
-PROCESS_BYTES = 450 * MIB
+PROCESS_BYTES = 600 * MIB
 CUDA_CONTEXT_BYTES = 600 * MIB
 CUDA_PROCESS_BYTES = 2 * GIB
 
@@ -68,53 +68,50 @@ CUDA_PROCESS_BYTES = 2 * GIB
 class Transformers(Engine):
     name = module = "transformers"
 
-    def resolve(self, request: Request, machine: Machine, stack: Stack, model: Model | None) -> Plan:
-        shape = model.shape if model else None
-        device = choose_device(request, machine, stack)
-        needed = 0 if device == "cpu" else request.num_shard or 1
-        limit = scaled_context(shape) if shape else None
-        tokens = request.max_total_tokens or max(
-            min(DEFAULT_TOKENS, limit or DEFAULT_TOKENS), request.max_input_tokens or 0
-        )
-        plan = Plan(
-            engine=self.name,
-            engine_version=stack.packages.get("transformers"),
-            engine_installed="transformers" in stack.modules,
-            device=device,
-            gpus=usable_gpus(device, machine)[:needed],
-            gpus_needed=needed,
-            cuda_runtime=stack.torch.cuda if stack.torch else None,
+    script = "transformers"
+
+    def plan(self, deploy: Deploy) -> Plan:
+        request, stack, model, shape = deploy.request, deploy.stack, deploy.model, deploy.shape
+        plan = self.outline(deploy, deploy.device(), request.num_shard or 1)
+        usual = min(DEFAULT_TOKENS, plan.context_limit or DEFAULT_TOKENS)
+        tokens = request.max_total_tokens or max(usual, request.max_input_tokens or 0)
+        plan = replace(
+            plan,
+            engine_version=dotted(deploy.version),
+            engine_installed=self.name in stack.engines,
             dtype=request.dtype if request.dtype != "auto" else shape.dtype if shape else "float32",
             emulates_bfloat16=True,
-            float16_unsafe=shape is not None and shape.model_type in FLOAT16_UNSAFE,
             attention=_attention(request, model),
             max_total_tokens=tokens,
             max_input_tokens=request.max_input_tokens or tokens,
             batch_size=request.batch_size or 1,
-            context_limit=limit,
-            context_enforced=shape is not None and shape.learned_positions,
-            host_ram_bytes=CUDA_PROCESS_BYTES if device in ("cuda", "rocm") else 0,
+            host_ram_bytes=CUDA_PROCESS_BYTES if plan.device in ("cuda", "rocm") else 0,
         )
         plan = replace(plan, quantization=_quantization(request, plan, stack, model))
-        uses_bitsandbytes = plan.quantization is not None and plan.quantization.method in BITSANDBYTES_METHODS
-        library = bitsandbytes.library_for(device, machine, stack) if uses_bitsandbytes else None
-        launched = [*_kernel_libraries(plan), *([f"bitsandbytes/{library.file}"] if library else [])]
+        plan = with_libraries(replace(plan, compiles=_compiles(plan)), deploy, _kernel_libraries(plan))
         plan = replace(
-            plan,
-            bitsandbytes=library,
-            libraries=loaded_by([*launched, *_also_imported(plan, stack)], stack),
-            launched=loaded_by(launched, stack),
-            cpu_baselines=cpu_baselines(machine, stack, library),
-            requirements=tuple(_requirements(plan, stack, model)),
-            objections=tuple(_objections(request, plan, stack, model)),
+            plan, requirements=tuple(_requirements(plan, stack, model)), objections=tuple(_objections(deploy, plan))
         )
-        if model is None or shape is None or not model.tensors:
+        if model is None or shape is None or not model.tensors or len(plan.gpus) < plan.gpus_needed:
             return plan
-        assumption = (
+        assumptions = [
             f"transformers reserves nothing ahead, so memory is judged for {counted(plan.batch_size, 'sequence')}"
             f" of {tokens:,} tokens."
-        )
-        return replace(plan, memory=_memory(request, plan, machine, stack, model, shape), assumptions=(assumption,))
+        ]
+        if () < deploy.version < (5,) and request.dtype == "auto" and plan.dtype != "float32":
+            assumptions.append('Your code must ask for the dtype "auto": without one, transformers 4 loads float32.')
+        return replace(plan, memory=_memory(deploy, plan, model, shape), assumptions=tuple(assumptions))
+
+
+def _compiles(plan: Plan) -> Compiles | None:
+    quantization = plan.quantization
+    if plan.device not in ("cuda", "rocm"):
+        return None
+    if quantization and quantization.method in ("fp8", "mxfp4") and not quantization.dequantized_because:
+        return Compiles(f"its {quantization.method} kernels")
+    if quantization and quantization.method in ("awq", "gptq"):
+        return Compiles(f"some {quantization.method} kernels", certain=False)
+    return Compiles("flex_attention") if plan.attention and plan.attention.name == "flex_attention" else None
 
 
 def _attention(request: Request, model: Model | None) -> Attention:
@@ -160,17 +157,9 @@ def _reason_to_dequantize(method: str, limits: Limits, plan: Plan, stack: Stack)
 
 
 def _kernel_libraries(plan: Plan) -> Iterator[str]:
-    yield "torch/*"
     yield from FLASH_LIBRARIES.get(plan.attention.name, ()) if plan.attention else ()
     if plan.quantization and plan.quantization.method == "awq" and release(plan.engine_version) < (5,):
         yield "awq_ext.*"
-
-
-def _also_imported(plan: Plan, stack: Stack) -> Iterator[str]:
-    yield from PYTHON_BASE
-    yield "torchvision/*"  # transformers imports it whenever it is installed
-    if stack.transformers_imports_flash_attn and plan.device == "cuda":
-        yield from FLASH_LIBRARIES["flash_attention_2"]
 
 
 def _requirements(plan: Plan, stack: Stack, model: Model | None) -> Iterator[Requirement]:
@@ -179,6 +168,8 @@ def _requirements(plan: Plan, stack: Stack, model: Model | None) -> Iterator[Req
     yield from (found for found in stack.transformers_requires if found.needed_for and found.package != "torch")
     if plan.quantization or plan.gpus_needed > 1:
         yield Requirement("accelerate", "", "quantized weights" if plan.quantization else "several GPUs")
+    if model and model.checkpoint and model.checkpoint.format == "pickle" and release(plan.engine_version) >= (4, 52):
+        yield Requirement("torch", ">=2.6", "loading a .bin checkpoint")
     if model and model.adapter:
         yield Requirement("peft", "", "the adapter")
     if plan.attention and (package := FLASH_PACKAGES.get(plan.attention.name)) and not _uses_hub_kernel(plan, stack):
@@ -207,8 +198,10 @@ def _quantizer_packages(quantization: Quantization, stack: Stack) -> tuple[str, 
     }.get(quantization.method, ())
 
 
-def _objections(request: Request, plan: Plan, stack: Stack, model: Model | None) -> Iterator[Finding]:
-    yield from length_objections(request, strict=False)
+def _objections(deploy: Deploy, plan: Plan) -> Iterator[Finding]:
+    request, stack, model = deploy.request, deploy.stack, deploy.model
+    yield from length_objections(deploy)
+    yield from unsupported_settings(deploy, "kv_cache_dtype", "gpu_memory_utilization")
     if plan.device in ("cpu", "mps") and (request.num_shard or 1) > 1:
         fix = Fix("Leave out --num-shard.")
         yield failed(
@@ -217,16 +210,18 @@ def _objections(request: Request, plan: Plan, stack: Stack, model: Model | None)
     yield from _attention_objections(plan, stack, model)
     if model is None or model.shape is None:
         return
-    yield from architecture_objections(request, stack, model)
-    yield from checkpoint_objections(request, model, AT_LOAD)
+    yield from model_objections(deploy, AT_LOAD)
     method = plan.quantization.method if plan.quantization else None
     if (
         method
         and stack.transformers_quantizers
+        and not (model.checkpoint and model.checkpoint.format == "gguf")
         and method not in (*stack.transformers_quantizers, *BITSANDBYTES_METHODS)
     ):
         yield failed(
-            f"transformers {plan.engine_version} cannot load {method} weights",
+            "config.json's quantization_config names no quant_method"
+            if method == "undeclared"
+            else f"transformers {plan.engine_version} cannot load {method} weights",
             f"It knows {', '.join(stack.transformers_quantizers)}.",
             fix=Fix(
                 "Upgrade transformers, or use an engine that has this format.", stack.pip("install -U transformers")
@@ -257,8 +252,8 @@ def _attention_objections(plan: Plan, stack: Stack, model: Model | None) -> Iter
         known = f"It has {', '.join(ATTENTION)}."
         yield failed(f"transformers has no attention kernel called {name}", known, fix=fix, id="attention.supported")
     elif model and model.shape and implementation:
-        supported = implementation.flash_attention if name in FLASH_PACKAGES else implementation.sdpa
-        if supported is False and name in ("sdpa", *FLASH_PACKAGES):
+        others = {"sdpa": implementation.sdpa, "flex_attention": implementation.flex_attention}
+        if (implementation.flash_attention if name in FLASH_PACKAGES else others.get(name)) is False:
             summary = f"transformers {plan.engine_version} does not implement {name} for {model.shape.model_type}"
             yield failed(summary, fix=fix, id="attention.supported")
     if _uses_hub_kernel(plan, stack) and plan.device != "cpu":
@@ -303,9 +298,8 @@ def _activations(plan: Plan, shape: Shape, held: list[Held]) -> float:
     return peak
 
 
-def _memory(
-    request: Request, plan: Plan, machine: Machine, stack: Stack, model: Model, shape: Shape
-) -> tuple[MemoryBudget, ...]:
+def _memory(deploy: Deploy, plan: Plan, model: Model, shape: Shape) -> tuple[MemoryBudget, ...]:
+    request, machine, stack = deploy.request, deploy.machine, deploy.stack
     held = held_weights(model.tensors, shape, _holding(plan, stack, model))
     adapter = sum(group.elements * group.count * 4 for group in model.adapter.tensors) if model.adapter else 0
     weights = total_bytes(held) + adapter  # PEFT keeps adapters in float32

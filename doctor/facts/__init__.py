@@ -10,11 +10,13 @@ from doctor.facts.machine import (
     Cpu,
     DriverError,
     Gpu,
+    Health,
     Holder,
     Machine,
     NvidiaDriver,
     Ram,
     Space,
+    masked,
 )
 from doctor.facts.model import (
     AccessKind,
@@ -35,6 +37,7 @@ from doctor.facts.plan import (
     BITSANDBYTES_METHODS,
     Attention,
     BitsandbytesLibrary,
+    Compiles,
     CpuBaseline,
     Device,
     Limits,
@@ -42,10 +45,20 @@ from doctor.facts.plan import (
     Plan,
     Quantization,
 )
-from doctor.facts.report import SCHEMA_VERSION, Facts, Observations, Report, Verdict
-from doctor.facts.request import Count, Request
+from doctor.facts.report import (
+    SCHEMA_VERSION,
+    Explanation,
+    Facts,
+    Judgement,
+    LogFacts,
+    Observations,
+    Report,
+    Snapshot,
+    Verdict,
+)
+from doctor.facts.request import Companion, Container, Count, Launch, Request
 from doctor.facts.runs import Failure, KernelResult, Likelihood, NonFinite, ProbeResults, Sample, Used, Warmup
-from doctor.facts.stack import Requirement, Stack, TorchBuild
+from doctor.facts.stack import InstalledEngine, Requirement, Stack, Toolchain, TorchBuild
 
 __all__ = [
     "BITSANDBYTES_METHODS",
@@ -61,6 +74,9 @@ __all__ = [
     "Attention",
     "BitsandbytesLibrary",
     "Checkpoint",
+    "Companion",
+    "Compiles",
+    "Container",
     "Count",
     "Cpu",
     "CpuBaseline",
@@ -69,6 +85,7 @@ __all__ = [
     "Device",
     "Download",
     "DriverError",
+    "Explanation",
     "Fact",
     "Facts",
     "Failure",
@@ -77,10 +94,14 @@ __all__ = [
     "Fix",
     "Gpu",
     "GpuCode",
+    "Health",
     "Holder",
     "Implementation",
+    "InstalledEngine",
     "InstructionNeed",
+    "Judgement",
     "KernelResult",
+    "Launch",
     "LayerKind",
     "Level",
     "Library",
@@ -88,6 +109,7 @@ __all__ = [
     "Limits",
     "LinkKind",
     "LinkProblem",
+    "LogFacts",
     "Machine",
     "MemoryBudget",
     "Model",
@@ -103,12 +125,14 @@ __all__ = [
     "Requirement",
     "Sample",
     "Shape",
+    "Snapshot",
     "Space",
     "Stack",
     "Status",
     "StoredQuantization",
     "Task",
     "TensorGroup",
+    "Toolchain",
     "TorchBuild",
     "Used",
     "Verdict",
@@ -116,6 +140,7 @@ __all__ = [
     "counted",
     "dotted",
     "failed",
+    "masked",
     "passed",
     "release",
     "size",

@@ -10,6 +10,7 @@ Status = Literal["pass", "warn", "fail", "skip", "error"]
 class Fix(Fact, frozen=True):
     text: str
     command: str | None = None
+    tried: tuple[str, ...] = ()  # flags of the engine that each pass the static checks, the nearest first
 
 
 class Finding(Fact, frozen=True, kw_only=True):

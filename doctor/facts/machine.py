@@ -24,6 +24,16 @@ class Holder(Fact, frozen=True):
     bytes: int | None = None
 
 
+class Health(Fact, frozen=True, kw_only=True):
+    """None where the driver does not say."""
+
+    uncorrected_ecc_errors: int | None = None  # since the driver was loaded
+    remap_pending: bool | None = None
+    remap_failed: bool | None = None
+    slowdowns: tuple[str, ...] | None = None
+    compute_mode: Literal["default", "exclusive", "prohibited"] | None = None
+
+
 class Gpu(Fact, frozen=True, kw_only=True):
     """A GPU, or one MIG instance of a GPU."""
 
@@ -38,11 +48,13 @@ class Gpu(Fact, frozen=True, kw_only=True):
     unified: bool = False  # shares the host's RAM
     mig: Literal["instance", "unpartitioned"] | None = None
     holders: tuple[Holder, ...] = ()
+    health: Health = Health()
     error: str | None = None
 
     @property
     def label(self) -> str:
-        return f"GPU {self.index} ({self.name})"
+        instance = f", MIG {self.uuid[4:12]}" if self.mig == "instance" and self.uuid else ""
+        return f"GPU {self.index} ({self.name}{instance})"
 
 
 class DriverError(Fact, frozen=True):
@@ -74,9 +86,9 @@ class NvidiaDriver(Fact, frozen=True, kw_only=True):
 
 
 class Ram(Fact, frozen=True, kw_only=True):
-    total_bytes: int  # the host's, or the cgroup's limit when that is lower
+    total_bytes: int  # the host's, or the cgroup's limit when that is lower; zero when unknown
     available_bytes: int
-    limited_by: Literal["cgroup v1", "cgroup v2"] | None = None
+    limited_by: Literal["cgroup v1", "cgroup v2", "--memory"] | None = None
     holders: tuple[Holder, ...] = ()
 
 
@@ -98,8 +110,22 @@ class Machine(Fact, frozen=True, kw_only=True):
     disk: Space | None = None  # where the Hub cache lies
     container: str | None = None
     wsl: bool = False
+    origin: Literal["here", "snapshot", "what-if"] = "here"
 
     def visible_gpus(self, vendor: str) -> tuple[Gpu, ...]:
         """In the order in which a process numbers them."""
         seen = (gpu for gpu in self.gpus if gpu.vendor == vendor and gpu.ordinal is not None)
         return tuple(sorted(seen, key=lambda gpu: gpu.ordinal or 0))
+
+
+def masked(gpus: list[Gpu], mask: str | None) -> list[Gpu]:
+    """The first entry that names no GPU ends the list."""
+    if mask is None:
+        return gpus
+    names = {name: gpu for position, gpu in enumerate(gpus) for name in (str(position), gpu.uuid)}
+    chosen = []
+    for entry in mask.split(","):
+        if entry.strip() not in names:
+            break
+        chosen.append(names[entry.strip()])
+    return chosen

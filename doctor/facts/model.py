@@ -8,9 +8,21 @@ from doctor.facts.base import Fact
 Task = Literal["causal", "encoder-decoder", "encoder", "vision-language", "other"]
 LayerKind = Literal["full", "sliding", "state", "full+state", "none"]
 AccessKind = Literal[
-    "no-path", "bad-id", "not-found", "no-revision", "gated", "bad-token", "forbidden", "not-cached", "unreachable"
+    "no-path",
+    "bad-id",
+    "not-found",
+    "no-revision",
+    "gated",
+    "bad-token",
+    "forbidden",
+    "not-cached",
+    "unreachable",
+    "out-of-sight",
+    "no-file",
 ]
-Damage = Literal["missing", "lfs-pointer", "empty", "zeroed", "truncated", "appended", "malformed", "unreadable"]
+Damage = Literal[
+    "missing", "lfs-pointer", "empty", "zeroed", "truncated", "appended", "malformed", "unreadable", "mismatched"
+]
 
 
 class AccessProblem(Fact, frozen=True):
@@ -53,6 +65,7 @@ class StoredQuantization(Fact, frozen=True, kw_only=True):
     group_size: int | None = None
     symmetric: bool = True
     double_quant: bool = False
+    block_size: int | None = None  # of FP8 scales
 
 
 class Shape(Fact, frozen=True, kw_only=True):
@@ -71,6 +84,8 @@ class Shape(Fact, frozen=True, kw_only=True):
     value_dim: int = 0
     vocab: int = 0
     experts: int = 0
+    active_experts: int = 0
+    expert_intermediate: int = 0
     tied: bool = False
     context: int | None = None  # as the config states it, before any RoPE scaling
     learned_positions: bool = False  # a longer input indexes past a table, and crashes
@@ -89,6 +104,7 @@ class Implementation(Fact, frozen=True, kw_only=True):
     known: bool
     flash_attention: bool | None = None
     sdpa: bool | None = None
+    flex_attention: bool | None = None
     keep_float32: tuple[str, ...] = ()  # never quantized, and float32 in a float16 model
     always_float32: tuple[str, ...] = ()
     fused_experts: bool = False  # 3-D parameters, which bitsandbytes leaves alone
@@ -111,7 +127,7 @@ class Checkpoint(Fact, frozen=True, kw_only=True):
     source: Literal["folder", "hub", "cache"]
     commit: str | None = None
     folder: str | None = None  # where its files lie, or will after the download
-    format: Literal["safetensors", "pickle"] | None = None
+    format: Literal["safetensors", "pickle", "gguf"] | None = None
     weight_files: dict[str, int] = {}  # name: bytes
     tensors: tuple[TensorGroup, ...] = ()
     has_tokenizer: bool = False
@@ -130,6 +146,7 @@ class Model(Fact, frozen=True, kw_only=True):
     quantization: StoredQuantization | None = None
     implementation: Implementation | None = None  # None when transformers is not installed
     remote_code: tuple[str, ...] = ()  # the classes that the config's auto_map names
+    companions: "dict[str, Model]" = {}  # by the ids in the request's
 
     @property
     def parts(self) -> tuple[Checkpoint, ...]:
@@ -141,4 +158,5 @@ class Model(Fact, frozen=True, kw_only=True):
 
     @property
     def download_bytes(self) -> int:
-        return sum(part.download.bytes for part in self.parts if part.download)
+        own = sum(part.download.bytes for part in self.parts if part.download)
+        return own + sum(companion.download_bytes for companion in self.companions.values())

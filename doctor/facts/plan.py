@@ -18,6 +18,7 @@ class Limits(Fact, frozen=True, kw_only=True):
     min_capability: Level | None = None
     dtypes: tuple[str, ...] = ()
     max_head_dim: int | None = None
+    head_dims: tuple[int, ...] = ()
 
 
 class Attention(Fact, frozen=True):
@@ -31,6 +32,13 @@ class Quantization(Fact, frozen=True, kw_only=True):
     double_quant: bool = False
     dequantized_because: str | None = None  # the engine will expand it to 16 bits
     limits: Limits = Limits()
+
+
+class Compiles(Fact, frozen=True):
+    """Triton kernels that are built when the server starts."""
+
+    what: str
+    certain: bool = True
 
 
 class BitsandbytesLibrary(Fact, frozen=True):
@@ -63,6 +71,7 @@ class MemoryBudget(Fact, frozen=True, kw_only=True):
     kv_capacity_bytes: int
     max_context: int
     overhead_parts: dict[str, int] = {}
+    yielding_bytes: int = 0  # what the engine can do without, at the cost in Plan.when_short
 
     @property
     def needed_bytes(self) -> int:
@@ -77,15 +86,21 @@ class Plan(Fact, frozen=True, kw_only=True):
     engine: str
     engine_version: str | None = None
     engine_installed: bool = False
+    rules_are_current: bool = True  # False for a release newer than the tables, whose limits then only warn
+    uses_torch: bool = True
     device: Device
     gpus: tuple[Gpu, ...] = ()  # those of `gpus_needed` that a process can see
     gpus_needed: int = 0
+    tensor_parallel: int = 1
+    uses_nccl: bool = False  # a process for each GPU, and shared memory between them
     cuda_runtime: Level | None = None
     dtype: str
     emulates_bfloat16: bool = False  # rather than refusing a GPU that has no hardware for it
     float16_unsafe: bool = False
     quantization: Quantization | None = None
     attention: Attention | None = None
+    kv_cache_dtype: str | None = None  # where it differs from `dtype`
+    compiles: Compiles | None = None
     max_total_tokens: int = 0
     max_input_tokens: int = 0
     batch_size: int = 1
@@ -98,8 +113,11 @@ class Plan(Fact, frozen=True, kw_only=True):
     cpu_baselines: tuple[CpuBaseline, ...] = ()
     memory: tuple[MemoryBudget, ...] = ()  # one for each of `gpus`, or one for the RAM of a CPU deploy
     memory_doubts: tuple[str, ...] = ()  # what the estimate leaves out; any of them makes it a warning
-    host_ram_bytes: int = 0  # beside the GPUs
+    when_short: str | None = None  # what the engine does, rather than fail, when memory is short
+    host_ram_bytes: int = 0  # for the processes, beside the GPUs
+    offloaded_bytes: int = 0  # of weights and cache that must stay in RAM
     objections: tuple[Finding, ...] = ()  # the engine's own rules that this request breaks, by check id
+    inside_image: str | None = None  # the command that judges a container deploy from within
     assumptions: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()
 

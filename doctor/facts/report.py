@@ -26,6 +26,7 @@ class Observations(Fact, frozen=True, kw_only=True):
     model: Model | None = None
     probes: ProbeResults | None = None
     extra: dict[str, Any] = {}  # by the name of a plugin's observer
+    observer_crashes: dict[str, str] = {}
 
 
 class Facts(Observations, frozen=True, kw_only=True):
@@ -48,12 +49,15 @@ class Facts(Observations, frozen=True, kw_only=True):
     def doubtful_libraries(self) -> list[Library]:
         """Loose extensions that the plan does not load, though a plugin or the model's own code might."""
         loose = (library for library in self.stack.libraries if library.is_root and "/" not in library.name)
-        return [library for library in loose if library.name not in self.plan.libraries]
+        loaded = set(self.plan.libraries)
+        return [library for library in loose if library.name not in loaded]
 
 
-class Report(Fact, frozen=True, kw_only=True):
+class Judgement(Fact, frozen=True, kw_only=True):
+    """What every kind of report holds."""
+
     schema_version: int = SCHEMA_VERSION
-    kind: Literal["check"] = "check"
+    kind: Literal["check", "explain"] = "check"
     tool_version: str
     created_at: str
     verdict: Verdict
@@ -62,6 +66,16 @@ class Report(Fact, frozen=True, kw_only=True):
     root_cause: str | None
     findings: tuple[Finding, ...]
     not_checked: tuple[str, ...]
+
+    @property
+    def exit_code(self) -> int:
+        return {"fail": 1, "incomplete": 3}.get(self.verdict, 0)
+
+    def to_json(self) -> str:
+        return msgspec.json.format(msgspec.json.encode(self)).decode()
+
+
+class Report(Judgement, frozen=True, kw_only=True):
     request: Request
     plan: Plan
     memory: MemoryBudget | None
@@ -70,11 +84,29 @@ class Report(Fact, frozen=True, kw_only=True):
 
     @property
     def exit_code(self) -> int:
-        if self.verdict == "fail":
-            return 1
-        if self.verdict == "incomplete":
-            return 3
-        return int(self.verdict == "warn" and self.request.fail_on == "warn")
+        return 1 if self.verdict == "warn" and self.request.fail_on == "warn" else super().exit_code
 
-    def to_json(self) -> str:
-        return msgspec.json.format(msgspec.json.encode(self)).decode()
+
+class LogFacts(Fact, frozen=True, kw_only=True):
+    outcome: Literal["cause", "symptom", "healthy", "unknown"]
+    hardware: dict[str, str] = {}
+    misleading: tuple[str, ...] = ()
+    command: str  # the check that would confirm it
+
+
+class Explanation(Judgement, frozen=True, kw_only=True):
+    """A log's report has a check's keys, though it has no plan."""
+
+    request: dict[str, str]
+    plan: dict[str, str] = {}
+    memory: None = None
+    warmup: None = None
+    facts: LogFacts
+
+
+class Snapshot(Fact, frozen=True, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    kind: Literal["snapshot"] = "snapshot"
+    tool_version: str
+    created_at: str
+    machine: Machine

@@ -1,6 +1,6 @@
 """What the user asked about. An unset value takes the engine's default when the Plan is made."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -9,23 +9,75 @@ from doctor.facts.base import Depth, Fact
 Count = Annotated[int, Meta(ge=1, le=2**40)]
 
 
+class Container(Fact, frozen=True, kw_only=True):
+    """What `docker run` would give the engine."""
+
+    runtime: str
+    image: str
+    options: tuple[str, ...] = ()  # as typed, without --entrypoint
+    gpus: str | None = None  # "all", a count, or "device=" and a list
+    shm_bytes: int | None = None  # None when it shares the host's
+    memory_bytes: int | None = None
+    volumes: dict[str, str] = {}  # the path inside: the host's
+
+
+class Launch(Fact, frozen=True, kw_only=True):
+    """The command that will start the server, with its wrappers taken off."""
+
+    program: tuple[str, ...] = ()  # empty when only the arguments were given
+    arguments: tuple[str, ...] = ()
+    prefix: tuple[str, ...] = ()  # all that precedes the arguments when the command is typed
+    env: dict[str, str | None] = {}  # None unsets
+    folder: str | None = None
+    container: Container | None = None
+    model: str | None = None  # the one that it names, where --model-id stands in for it
+    flags: tuple[str, ...] = ()  # every one, with those of its config file
+    unmodelled: tuple[str, ...] = ()
+    unmodelled_memory: tuple[str, ...] = ()
+    refused: tuple[str, ...] = ()  # what the engine's own parser will say no to
+    skipped: tuple[str, ...] = ()  # other commands in the same shell line
+
+
+class Companion(Fact, frozen=True):
+    """Weights that the engine loads beside the model."""
+
+    role: Literal["adapter", "draft", "projector"]
+    id: str
+
+
 class Request(Fact, frozen=True, kw_only=True):
     model_id: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
     engine: str = "transformers"
+    engine_version: str | None = None
     quantize: str | None = None
     double_quant: bool | None = None
     dtype: str = "auto"
     attention: str = "auto"
+    kv_cache_dtype: str = "auto"
+    gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] | None = None
     max_total_tokens: Count | None = None
     max_input_tokens: Count | None = None
     batch_size: Count | None = None
-    num_shard: Count | None = None
+    num_shard: Annotated[int, Meta(ge=1, le=4096)] | None = None
     device: Literal["auto", "cuda", "cpu", "mps"] = "auto"
     python: str | None = None
     assume_idle: bool = False
+    machine: str | None = None
+    gpu: str | None = None
+    driver: str | None = None
+    url: str | None = None
+    api_key_env: str | None = None
+    repeat: Annotated[int, Meta(ge=1, le=10_000)] = 1
     depth: Depth = "warmup"
     timeout: Annotated[float, Meta(gt=0, le=10**6)] | None = None
     ignore: tuple[str, ...] = ()
     fail_on: Literal["fail", "warn"] = "fail"
+    launch: Launch | None = None
+    options: dict[str, Any] = {}  # the engine's own modelled flags, by their names in its flag table
+    companions: tuple[Companion, ...] = ()
+
+    @property
+    def container(self) -> Container | None:
+        return self.launch.container if self.launch else None

@@ -37,6 +37,7 @@ class KernelResult(Fact, frozen=True, kw_only=True):
 class ProbeResults(Fact, frozen=True, kw_only=True):
     kernels: tuple[KernelResult, ...] = ()
     failure: Failure | None = None  # before any kernel could run
+    not_checked: tuple[str, ...] = ()
 
 
 class Used(Fact, frozen=True, kw_only=True):

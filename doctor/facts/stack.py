@@ -20,9 +20,33 @@ class Requirement(Fact, frozen=True):
     install: str | None = None  # arguments for pip, where the name is not enough
 
 
+class Toolchain(Fact, frozen=True, kw_only=True):
+    """What compiling a kernel at run time takes."""
+
+    compiler: str | None = None
+    named_compiler: str | None = None  # the value of CC
+    python_headers: bool = True
+    nvcc: bool = False
+    libcuda_in_ld_cache: bool = False
+
+
+class InstalledEngine(Fact, frozen=True, kw_only=True):
+    """What an engine's own files say of it. An empty list could not be read."""
+
+    version: str = ""
+    program: str | None = None
+    flags: tuple[str, ...] = ()
+    architectures: tuple[str, ...] = ()
+    dropped_architectures: tuple[str, ...] = ()
+    model_types: tuple[str, ...] = ()  # whose configs it reads without transformers
+    quantizations: tuple[str, ...] = ()
+
+
 class Stack(Fact, frozen=True, kw_only=True):
-    python: str
-    python_version: str
+    python: str = ""  # empty where no interpreter serves, or none could be seen
+    python_version: str = ""
+    engines: dict[str, InstalledEngine] = {}
+    toolchain: Toolchain | None = None
     packages: dict[str, str] = {}  # normalised name: version, or "" when it has no metadata
     modules: dict[str, str] = {}  # top-level module: its folder or file
     torch: TorchBuild | None = None

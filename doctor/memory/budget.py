@@ -23,6 +23,7 @@ def budget(
     overhead: dict[str, float],
     uncertainty: float,
     context_limit: int | None,
+    yielding: float = 0,
 ) -> MemoryBudget:
     parts = {name: round(amount) for name, amount in overhead.items() if amount}
     capacity = round(available) - round(weights) - sum(parts.values())
@@ -38,4 +39,5 @@ def budget(
         kv_capacity_bytes=capacity,
         max_context=min(longest, context_limit or longest),
         overhead_parts=parts,
+        yielding_bytes=round(yielding),
     )

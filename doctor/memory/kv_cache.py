@@ -20,6 +20,9 @@ class CacheCost:
         """While the sequence is shorter than any window."""
         return round(self.full_per_token + self.sliding_per_token)
 
+    def with_more(self, per_token: float) -> "CacheCost":
+        return CacheCost(self.full_per_token + per_token, self.sliding_per_token, self.window, self.state_bytes)
+
     def of_sequence(self, tokens: int) -> int:
         attention = self.full_per_token * tokens + self.sliding_per_token * min(tokens, self.window)
         return math.ceil(attention + self.state_bytes)
@@ -28,6 +31,8 @@ class CacheCost:
         room = capacity - self.state_bytes
         if room < 0:
             return 0
+        if not self.per_token:
+            return UNLIMITED
         if room < self.per_token * self.window:
             return int(room // self.per_token)
         beyond = room - self.sliding_per_token * self.window

@@ -138,6 +138,6 @@ def quantized_bytes(group: TensorGroup, quantization: Quantization) -> float:
         return count / 2 + (blocks + blocks / 256 * 4 if quantization.double_quant else blocks * 4)
     if quantization.method == "mxfp4":
         return count * 17 / 32
-    if quantization.method == "fp8":
+    if quantization.method.startswith("fp8"):
         return count
     return count + 4 * count / group.shape[-1]  # 8-bit integers, and a scale for each row

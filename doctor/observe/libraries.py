@@ -67,6 +67,13 @@ def observe_program(path: str, env: Mapping[str, str]) -> tuple[Library, ...]:
         found: dict[Loaded, Library] = {}
         root = Root(os.path.basename(path), path, is_kernel_package=False)
         _describe_closure(loader.start(path, root.name), root, loader, found)
+        # Back ends that are opened at run time. Of those for the CPU, it picks one that suits.
+        for plugin in sorted(Path(path).parent.glob("libggml-*.so")):
+            if re.match("libggml-(cuda|hip|vulkan)", plugin.name) and not any(
+                plugin.stem in each.name for each in found
+            ):
+                root = Root(plugin.name, str(plugin), is_kernel_package=False)
+                _describe_closure(loader.load(root.path, root.name), root, loader, found)
         return tuple(found.values())
 
 

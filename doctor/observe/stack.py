@@ -5,14 +5,15 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
-from importlib.util import find_spec
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from doctor.binaries.linkage import read_loader_cache
 from doctor.errors import UsageError
-from doctor.facts import Stack, TorchBuild
+from doctor.facts import Stack, Toolchain, TorchBuild
 from doctor.observe import transformers_source
+from doctor.observe.engines import python_engines
 from doctor.observe.files import text_of
 from doctor.observe.libraries import Interpreter, extension_modules, observe_libraries
 from doctor.process import Child, Event
@@ -31,27 +32,20 @@ MODULES = {
     "gptqmodel": "gptqmodel",
     "autoawq": "awq",
 }
-ENVIRONMENT = ("BNB_CUDA_VERSION", "BNB_ROCM_VERSION")
+# The only variables whose values reach a report, beside the GPU masks.
+ENVIRONMENT = (
+    *("BNB_CUDA_VERSION", "BNB_ROCM_VERSION", "NCCL_SHM_DISABLE", "NCCL_P2P_DISABLE", "NVIDIA_REQUIRE_CUDA"),
+    *("NVIDIA_DISABLE_REQUIRE", "VLLM_USE_V1", "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "VLLM_MLA_DISABLE"),
+    *("VLLM_FLASH_ATTN_VERSION", "ATTENTION", "USE_FLASH_ATTENTION", "DISABLE_EXLLAMA", "PREFILL_CHUNKING"),
+    *("TGI_WIGGLE_ROOM", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"),
+    *("SGL_DISABLE_TP_MEMORY_INBALANCE_CHECK", "TRITON_LIBCUDA_PATH"),
+)
+ENGINE_MODULES = ("vllm", "sglang", "text_generation_server")
 START_SECONDS = 60.0
 
 
-def choose_python(given: str | None, module: str, env: Mapping[str, str]) -> str:
-    """Symbolic links stay unresolved: a venv's interpreter is one."""
-    if given:
-        path = os.path.expanduser(given)
-        found = _python_in(path) if os.path.isdir(path) else shutil.which(path, path=env.get("PATH"))
-        if not found:
-            problem = "is not an interpreter that can be run" if os.path.exists(path) else "does not exist"
-            raise UsageError(f"--python: {given} {problem}.")
-        return os.path.abspath(found)
-    if find_spec(module):
-        return sys.executable
-    active = (_python_in(env[name]) for name in ("VIRTUAL_ENV", "CONDA_PREFIX") if env.get(name))
-    return os.path.abspath(next(filter(None, active), shutil.which("python3", path=env.get("PATH")) or sys.executable))
-
-
-def _python_in(prefix: str) -> str | None:
-    return shutil.which("python", path=os.pathsep.join(os.path.join(prefix, sub) for sub in ("bin", "Scripts", "")))
+def allowed_variables(env: Mapping[str, str]) -> dict[str, str]:
+    return {name: env[name] for name in ENVIRONMENT if name in env}
 
 
 def observe_stack(python: str, env: Mapping[str, str]) -> Stack:
@@ -75,7 +69,9 @@ def observe_stack(python: str, env: Mapping[str, str]) -> Stack:
         bitsandbytes_libraries=tuple(sorted(path.name for path in bitsandbytes)),
         transformers_imports_flash_attn=transformers is not None
         and transformers_source.imports_flash_attn(transformers),
-        env={name: env[name] for name in ENVIRONMENT if name in env},
+        env=allowed_variables(env),
+        engines=python_engines(modules, packages),
+        toolchain=_toolchain(interpreter["has_headers"], env) if sys.platform == "linux" else None,
     )
     if sys.platform != "linux":
         return stack
@@ -83,10 +79,24 @@ def observe_stack(python: str, env: Mapping[str, str]) -> Stack:
     return replace(stack, libraries=observe_libraries(stack, target, env))
 
 
+def _toolchain(has_headers: bool, env: Mapping[str, str]) -> Toolchain:
+    def found(*names: str) -> str | None:
+        return next(filter(None, (shutil.which(name, path=env.get("PATH", os.defpath)) for name in names)), None)
+
+    toolkit = env.get("CUDA_HOME") or env.get("CUDA_PATH") or "/usr/local/cuda"
+    return Toolchain(
+        compiler=found(env["CC"].split()[0]) if env.get("CC", "").strip() else found("gcc", "clang"),
+        named_compiler=env.get("CC") or None,
+        python_headers=has_headers,
+        nvcc=bool(found("nvcc", f"{toolkit}/bin/nvcc")),
+        libcuda_in_ld_cache=any(name.startswith("libcuda.so") for name in read_loader_cache()),
+    )
+
+
 def _ask_interpreter(python: str, env: Mapping[str, str]) -> Event:
     try:
         child = Child.in_target(
-            python, {"job": "interpreter", "modules": [*MODULES.values(), *extension_modules()]}, env
+            python, {"job": "interpreter", "modules": [*MODULES.values(), *ENGINE_MODULES, *extension_modules()]}, env
         )
     except OSError as error:
         raise UsageError(f"--python: {python} cannot be run: {error.strerror}.") from error

@@ -62,6 +62,7 @@ def implementation(package: Path, model_type: str, text_type: str, architecture:
         known=True,
         flash_attention=_supports(attributes, "_supports_flash_attn", "_supports_flash_attn_2"),
         sdpa=_supports(attributes, "_supports_sdpa"),
+        flex_attention=_supports(attributes, "_supports_flex_attn"),
         keep_float32=tuple(attributes.get("_keep_in_fp32_modules") or ()),
         always_float32=tuple(attributes.get("_keep_in_fp32_modules_strict") or ()),
         fused_experts=bool(re.search(r"self\.(gate_up|down)_proj = nn\.Parameter", text_modeling)),

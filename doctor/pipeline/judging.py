@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from doctor.engines import ENGINES
 from doctor.errors import UsageError, did_you_mean
-from doctor.facts import Depth, Facts, Finding, Fix, Verdict
+from doctor.facts import Depth, Facts, Finding, Fix, Observations, Request, Verdict
 from doctor.pipeline.plugins import ORDER, rank
 from doctor.plugin import Check
 
@@ -16,6 +17,11 @@ def validate_ignores(ignores: Iterable[str], checks: Sequence[Check]) -> None:
     for check_id in (entry.partition(":")[0] for entry in ignores):
         if check_id not in known:
             raise UsageError(f"--ignore: there is no check called {check_id!r}.{did_you_mean(check_id, known)}")
+
+
+def with_plan(request: Request, seen: Observations) -> Facts:
+    plan = ENGINES[request.engine].resolve(request, seen.machine, seen.stack, seen.model)
+    return Facts(**{name: getattr(seen, name) for name in Observations.__struct_fields__}, request=request, plan=plan)
 
 
 def run_checks(checks: Sequence[Check], facts: Facts, depth: Depth) -> list[Finding]:

@@ -44,13 +44,12 @@ def _checks_at(point: EntryPoint) -> list[Check]:
     )
 
 
-def run_observers(request: Request) -> tuple[dict[str, Any], list[Finding]]:
-    """What each plugin's observer saw, as JSON, and an `error` finding for each that crashed."""
-    seen, crashes = {}, []
+def run_observers(request: Request) -> tuple[dict[str, Any], dict[str, str]]:
+    """What each plugin's observer saw, as JSON, and what went wrong in each that crashed."""
+    seen, crashes = {}, {}
     for point in entry_points(group="llmdoctor.observers"):
         try:
             seen[point.name] = msgspec.json.decode(msgspec.json.encode(point.load()(request)))
         except Exception as error:
-            summary = f"The observer crashed: {type(error).__name__}: {error}"
-            crashes.append(Finding(id=f"plugin.{point.name}", status="error", summary=summary))
+            crashes[point.name] = f"The observer crashed: {type(error).__name__}: {error}"
     return seen, crashes

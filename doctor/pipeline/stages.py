@@ -1,21 +1,31 @@
 """One examination, as deep as it was asked to go and no deeper than makes sense."""
 
-import os
-from collections.abc import Sequence
-from datetime import datetime, timezone
+from collections.abc import Iterator, Sequence
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-import doctor
-from doctor.engines import ENGINES
-from doctor.facts import DEPTHS, Depth, Facts, Finding, Fix, Observations, Report, Request, unanswered
-from doctor.observe.machine import ask_driver, observe_machine
-from doctor.observe.model import observe_model
-from doctor.observe.stack import choose_python, observe_stack
-from doctor.pipeline.judging import fold, run_checks, validate_ignores, verdict_of
+from doctor.facts import (
+    DEPTHS,
+    Cpu,
+    Depth,
+    Facts,
+    Finding,
+    Fix,
+    Machine,
+    Observations,
+    Ram,
+    Report,
+    Request,
+    Stack,
+    unanswered,
+)
+from doctor.pipeline.judging import fold, run_checks, validate_ignores, verdict_of, with_plan
+from doctor.pipeline.observing import launch_environment, observe
 from doctor.pipeline.plugins import load_checks, run_observers
+from doctor.pipeline.remedies import with_remedies
 from doctor.plugin import Check
 from doctor.progress import Progress
+from doctor.report.documents import stamp
 
 UNSEEN_AT = {
     "static": "No kernel was run.",
@@ -26,39 +36,43 @@ UNSEEN_AT = {
 def examine(request: Request, progress: Progress) -> Report:
     checks = load_checks()
     validate_ignores(request.ignore, checks)
-    extra, findings = run_observers(request)
-    facts = with_plan(request, replace(_observe(request, progress), extra=extra))
-    findings += run_checks(checks, facts, "static")
+    if request.url:
+        return _examine_server(request, checks, progress)
+    with launch_environment(request):
+        extra, crashes = run_observers(request)
+        facts = with_plan(request, replace(observe(request, progress), extra=extra, observer_crashes=crashes))
+        findings = static_findings(facts, checks)
+        reached: Depth = "static"
+        if request.depth != "static" and may_go_deeper(findings):
+            facts, reached = _go_deeper(facts, checks, findings, progress)
+    return report_of(facts, checks, findings, reached)
+
+
+def static_findings(facts: Facts, checks: Sequence[Check]) -> list[Finding]:
+    findings = [
+        Finding(id=f"plugin.{name}", status="error", summary=why) for name, why in facts.observer_crashes.items()
+    ]
     if not checks:
-        findings.append(unanswered("No checks are installed", fix=Fix("Reinstall llmdoctor."), id="plugin.checks"))
-    reached: Depth = "static"
-    if request.depth != "static" and _may_go_deeper(findings):
-        facts, reached = _go_deeper(facts, checks, findings, progress)
-    return _report(facts, checks, findings, reached)
+        return [unanswered("No checks are installed", fix=Fix("Reinstall llmdoctor."), id="plugin.checks")]
+    if facts.request.url:
+        return []
+    findings += run_checks(checks, facts, "static")
+    return with_remedies(facts, findings, checks, fold(findings, checks)[1])
 
 
-def _observe(request: Request, progress: Progress) -> Observations:
-    env = os.environ
-    python = choose_python(request.python, ENGINES[request.engine].module, env)
-    with ask_driver(env) as driver:
-        progress.step("reading the installed packages")
-        stack = observe_stack(python, env)
-        model = None
-        if request.model_id:
-            progress.step(f"reading the headers of {request.model_id}")
-            model = observe_model(request.model_id, request.revision, stack)
-        progress.step("asking the GPU driver")
-        return Observations(machine=observe_machine(driver, env, request.timeout), stack=stack, model=model)
-
-
-def with_plan(request: Request, seen: Observations) -> Facts:
-    plan = ENGINES[request.engine].resolve(request, seen.machine, seen.stack, seen.model)
-    return Facts(**asdict(seen), request=request, plan=plan)
-
-
-def _may_go_deeper(findings: Sequence[Finding]) -> bool:
+def may_go_deeper(findings: Sequence[Finding]) -> bool:
     """A check that crashed is no reason to stop."""
     return not any(finding.blocks or (finding.incomplete and not finding.ignored) for finding in findings)
+
+
+def _examine_server(request: Request, checks: Sequence[Check], progress: Progress) -> Report:
+    """A running server is judged by its answers alone: this machine is not its machine."""
+    from doctor.probing.server import question_running_server
+
+    unknown = Machine(os="", cpu=Cpu(arch="", name=""), ram=Ram(total_bytes=0, available_bytes=0), origin="what-if")
+    facts = with_plan(request, Observations(machine=unknown, stack=Stack()))
+    facts = replace(facts, warmup=question_running_server(request, progress))
+    return report_of(facts, checks, static_findings(facts, checks) + run_checks(checks, facts, "warmup"), "warmup")
 
 
 def _go_deeper(
@@ -68,12 +82,12 @@ def _go_deeper(
     from doctor.probing.warmup import warm_up
     from doctor.probing.worker import Worker, torch_devices
 
-    if not torch_devices(facts.plan):  # its absence was ignored
+    if not torch_devices(facts.plan) or not facts.plan.engine_installed:  # their absence was ignored
         return facts, "static"
     with Worker(facts.stack.python, {}, progress) as worker:
         facts = replace(facts, probes=probe_kernels(facts, worker))
         findings += run_checks(checks, facts, "probe")
-        if facts.request.depth == "probe" or facts.model is None or not _may_go_deeper(findings):
+        if facts.request.depth == "probe" or facts.model is None or not may_go_deeper(findings):
             return facts, "probe"
         warmup = warm_up(facts, facts.model, worker, progress)
     facts = replace(facts, warmup=warmup)
@@ -81,26 +95,46 @@ def _go_deeper(
     return facts, "probe" if warmup.failure and warmup.failure.inconclusive else "warmup"
 
 
-def _report(facts: Facts, checks: Sequence[Check], findings: list[Finding], reached: Depth) -> Report:
+def report_of(facts: Facts, checks: Sequence[Check], findings: list[Finding], reached: Depth) -> Report:
     folded, root_cause = fold(findings, checks)
     verdict = verdict_of(folded)
     if verdict != "fail" and DEPTHS.index(reached) < DEPTHS.index(facts.request.depth):
         verdict = "incomplete"
-    unseen = [text for depth, text in UNSEEN_AT.items() if DEPTHS.index(depth) >= DEPTHS.index(reached)]
-    if facts.model is None:
-        unseen = [*unseen[:-1], "No model was named, so only the machine and the stack were judged."]
     return Report(
-        tool_version=doctor.__version__,
-        created_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        **stamp(),
         verdict=verdict,
         depth_requested=facts.request.depth,
         depth_reached=reached,
         root_cause=root_cause,
         findings=tuple(folded),
-        not_checked=(*facts.plan.not_checked, *(facts.warmup.not_checked if facts.warmup else ()), *unseen),
+        not_checked=tuple(_not_checked(facts, reached)),
         request=facts.request,
         plan=facts.plan,
         memory=facts.plan.tightest,
         warmup=facts.warmup,
         facts=Observations(**{name: getattr(facts, name) for name in Observations.__struct_fields__}),
     )
+
+
+def _not_checked(facts: Facts, reached: Depth) -> Iterator[str]:
+    plan, model = facts.plan, facts.model
+    yield from plan.not_checked
+    yield from facts.probes.not_checked if facts.probes else ()
+    yield from facts.warmup.not_checked if facts.warmup else ()
+    if facts.request.url:
+        yield "Only the server's answers were judged, not its machine or its packages."
+        return
+    if facts.request.gpu:
+        yield "The machine's CPU, RAM, shared memory and disk are unknown" + (
+            "." if facts.request.driver else ", and so is its driver."
+        )
+    if facts.request.container:
+        yield f"The contents of the image {facts.request.container.image} were not seen."
+    elif not plan.engine_installed:
+        yield f"The stack: {plan.engine} is not installed here, so its packages and binaries were not judged."
+    if model and not plan.memory:
+        yield "The memory that the model needs was not counted."
+    if unscanned := [library.title for library in facts.loaded_libraries if library.unscanned]:
+        yield f"The CPU instructions of {', '.join(unscanned)}: there is no table of functions to read."
+    unseen = [text for depth, text in UNSEEN_AT.items() if DEPTHS.index(depth) >= DEPTHS.index(reached)]
+    yield from unseen if model else [*unseen[:-1], "No model was named, so only the machine and the stack were judged."]

@@ -11,7 +11,7 @@ HIDDEN = "[redacted]"
 SECRETS = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@]+(?=@)")
 
 
-def redacted(value: T) -> T:
+def redacted(value: T, request: object = None) -> T:
     return msgspec.convert(_scrub(msgspec.to_builtins(value)), type(value))
 
 

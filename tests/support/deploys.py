@@ -12,10 +12,9 @@ from msgspec.structs import replace
 from doctor.facts import GIB, MIB, Cpu, Gpu, Machine, NvidiaDriver, Observations, Ram, Space, TorchBuild
 from doctor.observe.model import observe_model
 from doctor.observe.stack import observe_stack
-from doctor.pipeline.judging import fold, run_checks, verdict_of
+from doctor.pipeline.judging import fold, run_checks, verdict_of, with_plan
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.settings import make_request
-from doctor.pipeline.stages import with_plan
 
 LLMDOCTOR = str(Path(sys.executable).with_name("llmdoctor"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

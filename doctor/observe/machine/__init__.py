@@ -29,11 +29,13 @@ def ask_driver(env: Mapping[str, str]) -> Child:
     return Child.of_module("doctor.observe.machine.nvidia_query", {}, env)
 
 
-def observe_machine(driver: Child, env: Mapping[str, str], timeout: float | None, root: Path = Path("/")) -> Machine:
+def observe_machine(
+    driver: Child, env: Mapping[str, str], timeout: float = DRIVER_SECONDS, root: Path = Path("/")
+) -> Machine:
     system = platform.system().lower()
     cpu, ram = observe_cpu(system, root), observe_ram(root)
     masks = {name: env[name] for name in MASKS if name in env}
-    nvidia, gpus = observe_nvidia(driver, min(timeout or DRIVER_SECONDS, DRIVER_SECONDS), ram, root)
+    nvidia, gpus = observe_nvidia(driver, timeout, ram, root)
     return Machine(
         os=system,
         cpu=cpu,

@@ -12,6 +12,8 @@ from kernels_probe.channel import Job, emit, serve
 
 CAPABILITY_ATTRIBUTES = (75, 76)
 INTEGRATED_ATTRIBUTE = 18
+SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "too hot", 0x40: "far too hot", 0x80: "power brake"}
+COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 
 
 def run(_: Job) -> None:
@@ -57,6 +59,7 @@ def _nvml_gpus(index: int) -> Iterator[dict[str, Any]]:
         "uuid": uuid,
         "name": _name(handle) or "NVIDIA GPU",
         "capability": _optional(nvml.nvmlDeviceGetCudaComputeCapability, handle),
+        "health": _health(handle),
     }
     if not (_optional(nvml.nvmlDeviceGetMigMode, handle) or [0])[0]:
         yield gpu | _memory(handle)
@@ -70,6 +73,22 @@ def _nvml_gpus(index: int) -> Iterator[dict[str, Any]]:
         yield gpu | identity | {"mig": "instance"} | _memory(instance)
     if not instances:
         yield gpu | {"mig": "unpartitioned"}
+
+
+def _health(handle: Any) -> dict[str, Any]:
+    uncorrected = (nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC)
+    _, _, pending, failed = _optional(nvml.nvmlDeviceGetRemappedRows, handle) or [None] * 4
+    if pending is None:  # before Ampere, pages are retired instead
+        pending = _optional(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)
+    queries = (getattr(nvml, f"nvmlDeviceGetCurrentClocks{kind}Reasons", None) for kind in ("Event", "Throttle"))
+    reasons = next((found for query in queries if query and (found := _optional(query, handle)) is not None), None)
+    return {
+        "uncorrected_ecc_errors": _optional(nvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
+        "remap_pending": None if pending is None else bool(pending),
+        "remap_failed": None if failed is None else bool(failed),
+        "slowdowns": None if reasons is None else [name for bit, name in SLOWDOWNS.items() if reasons & bit],
+        "compute_mode": COMPUTE_MODES.get(_optional(nvml.nvmlDeviceGetComputeMode, handle)),
+    }
 
 
 def _name(handle: Any) -> str | None:

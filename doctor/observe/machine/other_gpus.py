@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from doctor.facts import GIB, Cpu, Gpu, Ram
+from doctor.facts import GIB, Cpu, Gpu, Ram, masked
 from doctor.observe.files import counters_in, number_in, text_of
 
 # An APU's own memory is a small carve-out, and it works from the host's RAM.
@@ -23,7 +23,7 @@ def amd_gpus(root: Path, masks: dict[str, str]) -> tuple[Gpu, ...]:
         masks.get("ROCR_VISIBLE_DEVICES"),
         masks.get("HIP_VISIBLE_DEVICES", masks.get("CUDA_VISIBLE_DEVICES")),
     ):
-        visible = _masked(visible, mask)
+        visible = masked(visible, mask)
     return tuple(replace(gpu, ordinal=visible.index(gpu)) if gpu in visible else gpu for gpu in gpus)
 
 
@@ -47,19 +47,6 @@ def _amd_gpu(index: int, properties: dict[str, int], root: Path) -> Gpu:
         unified=unified,
         error=f"/{closed[0]} cannot be opened" if closed else None,
     )
-
-
-def _masked(gpus: list[Gpu], mask: str | None) -> list[Gpu]:
-    """The first entry that names no GPU ends the list."""
-    if mask is None:
-        return gpus
-    names = {name: gpu for position, gpu in enumerate(gpus) for name in (str(position), gpu.uuid)}
-    chosen = []
-    for entry in mask.split(","):
-        if entry.strip() not in names:
-            break
-        chosen.append(names[entry.strip()])
-    return chosen
 
 
 def apple_gpu(system: str, cpu: Cpu, ram: Ram) -> tuple[Gpu, ...]:

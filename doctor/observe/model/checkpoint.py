@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, Literal, TypeVar
 
 import msgspec
 
 from doctor.facts import Checkpoint, Damage, FileProblem
+from doctor.observe.files import text_of
 from doctor.observe.model.headers import DamagedFile, Tensor, grouped, read_safetensors, size_if_plausible
 from doctor.observe.model.pickles import read_pickle
 from doctor.observe.model.source import Source
@@ -28,6 +30,8 @@ VOCABULARY = re.compile(
     r"(tokenizer|tekken|.*vocab.*)\.json|.*vocab.*\.txt|.*\.(model|spm|tiktoken)|tokenizer\.model\..*"
 )
 SUPPORT_FILE = re.compile(r"[^/]*\.(json|txt|model|spm|tiktoken|jinja|codes|py)|tokenizer\.model\..*")
+BPE = re.compile(r"None|GPT2|Qwen2|Roberta|Bart|CodeGen|CLIP|Whisper")
+RELATIVE_IMPORT = re.compile(r"^\s*from \.(\w+) import", re.M)
 JSON_LIMIT_BYTES = 100_000_000
 PARALLEL_READS = 64
 
@@ -36,6 +40,7 @@ class CheckpointReader:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.problems: list[FileProblem] = []
+        self._index: dict[str, str] = {}
 
     def note(self, name: str, damage: Damage, detail: str = "") -> None:
         on_hub = self.source.kind == "hub" and not self.source.is_local(name)
@@ -71,6 +76,7 @@ class CheckpointReader:
         contents = in_parallel(read_weights, names, PARALLEL_READS if source.kind == "hub" else 1)
         sizes = {name: size for name, (size, _) in zip(names, contents, strict=True)}
         form: Literal["safetensors", "pickle"] = "safetensors" if safetensors else "pickle"
+        self._compare_with_index({tensor.name for _, tensors in contents for tensor in tensors}, sizes)
         whole = all(sizes.values())  # part of a model would give a wrong estimate
         return Checkpoint(
             id=source.id,
@@ -92,7 +98,30 @@ class CheckpointReader:
             return []
         if not entry.endswith(".index.json"):
             return [entry]
-        return self.read(entry, _parse_index) or []
+        self._index = self.read(entry, _parse_index) or {}
+        return sorted(set(self._index.values()))
+
+    def _compare_with_index(self, found: set[str], sizes: dict[str, int]) -> None:
+        """A stale index may list a buffer or two that were dropped, but not most of a shard."""
+        listed = Counter(self._index.values())
+        absent = Counter(shard for tensor, shard in self._index.items() if tensor not in found)
+        for shard, count in absent.items():
+            if sizes[shard] and count > max(listed[shard] / 2, 1):
+                self.note(
+                    shard, "mismatched", f"it lacks {count} of the {listed[shard]} tensors that the index puts in it"
+                )
+
+    def expect_code(self, classes: Iterable[str], named_in: str) -> None:
+        """The model's own modules, and those that they import from beside them."""
+        modules = {name.rpartition(".")[0] + ".py": f"{named_in} names it" for name in classes if "--" not in name}
+        for module in (pending := sorted(modules)):
+            if not self.source.has(module):
+                self.note(module, "missing", modules[module])
+            elif self.source.is_local(module):
+                for name in RELATIVE_IMPORT.findall(text_of(self.source.folder / module)):
+                    if f"{name}.py" not in modules:
+                        modules[f"{name}.py"] = f"{module} imports it"
+                        pending.append(f"{name}.py")
 
     def _note_no_weights(self, expected: str) -> None:
         others = sorted(name for name in self.source.names if name.endswith((".safetensors", ".gguf", ".pth", ".onnx")))
@@ -108,6 +137,16 @@ class CheckpointReader:
         preferred = ["tokenizer.json"] if "tokenizer.json" in names else vocabularies
         for name in filter(self.source.is_local, preferred):
             self.read(name, _check_vocabulary_json if name.endswith(".json") else lambda *_: None)
+        for name in filter(self.source.is_local, ("special_tokens_map.json", "generation_config.json")):
+            self.json(name)
+        if (
+            vocabularies == ["vocab.json"]
+            and "merges.txt" not in names
+            and BPE.match(str(settings.get("tokenizer_class")))
+        ):
+            self.note("merges.txt", "missing", "vocab.json is half of this tokenizer")
+        if isinstance(own := settings.get("auto_map"), dict) and isinstance(classes := own.get("AutoTokenizer"), list):
+            self.expect_code(map(str, filter(None, classes)), "tokenizer_config.json")
         needs_no_file = str(settings.get("tokenizer_class")).startswith(("ByT5", "Canine", "Perceiver"))
         return bool(vocabularies or needs_no_file or settings.get("auto_map"))
 
@@ -133,7 +172,7 @@ def _parse_json(file: BinaryIO, size: int) -> dict[str, Any]:
     return content
 
 
-def _parse_index(file: BinaryIO, size: int) -> list[str]:
+def _parse_index(file: BinaryIO, size: int) -> dict[str, str]:
     weight_map = _parse_json(file, size).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise DamagedFile("malformed", "it has no weight_map")
@@ -142,7 +181,7 @@ def _parse_index(file: BinaryIO, size: int) -> list[str]:
         path = PurePosixPath(shard.replace("\\", "/"))
         if path.is_absolute() or ".." in path.parts or ":" in shard or "\0" in shard:
             raise DamagedFile("malformed", f"it points outside its folder, to {shard}")
-    return shards
+    return {tensor: str(shard) for tensor, shard in weight_map.items()}
 
 
 def _check_vocabulary_json(file: BinaryIO, size: int) -> None:

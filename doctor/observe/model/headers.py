@@ -68,6 +68,8 @@ def read_safetensors(file: BinaryIO, size: int) -> list[Tensor]:
         entries = {name: decode(raw) for name, raw in header.items()}
     except ValueError as error:
         raise DamagedFile("malformed", f"its header is not a safetensors header: {error}") from error
+    if not entries:
+        raise DamagedFile("malformed", "its header lists no tensor")
     end = 0
     for start, stop in sorted(entry.data_offsets for entry in entries.values()):
         if start != end or stop < start:

@@ -74,6 +74,9 @@ def shape_of(config: Config, defaults: Config, tensors: tuple[TensorGroup, ...])
     text = text_section(config)
     figures = _Figures(text, config, defaults, FAMILY_DEFAULTS.get(str(text.get("model_type")), {}))
     number = figures.number
+    for name in ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"):
+        if name in text and not text[name] and defaults.get(name) and "rope_theta" in text | defaults:
+            raise BadConfig(f"{name} is {text[name]!r}, where a positive number belongs")
     hidden = number("hidden_size", "n_embd", "d_model", "dim", "n_embed")
     heads = number("num_attention_heads", "n_head", "num_heads", "n_heads", "decoder_attention_heads")
     head_dim = number("head_dim", "d_kv", "kv_channels", "attention_head_dim") or (hidden // heads if heads else 0)
@@ -99,17 +102,28 @@ def shape_of(config: Config, defaults: Config, tensors: tuple[TensorGroup, ...])
         value_dim=number("v_head_dim") or head_dim,
         vocab=number("vocab_size", "padded_vocab_size"),
         experts=number("num_local_experts", "n_routed_experts", "num_experts"),
+        active_experts=number("num_experts_per_tok", "experts_per_token", "moe_topk"),
+        expert_intermediate=number("moe_intermediate_size") or number("intermediate_size"),
         tied=figures.get("tie_word_embeddings") is True,
-        context=number("model_max_length") or min(filter(None, (number(key) for key in CONTEXT_KEYS)), default=None),
+        context=_context(figures),
         learned_positions=any(LEARNED_POSITIONS.search(group.name) for group in tensors),
         rope_type=str(kind) if (kind := rope.get("rope_type", "type")) else None,
-        rope_factor=float(factor) if isinstance(factor := rope.get("factor"), int | float) else 1.0,
+        rope_factor=float(rope.get("factor")) if rope.number("factor") else 1.0,
         rope_original_context=rope.number("original_max_position_embeddings") or None,
         sliding_window=window if "sliding" in layers else None,
         latent_dim=latent + number("qk_rope_head_dim") if latent else None,
         state_elements=state,
         convolution_elements=convolution,
     )
+
+
+def _context(figures: _Figures) -> int | None:
+    stated = figures.get("model_max_length")
+    if isinstance(stated, int) and 0 < stated < 2**40:  # tokenizers write 1e30 for "no limit"
+        return stated
+    limit = min(filter(None, (figures.number(key) for key in CONTEXT_KEYS)), default=None)
+    # Their positions start after the padding token's.
+    return limit - 2 if limit and re.search("roberta|camembert", str(figures.get("model_type"))) else limit
 
 
 def architectures(config: Config) -> tuple[str, ...]:
@@ -163,6 +177,8 @@ def _layers(figures: _Figures, window: int, heads: int) -> tuple[LayerKind, ...]
     number = figures.number
     count = number("num_decoder_layers", "decoder_layers", "num_hidden_layers", "n_layer", "num_layers", "n_layers")
     listed = figures.get("layer_types", "layers_block_type", "hybrid_override_pattern")
+    if not isinstance(listed, list | str | None):
+        raise BadConfig(f"layer_types is {listed!r}, where a list belongs")
     if count > MAX_LAYERS:
         raise BadConfig(f"it claims {count:,} layers")
 
@@ -219,5 +235,6 @@ def stored_quantization(config: Config) -> StoredQuantization | None:
         method=str(declared.get("quant_method") or "undeclared").lower(),
         bits=figures.number("bits", "w_bit", "num_bits") or None,
         group_size=figures.number("group_size", "q_group_size") or None,
+        block_size=figures.number("weight_block_size") or None,
         symmetric=figures.get("sym", "symmetric") is not False,
     )

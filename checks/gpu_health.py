@@ -1,0 +1,48 @@
+"""The GPUs' own account of their health."""
+
+from collections.abc import Iterator
+
+from doctor.facts import Facts, Finding, Fix, Gpu, Health, counted, failed, passed, skipped, warned
+from doctor.plugin import check
+
+RESET = Fix("Drain the GPU and reset it. If it comes back, have it replaced.")
+
+
+@check("gpu.health", explained_by=["gpu.driver", "gpu.visible"])
+def check_gpus_are_healthy(facts: Facts) -> Iterator[Finding]:
+    """Are the GPUs free of ECC errors and throttling, and open to this process?
+
+    Reads NVML's uncorrected ECC errors since the driver was loaded, row remapping, hardware slowdowns and the
+    compute mode. A power cap is normal, and is left out.
+    """
+    gpus = [gpu for gpu in facts.plan.gpus if gpu.vendor == "nvidia"]
+    problems = [finding for gpu in gpus for finding in _problems(gpu, facts)]
+    if problems or not gpus:
+        yield from problems
+    elif all(gpu.health == Health() for gpu in gpus):
+        yield skipped("The driver says nothing about the GPUs' health")
+    else:
+        yield passed("The driver reports no fault")
+
+
+def _problems(gpu: Gpu, facts: Facts) -> Iterator[Finding]:
+    health, name = gpu.health, gpu.label
+    allow = Fix("Set the default compute mode.", f"sudo nvidia-smi -i {gpu.index} -c DEFAULT")
+    if health.compute_mode == "prohibited":
+        yield failed(f"{name} is in the compute mode that admits no process", fix=allow, subject=name)
+    elif health.compute_mode == "exclusive" and gpu.holders and not facts.request.assume_idle:
+        is_shared = any("mps" in (holder.name or "") for holder in gpu.holders)
+        if not is_shared:
+            yield failed(f"{name} admits one process, and pid {gpu.holders[0].pid} has it", fix=allow, subject=name)
+    if health.remap_failed:
+        yield failed(f"{name} has bad memory that it could not remap", fix=Fix("Have it replaced."), subject=name)
+    elif health.uncorrected_ecc_errors:
+        # Recent GPUs contain an error to the process that met it, so this does not prove that the next will fail.
+        yield warned(
+            f"{name} has had {counted(health.uncorrected_ecc_errors, 'uncorrected ECC error')}", fix=RESET, subject=name
+        )
+    elif health.remap_pending:
+        yield warned(f"{name} has bad memory rows that wait for a reset", fix=RESET, subject=name)
+    if health.slowdowns:
+        fix = Fix("Check its cooling and its power supply.")
+        yield warned(f"{name} is being slowed down: {', '.join(health.slowdowns)}", fix=fix, subject=name)

@@ -1,0 +1,1 @@
+"""Launch commands: read as the engine would read them, and written back in its own flags."""

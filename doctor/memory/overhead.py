@@ -1,0 +1,38 @@
+"""What a serving engine holds beside the checkpoint and the cache. docs/engines.md has the sources and the errors."""
+
+from doctor.facts import GIB, MIB, Gpu, Shape
+
+
+def cuda_context(gpu: Gpu | None) -> float:
+    """It grows with the number of multiprocessors: about 0.1 GiB on a T4, and 0.5 on an H100."""
+    capability = gpu.capability if gpu and gpu.capability else (8, 0)
+    return (520 if capability >= (9, 0) else 120 if capability < (8, 0) else 350) * MIB
+
+
+def libraries(gpu: Gpu | None, communicates: bool) -> float:
+    """cuBLAS's workspace, and NCCL's buffers, which are far larger with NVLink's many channels."""
+    is_large = gpu is not None and gpu.total_bytes > 70 * GIB
+    return ((2.1 if is_large else 0.5) if communicates else (0.25 if is_large else 0.08)) * GIB
+
+
+def prefill(shape: Shape, tokens: int, element: int, tensor_parallel: int) -> float:
+    """The peak within one layer: the gate, the up projection and their product, beside the residual stream."""
+    return tokens * (3 * shape.intermediate / tensor_parallel + 4 * shape.hidden) * element
+
+
+def expert_workspace(shape: Shape, tokens: int, element: int, tensor_parallel: int) -> float:
+    width = shape.expert_intermediate / tensor_parallel
+    return tokens * shape.active_experts * (max(2 * width, shape.hidden) + max(width, shape.hidden)) * element
+
+
+def rotary_table(shape: Shape, element: int) -> float:
+    if shape.learned_positions or shape.task == "encoder":
+        return 0
+    positions = (shape.context or 0) * (shape.rope_factor if shape.rope_type == "linear" else 1)
+    return positions * shape.head_dim * element
+
+
+def lora_slots(shape: Shape, layers: int, rank: int, slots: int, element: int, tensor_parallel: int) -> float:
+    """Every slot has room for every projection at the highest rank. One side of each is split across the GPUs."""
+    projected = (2 * shape.heads + 2 * shape.kv_heads) * shape.head_dim + 3 * shape.intermediate
+    return layers * slots * rank * element * (7 * shape.hidden + projected / tensor_parallel)

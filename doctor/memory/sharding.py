@@ -1,0 +1,55 @@
+"""One GPU's part of the weights, under tensor and pipeline parallelism."""
+
+import re
+from dataclasses import dataclass
+
+from doctor.facts import LayerKind, Shape
+from doctor.memory.weights import Held, Role
+
+KEYS_OR_VALUES = re.compile(r"\.[kv]_proj\.")
+LATENT_PROJECTION = re.compile(r"\.(q_a_proj|kv_a_proj\w*)\.")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The layers that one GPU holds, and how many GPUs share each of them."""
+
+    layers: range
+    tensor_parallel: int = 1
+    expert_parallel: int = 1
+    is_first: bool = True
+    is_last: bool = True
+
+    def kinds(self, shape: Shape) -> tuple[LayerKind, ...]:
+        return shape.layers[self.layers.start : self.layers.stop]
+
+
+def stage_of(rank: int, shape: Shape, tensor_parallel: int, pipeline: int = 1, replicas: int = 1) -> Stage:
+    """Ranks count along a stage first. Spare layers go to the stages before the last, which holds the head."""
+    count, number = len(shape.layers), rank // tensor_parallel % pipeline
+    sizes = [count // pipeline + (0 < pipeline - 1 - stage <= count % pipeline) for stage in range(pipeline)]
+    start = sum(sizes[:number])
+    layers = range(start, start + sizes[number])
+    return Stage(layers, tensor_parallel, tensor_parallel * replicas, number == 0, number == pipeline - 1)
+
+
+def weights_on(stage: Stage, held: list[Held], shape: Shape) -> float:
+    has_head = any(item.role is Role.HEAD for item in held)
+    return sum(item.bytes * _present(item, stage, shape, has_head) / _ways(item, stage, shape) for item in held)
+
+
+def _present(item: Held, stage: Stage, shape: Shape, has_head: bool) -> float:
+    if (stage.is_first and stage.is_last) or item.role is Role.TOWER:
+        return 1
+    if layers := [layer for layer in item.group.layers if layer < len(shape.layers)]:
+        return sum(layer in stage.layers for layer in layers) / len(layers)
+    return stage.is_first or (stage.is_last and not has_head) if item.role is Role.EMBEDDING else stage.is_last
+
+
+def _ways(item: Held, stage: Stage, shape: Shape) -> int:
+    name = item.group.name
+    if item.role in (Role.SMALL, Role.ROUTER) or len(item.group.shape) < 2 or LATENT_PROJECTION.search(name):
+        return 1
+    if item.role is Role.LINEAR and KEYS_OR_VALUES.search(name):
+        return min(stage.tensor_parallel, shape.kv_heads or stage.tensor_parallel)
+    return stage.expert_parallel if item.role is Role.EXPERT else stage.tensor_parallel

@@ -1,0 +1,5 @@
+from doctor.facts import Request, Warmup
+
+
+def question_running_server(request: Request, progress: object) -> Warmup:
+    raise NotImplementedError

@@ -1,0 +1,64 @@
+"""Reports and snapshots as files: stamped when they are written, and read back."""
+
+import json
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+import doctor
+from doctor.errors import UsageError
+from doctor.facts import SCHEMA_VERSION, Machine, Report, Snapshot
+
+T = TypeVar("T")
+LIMIT_BYTES = 50_000_000
+
+
+def stamp() -> dict[str, Any]:
+    return {"tool_version": doctor.__version__, "created_at": datetime.now(timezone.utc).isoformat(timespec="seconds")}
+
+
+def read_report(path: Path) -> Report:
+    document = _read(path)
+    if document["kind"] != "check":
+        raise UsageError(f"{path} holds a report of kind {document['kind']!r}, not one from `llmdoctor check --json`.")
+    return _as(Report, document, path)
+
+
+def read_machine(path: Path) -> Machine:
+    """A check's report holds its machine too."""
+    document = _read(path)
+    return (
+        _as(Report, document, path).facts.machine
+        if document["kind"] == "check"
+        else _as(Snapshot, document, path).machine
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.expanduser().open("rb") as file:
+            content = file.read(LIMIT_BYTES + 1)
+        if len(content) > LIMIT_BYTES:
+            raise UsageError(f"{path} is too large for a report or a snapshot: the limit is {LIMIT_BYTES:,} bytes.")
+        document = json.loads(content)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not whole JSON: {error}.") from error
+    if not isinstance(document, dict) or not isinstance(document.get("schema_version"), int) or "kind" not in document:
+        raise UsageError(f"{path} was not written by llmdoctor: it has no schema_version and kind.")
+    if document["schema_version"] > SCHEMA_VERSION:
+        raise UsageError(
+            f"{path} is in format {document['schema_version']}, and this llmdoctor reads up to {SCHEMA_VERSION}."
+            " Upgrade llmdoctor."
+        )
+    return document
+
+
+def _as(kind: type[T], document: dict[str, Any], path: Path) -> T:
+    try:
+        return msgspec.convert(document, kind)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{path} is not a valid {kind.__name__.lower()}: {error}.") from error
