@@ -1,6 +1,9 @@
 """The real model: did it run as planned, and is its output sane?"""
 
+import re
 from collections.abc import Iterator
+
+from msgspec.structs import replace
 
 from doctor.facts import (
     Facts,
@@ -8,20 +11,23 @@ from doctor.facts import (
     Fix,
     Likelihood,
     NonFinite,
+    Peak,
     Plan,
+    Served,
     Used,
     Warmup,
     counted,
     failed,
     passed,
-    skipped,
     warned,
 )
 from doctor.plugin import check
 
 # As a share of the loss of a uniform guess. Healthy models score under 0.45, and scrambled ones over 0.9.
 NEAR_CHANCE, SUSPICIOUS = 0.8, 0.65
-REPEATS = 6
+FLOAT16_MAX = 65504
+TIGHT_HEADROOM = 1.1
+COMMON_WORD = re.compile(r"\b(the|a|an|is|are|of|and|to|in|it|they|you|i|what|paris|sea|dinner|evening)\b", re.I)
 TRY_OTHERS = Fix("Verify the weight files, then try another dtype, attention kernel or quantization.")
 
 
@@ -36,13 +42,27 @@ def check_model_loads_and_runs(facts: Facts) -> Iterator[Finding]:
     if warmup is None:
         return
     if warmup.failure:
-        yield warmup.failure.finding()
+        yield _with_trials(warmup.failure.finding(), warmup)
+    elif warmup.served:
+        yield passed(f"{warmup.served.by} answered {counted(warmup.served.answers, 'prompt')}")
     elif warmup.used:
         used = warmup.used
         how = ", ".join(filter(None, (used.quantization, used.dtype, used.attention)))
         yield passed(f"{used.model_class} ran on {', '.join(used.devices)} ({how})")
     if warmup.used:
         yield from _fallbacks(warmup.used, facts.plan)
+        yield from _strays(warmup.used)
+
+
+def _with_trials(finding: Finding, warmup: Warmup) -> Finding:
+    if finding.status != "fail" or not warmup.trials:
+        return finding
+    results = [
+        f"Run again with {trial.change}, it {'passes' if trial.cured else 'still fails'}." for trial in warmup.trials
+    ]
+    cure = next((trial for trial in warmup.trials if trial.cured), None)
+    fix = Fix(f"Run it with {cure.change}.", cure.command) if cure else finding.fix
+    return replace(finding, evidence=(*finding.evidence, *results), fix=fix)
 
 
 def _fallbacks(used: Used, plan: Plan) -> Iterator[Finding]:
@@ -59,13 +79,29 @@ def _fallbacks(used: Used, plan: Plan) -> Iterator[Finding]:
         yield warned(f"Attention fell back to {used.attention} from {plan.attention.name}", id="attention.supported")
     if plan.quantization and not plan.quantization.dequantized_because and not used.quantized_modules:
         yield warned(f"The weights were dequantized: no layer is in {plan.quantization.method}", id="quant.supported")
+
+
+def _some(names: tuple[str, ...]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
+
+
+def _strays(used: Used) -> Iterator[Finding]:
+    fix = Fix("Use the config and the weight files of one and the same checkpoint.")
+    if unused := used.unused_weights:
+        # Scales and biases that a format or a config leaves out are dropped too, often harmlessly.
+        is_grave = any(re.search(r"(proj|mlp\.\w+|lora_[AB](\.default)?)\.weight$", name) for name in unused)
+        summary = "The checkpoint holds weights that the model has no place for, and they were dropped"
+        yield (failed if is_grave else warned)(summary, _some(unused), fix=fix, id="model.files")
+    if zeroed := used.zeroed_weights:
+        summary = f"{counted(len(zeroed), 'matrix holds', 'matrices hold')} only zeros, as after an unfinished copy"
+        yield warned(
+            summary, _some(zeroed), fix=Fix("Compare the files' checksums with the publisher's."), id="model.files"
+        )
     if missing := used.missing_weights:
         summary = f"The checkpoint lacks {counted(len(missing), 'weight')}, filled in with random numbers"
-        fix = Fix("Use the config.json and the weight files of one and the same checkpoint.")
-        evidence = ", ".join(missing[:5]) + (", ..." if len(missing) > 5 else "")
         # A missing pooler or task head is common, and often unused.
         in_layers = any(part.isdigit() for name in missing for part in name.split("."))
-        yield (failed if in_layers else warned)(summary, evidence, fix=fix, id="model.files")
+        yield (failed if in_layers else warned)(summary, _some(missing), fix=fix, id="model.files")
 
 
 @check("warmup.output", depth="warmup", explained_by=["warmup.run", "model.files", "dtype.overflow"])
@@ -73,24 +109,51 @@ def check_output_is_sane(facts: Facts) -> Iterator[Finding]:
     """Is the output finite and sane?
 
     Judges the logits as well as the text: NaN or infinity, one token over and over, or a likelihood of plain text
-    that is close to chance.
+    that is close to chance. Names the first module whose values are not finite, and the headroom in float16. After a
+    failure, the warm-up is run again with the dtype, the attention kernel or the quantization changed.
     """
     warmup = facts.warmup
     if warmup is None or (warmup.failure and not warmup.non_finite):
         return
     if warmup.non_finite:
-        yield _non_finite(warmup.non_finite, warmup, facts.plan)
+        yield _with_trials(_non_finite(warmup.non_finite, warmup, facts.plan), warmup)
         return
-    findings = [*_repetition(warmup), *_near_chance(warmup.likelihood)]
+    findings = [*(_garbled(warmup, warmup.served) if warmup.served else ()), *_near_chance(warmup.likelihood)]
+    findings += [] if warmup.served and warmup.served.garbled else _repetition(warmup)
     if warmup.constant_output:
         findings.append(failed("Different texts give the very same output", fix=TRY_OTHERS))
     if findings:
-        yield from findings
-    elif warmup.likelihood:
-        loss, chance = warmup.likelihood.loss, warmup.likelihood.chance
-        yield passed(f"Finite, with a loss of {loss:.1f} on plain text (chance is {chance:.1f})")
+        yield from (_with_trials(finding, warmup) for finding in findings)
+    elif likelihood := warmup.likelihood:
+        text = "its own answers" if likelihood.of_own_answers else "plain text"
+        yield passed(f"Finite, with a loss of {likelihood.loss:.1f} on {text} (chance is {likelihood.chance:.1f})")
     else:
-        yield passed("Finite, and it depends on the input") if warmup.used else skipped("There was no output")
+        yield passed("No answer is garbled" if warmup.served else "Finite, and it depends on the input")
+    if warmup.float16_peak:
+        yield _headroom(warmup.float16_peak)
+
+
+def _headroom(peak: Peak) -> Finding:
+    headroom = FLOAT16_MAX / peak.value
+    summary = f"float16 has {headroom:,.1f}x headroom: the largest value was {peak.value:,.0f}, in {peak.module}"
+    if headroom < TIGHT_HEADROOM:
+        return warned(summary, "Another prompt may overflow.", fix=Fix("Run it in bfloat16."), id="dtype.overflow")
+    return passed(summary, id="dtype.overflow")
+
+
+def _garbled(warmup: Warmup, served: Served) -> Iterator[Finding]:
+    bad = [sample for sample in warmup.samples if sample.is_garbled]
+    texts = [sample.text for sample in warmup.samples if sample.tokens]
+    if served.garbled:
+        evidence = [
+            f"{each.prompt!r} gave {each.text!r}{'' if each.finite else ', with NaN for its scores'}" for each in bad
+        ]
+        summary = f"{served.garbled} of {served.answers} answers are garbled ({served.garbled / served.answers:.0%})"
+        yield failed(
+            summary, *evidence[:2], "That is how NaN logits look: the same token wins every time.", fix=TRY_OTHERS
+        )
+    elif texts and not any(map(COMMON_WORD.search, texts)):
+        yield warned("No answer holds a common English word", *_answers(warmup), fix=TRY_OTHERS)
 
 
 def _answers(warmup: Warmup) -> list[str]:
@@ -112,7 +175,7 @@ def _non_finite(found: NonFinite, warmup: Warmup, plan: Plan) -> Finding:
 
 
 def _repetition(warmup: Warmup) -> Iterator[Finding]:
-    stuck = [sample for sample in warmup.samples if sample.tokens >= REPEATS and sample.distinct_tokens == 1]
+    stuck = [sample for sample in warmup.samples if sample.is_stuck]
     evidence = [f"{sample.prompt!r} gave {sample.text!r}" for sample in stuck[:2]]
     summary = f"{len(stuck)} of {len(warmup.samples)} answers are one token over and over"
     # A healthy base model, decoding greedily, can get stuck on blank lines.

@@ -72,7 +72,12 @@ class Child:
     @classmethod
     def of_module(cls, module: str, job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> "Child":
         """Run one of the doctor's own modules, where a hang or a crash cannot reach the doctor."""
-        return cls([sys.executable, "-m", module], job, env)
+        # Isolated in a bundle, where PYTHONPATH and PYTHONHOME are meant for the target.
+        return cls(
+            [sys.executable, *["-I"] * sys.flags.isolated, *["-B"] * sys.flags.dont_write_bytecode, "-m", module],
+            job,
+            env,
+        )
 
     def __enter__(self) -> "Child":
         return self
@@ -120,6 +125,12 @@ class Child:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGABRT)
             self._threads[1].join(timeout=2)
+
+    def finish(self) -> None:
+        """End it, and wait for the last lines of its log."""
+        self._kill()
+        for thread in self._threads:
+            thread.join(timeout=1)
 
     def _kill(self) -> None:
         self._note_descendants()

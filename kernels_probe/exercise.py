@@ -10,9 +10,8 @@ import torch
 import transformers
 
 from kernels_probe.channel import Job, step
-from kernels_probe.prompts import NEW_TOKENS, PASSAGE, PROMPTS, QUESTION
-
-PROMPT_SHOWN = 60
+from kernels_probe.prompts import NEW_TOKENS, PASSAGE, PROMPTS, QUESTION, shortened
+from kernels_probe.tracing import Trace
 
 
 class NotFinite(Exception):
@@ -24,7 +23,7 @@ def is_finite(logits: Any) -> bool:
     return math.isfinite(float(logits.max())) and not bool(logits.isnan().any())
 
 
-class _Watcher:
+class Watcher:
     """A logits processor that changes nothing."""
 
     def __init__(self) -> None:
@@ -49,11 +48,24 @@ class Exercise:
         with torch.no_grad():
             if self.job["task"] == "encoder":
                 self._encode()
-                return
-            self._answer_prompts()
-            self._score_passage()
+            else:
+                self._answer_prompts()
+                self._score_passage()
             if self.job["task"] == "vision-language":
                 self._describe_image()
+            if self.job["long_prefill"]:
+                self._prefill(*self.job["long_prefill"])
+
+    def _prefill(self, sequences: int, length: int) -> None:
+        step(f"running a prefill of {sequences} x {length} tokens")
+        passage = self._tokenize([PASSAGE])["input_ids"]
+        tokens = passage.repeat(sequences, length // passage.shape[1] + 1)[:, :length]
+        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        if self.job["task"] != "encoder":
+            self._generate([], inputs, 1)
+        elif not is_finite(self.model(**inputs)[0]):
+            raise NotFinite
+        self.results["longest_prefill"] = length
 
     def _tokenize(self, texts: list[str], **options: Any) -> dict[str, Any]:
         encoded = self.tokenizer(texts, return_tensors="pt", padding=True, **options)
@@ -61,11 +73,11 @@ class Exercise:
 
     def _generate(self, prompts: list[str], inputs: dict[str, Any], new_tokens: int = NEW_TOKENS) -> list[float]:
         """The seconds after which each token was ready."""
-        watcher, started = _Watcher(), time.perf_counter()
+        watcher, started = Watcher(), time.perf_counter()
         output = self.model.generate(
             **inputs,
             max_new_tokens=new_tokens,
-            min_new_tokens=2,  # so that a decode step runs
+            min_new_tokens=min(2, new_tokens),  # so that a decode step runs
             do_sample=False,
             num_beams=1,
             pad_token_id=self.tokenizer.pad_token_id,
@@ -77,7 +89,7 @@ class Exercise:
             tokens = self._until_end(row)
             self.results["samples"].append(
                 {
-                    "prompt": prompt if len(prompt) <= PROMPT_SHOWN else "..." + prompt[-PROMPT_SHOWN:],
+                    "prompt": shortened(prompt),
                     "text": self.tokenizer.decode(tokens),
                     "tokens": len(tokens),
                     "distinct_tokens": len(set(tokens)),
@@ -112,9 +124,17 @@ class Exercise:
         inputs = self._tokenize([PASSAGE])
         tokens = inputs["input_ids"]
         if self.job["task"] == "encoder-decoder":  # asked to copy its input
-            self._note_likelihood(self.model(**inputs, labels=tokens).logits[0], tokens[0], decisive=False)
+            self._note_likelihood(self._watched(**inputs, labels=tokens).logits[0], tokens[0], decisive=False)
         else:
-            self._note_likelihood(self.model(**inputs).logits[0, :-1], tokens[0, 1:], decisive=True)
+            self._note_likelihood(self._watched(**inputs).logits[0, :-1], tokens[0, 1:], decisive=True)
+
+    def _watched(self, **inputs: Any) -> Any:
+        if self.job["dtype"] != "float16":
+            return self.model(**inputs)
+        with Trace(self.model) as trace:
+            output = self.model(**inputs)
+        self.results["float16_peak"] = trace.float16_peak
+        return output
 
     def _note_likelihood(self, logits: Any, targets: Any, decisive: bool) -> None:
         if not is_finite(logits):
@@ -145,7 +165,7 @@ class Exercise:
 
     def _encode(self) -> None:
         step("encoding")
-        outputs = self.model(**self._tokenize([QUESTION, PASSAGE]))[0].float()
+        outputs = self._watched(**self._tokenize([QUESTION, PASSAGE]))[0].float()
         if not is_finite(outputs):
             raise NotFinite
         self.results["constant_output"] = bool(torch.equal(outputs[0], outputs[1]))

@@ -56,19 +56,40 @@ def _quantization_config(method: str, dtype: Any, double_quant: bool) -> Any:
     return getattr(transformers, {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}[method])()
 
 
-def load(job: Job) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that the checkpoint lacked."""
+def load(job: Job) -> tuple[Any, dict[str, list[str]]]:
+    """The model, and the names of the weights that did not arrive as they should."""
     trust = {"trust_remote_code": job["trust_remote_code"]}
     loader = model_class(job, transformers.AutoConfig.from_pretrained(job["folder"], **trust))
     settings = {**options(job), **(trust if loader.__name__.startswith("Auto") else {})}
     model, info = loader.from_pretrained(job["folder"], output_loading_info=True, **settings)
+    unused = [name for name in info["unexpected_keys"] if _is_in_a_layer(name, model.config)]
     if "device_map" not in settings:
         model = model.to(job["devices"][0])
     if job["adapter"]:
         import peft
 
-        model = peft.PeftModel.from_pretrained(model, job["adapter"]).get_base_model()
-    return model.eval(), sorted(info["missing_keys"])
+        wrapped = peft.PeftModel(model, peft.PeftConfig.from_pretrained(job["adapter"]))
+        loaded = wrapped.load_adapter(job["adapter"], "default", torch_device=job["devices"][0])
+        unused += loaded.unexpected_keys
+        model = wrapped.get_base_model()
+    # A row first: reading every weight again would double the time of a large load.
+    matrices = ((name, each) for name, each in model.named_parameters() if each.dim() == 2 and "lora_" not in name)
+    zeroed = [
+        name
+        for name, each in matrices
+        if not each.is_meta and not each.data[-1].bool().any() and not each.data.bool().any()
+    ]
+    return model.eval(), {
+        "missing_weights": sorted(info["missing_keys"]),
+        "unused_weights": sorted(unused),
+        "zeroed_weights": zeroed,
+    }
+
+
+def _is_in_a_layer(name: str, config: Any) -> bool:
+    """Unused heads, old buffers and the layers for speculation are all normal."""
+    is_extra = getattr(config, "num_nextn_predict_layers", 0) or re.search("mtp|inv_freq|attn.(masked_)?bias", name)
+    return bool(re.search(r"(^|model\.|transformer\.)(layers|h)\.\d+\..*(weight|bias)$", name)) and not is_extra
 
 
 def really_used(model: Any) -> dict[str, Any]:

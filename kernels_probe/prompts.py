@@ -8,3 +8,8 @@ PASSAGE = (
 QUESTION = "What is the capital of France?"
 PROMPTS = (QUESTION, "Write one sentence about the sea.", f"{PASSAGE} When do people have dinner?")
 NEW_TOKENS = 12
+PROMPT_SHOWN = 60
+
+
+def shortened(prompt: str) -> str:
+    return prompt if len(prompt) <= PROMPT_SHOWN else "..." + prompt[-PROMPT_SHOWN:]

@@ -1,4 +1,4 @@
-"""Watches every module's output, to find where values stop being finite."""
+"""Watches every module's output, to find where values stop being finite or come close to it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ class Trace:
     def __init__(self, model: Any) -> None:
         self._model = model
         self.non_finite: dict[str, str | None] | None = None
+        self.float16_peak: dict[str, Any] | None = None
 
     def __enter__(self) -> Trace:
         self._hooks = [
@@ -31,7 +32,10 @@ class Trace:
         values = output[0] if isinstance(output, tuple) and output else output
         if self.non_finite or not torch.is_tensor(values) or not values.is_floating_point() or not values.numel():
             return
-        if math.isfinite(float(values.abs().max())):
+        largest = float(values.abs().max())
+        if math.isfinite(largest):
+            if values.dtype == torch.float16 and largest > (self.float16_peak or {"value": 0})["value"]:
+                self.float16_peak = {"module": name, "value": largest}
             return
         broken = (
             f"{name}.{weight}"

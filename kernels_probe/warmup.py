@@ -11,6 +11,8 @@ import torch
 
 from kernels_probe.channel import Job, emit, step
 
+NAMES_KEPT = 200
+
 
 def run(job: Job) -> None:
     step("importing transformers")
@@ -24,8 +26,8 @@ def run(job: Job) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["tokenizer"], trust_remote_code=job["trust_remote_code"])
     step("loading the weights")
     started = time.perf_counter()
-    model, missing = loading.load(job)
-    used = {**loading.really_used(model), "missing_weights": missing}
+    model, strays = loading.load(job)
+    used = {**loading.really_used(model), **{kind: names[:NAMES_KEPT] for kind, names in strays.items()}}
     emit("measured", used=used, load_seconds=round(time.perf_counter() - started, 2))
 
     exercise = Exercise(model, tokenizer, job)

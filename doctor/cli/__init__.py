@@ -10,6 +10,9 @@ import typer
 import doctor
 from doctor.cli.check import check
 from doctor.cli.checks import checks
+from doctor.cli.diff import diff
+from doctor.cli.explain import explain
+from doctor.cli.snapshot import snapshot
 from doctor.errors import UsageError
 
 USAGE_EXIT, INCOMPLETE_EXIT = 2, 3
@@ -22,8 +25,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command()(check)
-app.command()(checks)
+for command in (check, snapshot, explain, diff, checks):
+    app.command()(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,16 +1,11 @@
 """llmdoctor check."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-
-def _option(*names: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
-
-
-Text = str | None
+from doctor.cli.options import Format, Json, Outputs, Text, option
 
 
 def check(
@@ -19,17 +14,17 @@ def check(
         list[str] | None, typer.Argument(metavar="[-- LAUNCH COMMAND]", help="The command that will start the server.")
     ] = None,
     model_id: Annotated[
-        Text, _option("--model-id", "--model", metavar="ID", help="A Hub id, a folder, a GGUF file or repo:Q4_K_M.")
+        Text, option("--model-id", "--model", metavar="ID", help="A Hub id, a folder, a GGUF file or repo:Q4_K_M.")
     ] = None,
-    revision: Annotated[Text, _option(metavar="REF", help="A branch, tag or commit on the Hub.")] = None,
+    revision: Annotated[Text, option(metavar="REF", help="A branch, tag or commit on the Hub.")] = None,
     trust_remote_code: Annotated[
-        bool | None, _option("--trust-remote-code", help="Let the model's own code run.")
+        bool | None, option("--trust-remote-code", help="Let the model's own code run.")
     ] = None,
-    engine: Annotated[Text, _option(metavar="NAME", help="transformers, vllm, tgi, sglang or llama.cpp.")] = None,
-    engine_version: Annotated[Text, _option(metavar="VERSION", help="[default: the installed one]")] = None,
+    engine: Annotated[Text, option(metavar="NAME", help="transformers, vllm, tgi, sglang or llama.cpp.")] = None,
+    engine_version: Annotated[Text, option(metavar="VERSION", help="[default: the installed one]")] = None,
     quantize: Annotated[
         Text,
-        _option(
+        option(
             "--quantize",
             "--quantization",
             metavar="METHOD",
@@ -37,47 +32,42 @@ def check(
         ),
     ] = None,
     double_quant: Annotated[
-        bool | None, _option("--double-quant/--no-double-quant", help="Quantize the 4-bit scales too.")
+        bool | None, option("--double-quant/--no-double-quant", help="Quantize the 4-bit scales too.")
     ] = None,
-    dtype: Annotated[Text, _option(metavar="TYPE", help="auto, float16, bfloat16 or float32.")] = None,
-    attention: Annotated[Text, _option(metavar="KERNEL", help="auto, sdpa, eager, flash_attention_2, ...")] = None,
+    dtype: Annotated[Text, option(metavar="TYPE", help="auto, float16, bfloat16 or float32.")] = None,
+    attention: Annotated[Text, option(metavar="KERNEL", help="auto, sdpa, eager, flash_attention_2, ...")] = None,
     max_total_tokens: Annotated[
-        Text, _option("--max-total-tokens", "--max-model-len", "--context", metavar="N", help="Tokens in one sequence.")
+        Text, option("--max-total-tokens", "--max-model-len", "--context", metavar="N", help="Tokens in one sequence.")
     ] = None,
-    max_input_tokens: Annotated[Text, _option(metavar="N", help="Tokens in one prompt.")] = None,
-    batch_size: Annotated[int | None, _option(metavar="N", help="Concurrent sequences.")] = None,
+    max_input_tokens: Annotated[Text, option(metavar="N", help="Tokens in one prompt.")] = None,
+    batch_size: Annotated[int | None, option(metavar="N", help="Concurrent sequences.")] = None,
     num_shard: Annotated[
-        int | None, _option("--num-shard", "--tensor-parallel-size", "--tp", metavar="N", help="GPUs to use.")
+        int | None, option("--num-shard", "--tensor-parallel-size", "--tp", metavar="N", help="GPUs to use.")
     ] = None,
-    kv_cache_dtype: Annotated[Text, _option(metavar="TYPE", help="auto, fp8, q8_0, ...")] = None,
-    gpu_memory_utilization: Annotated[float | None, _option(metavar="SHARE", help="As in the engine.")] = None,
-    device: Annotated[Text, _option(metavar="KIND", help="auto, cuda, cpu or mps.")] = None,
-    python: Annotated[Text, _option(metavar="PATH", help="The interpreter that will serve.")] = None,
+    kv_cache_dtype: Annotated[Text, option(metavar="TYPE", help="auto, fp8, q8_0, ...")] = None,
+    gpu_memory_utilization: Annotated[float | None, option(metavar="SHARE", help="As in the engine.")] = None,
+    device: Annotated[Text, option(metavar="KIND", help="auto, cuda, cpu or mps.")] = None,
+    python: Annotated[Text, option(metavar="PATH", help="The interpreter that will serve.")] = None,
     assume_idle: Annotated[
-        bool | None, _option("--assume-idle", help="Count memory that other processes hold as free.")
+        bool | None, option("--assume-idle", help="Count memory that other processes hold as free.")
     ] = None,
-    machine: Annotated[Text, _option(metavar="FILE", help="Judge for the machine in this snapshot.")] = None,
-    gpu: Annotated[Text, _option(metavar="2xA10G", help="Judge for GPUs that are not here. `list` names them.")] = None,
-    driver: Annotated[Text, _option(metavar="VERSION", help="The driver that goes with --gpu.")] = None,
-    replay: Annotated[Path | None, _option(metavar="REPORT", help="Judge a JSON report's facts again.")] = None,
-    url: Annotated[Text, _option("--url", metavar="URL", help="Send the prompts to a running server.")] = None,
-    api_key_env: Annotated[Text, _option(metavar="NAME", help="The variable that holds that server's key.")] = None,
-    repeat: Annotated[int | None, _option(metavar="N", help="Rounds of prompts to send to a server.")] = None,
-    depth: Annotated[Text, _option(metavar="LEVEL", help="static, probe or warmup. [default: warmup]")] = None,
-    timeout: Annotated[float | None, _option(metavar="SECONDS", help="The limit for each child process's job.")] = None,
-    ignore: Annotated[
-        list[str] | None, _option(metavar="ID[:SUBJECT]", help="Show a finding, but let it pass.")
-    ] = None,
-    fail_on: Annotated[Text, _option(metavar="LEVEL", help="fail or warn: the verdict that exits with 1.")] = None,
-    format: Annotated[Text, _option("--format", metavar="KIND", help="text, json, markdown or junit.")] = None,
-    json: Annotated[bool, _option("--json", help="The same as --format json.")] = False,
-    output: Annotated[
-        list[Path] | None,
-        _option("--output", "-o", metavar="FILE", help="Also write the report, as its extension says."),
-    ] = None,
-    config: Annotated[Path | None, _option(metavar="FILE", help="[default: llmdoctor.toml or pyproject.toml]")] = None,
-    yes: Annotated[bool, _option("--yes", "-y", help="Do not ask before a download of over 10 GB.")] = False,
-    verbose: Annotated[bool, _option("--verbose", "-v", help="Show every finding in full.")] = False,
+    machine: Annotated[Text, option(metavar="FILE", help="Judge for the machine in this snapshot.")] = None,
+    gpu: Annotated[Text, option(metavar="2xA10G", help="Judge for GPUs that are not here. `list` names them.")] = None,
+    driver: Annotated[Text, option(metavar="VERSION", help="The driver that goes with --gpu.")] = None,
+    replay: Annotated[Path | None, option(metavar="REPORT", help="Judge a JSON report's facts again.")] = None,
+    url: Annotated[Text, option("--url", metavar="URL", help="Send the prompts to a running server.")] = None,
+    api_key_env: Annotated[Text, option(metavar="NAME", help="The variable that holds that server's key.")] = None,
+    repeat: Annotated[int | None, option(metavar="N", help="Rounds of prompts to send to a server.")] = None,
+    depth: Annotated[Text, option(metavar="LEVEL", help="static, probe or warmup. [default: warmup]")] = None,
+    timeout: Annotated[float | None, option(metavar="SECONDS", help="The limit for each child process's job.")] = None,
+    ignore: Annotated[list[str] | None, option(metavar="ID[:SUBJECT]", help="Show a finding, but let it pass.")] = None,
+    fail_on: Annotated[Text, option(metavar="LEVEL", help="fail or warn: the verdict that exits with 1.")] = None,
+    format: Format = None,
+    json: Json = False,
+    output: Outputs = None,
+    config: Annotated[Path | None, option(metavar="FILE", help="[default: llmdoctor.toml or pyproject.toml]")] = None,
+    yes: Annotated[bool, option("--yes", "-y", help="Do not ask before a download of over 10 GB.")] = False,
+    verbose: Annotated[bool, option("--verbose", "-v", help="Show every finding in full.")] = False,
 ) -> None:
     """Judge a deploy. Without a model, judge the machine and its packages.
 

@@ -2,28 +2,43 @@
 
 import io
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 from rich.console import Console
 
 from doctor.errors import UsageError, did_you_mean
-from doctor.facts import Report
+from doctor.facts import Fact, Judgement
+from doctor.report.annotations import annotations
+from doctor.report.junit import junit
+from doctor.report.markdown import markdown
 from doctor.report.terminal import TerminalReport
 
-EXTENSIONS = {".txt": "text", ".json": "json"}
+EXTENSIONS = {".txt": "text", ".json": "json", ".md": "markdown", ".xml": "junit"}
 
 
-def _as_text(report: Report) -> str:
+def as_json(value: Fact) -> str:
+    """With "##[" spelled another way, since a CI runner obeys it anywhere in a line."""
+    return re.sub(r"#(?=#(vso)?\[)", r"\\u0023", msgspec.json.format(msgspec.json.encode(value)).decode()) + "\n"
+
+
+def _as_text(report: Judgement) -> str:
     text = io.StringIO()
     TerminalReport(Console(file=text, width=100, color_system=None), verbose=True).print(report)
     return text.getvalue()
 
 
-RENDERERS: dict[str, Callable[[Report], str]] = {"text": _as_text, "json": lambda report: report.to_json() + "\n"}
+RENDERERS: dict[str, Callable[[Judgement], str]] = {
+    "text": _as_text,
+    "json": as_json,
+    "markdown": markdown,
+    "junit": junit,
+}
 
 
 @dataclass(frozen=True)
@@ -47,9 +62,8 @@ class Output:
             ensure_writable(file)
         return cls("json" if json else format or "text", files, verbose)
 
-    def deliver(self, report: Report) -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace", encoding=None if self.format == "text" else "utf-8")
+    def deliver(self, report: Judgement) -> None:
+        prepare_stdout(for_people=self.format == "text")
         try:
             if self.format == "text":
                 TerminalReport(Console(highlight=False), self.verbose).print(report)
@@ -58,6 +72,25 @@ class Output:
         finally:  # a reader that closed the pipe must not cost the files
             for file in self.files:
                 write_whole(file, RENDERERS[EXTENSIONS[file.suffix.lower()]](report))
+        if os.environ.get("GITHUB_ACTIONS") == "true":
+            _tell_github(report)
+
+
+def prepare_stdout(for_people: bool) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace", encoding=None if for_people else "utf-8")
+
+
+def _tell_github(report: Judgement) -> None:
+    """On standard error, which the runner reads too, so that standard output stays one document."""
+    for line in annotations(report):
+        print(line, file=sys.stderr)
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with open(summary, "a", encoding="utf-8") as file:
+                file.write(f"\n{markdown(report)}")
+        except OSError as error:
+            print(f"llmdoctor: the step summary could not be written: {error.strerror}.", file=sys.stderr)
 
 
 def ensure_writable(file: Path) -> None:

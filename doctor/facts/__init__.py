@@ -57,7 +57,20 @@ from doctor.facts.report import (
     Verdict,
 )
 from doctor.facts.request import Companion, Container, Count, Launch, Request
-from doctor.facts.runs import Failure, KernelResult, Likelihood, NonFinite, ProbeResults, Sample, Used, Warmup
+from doctor.facts.runs import (
+    Failure,
+    KernelResult,
+    Likelihood,
+    NonFinite,
+    Peak,
+    ProbeResults,
+    Rehearsal,
+    Sample,
+    Served,
+    Trial,
+    Used,
+    Warmup,
+)
 from doctor.facts.stack import InstalledEngine, Requirement, Stack, Toolchain, TorchBuild
 
 __all__ = [
@@ -116,14 +129,17 @@ __all__ = [
     "NonFinite",
     "NvidiaDriver",
     "Observations",
+    "Peak",
     "Plan",
     "ProbeResults",
     "Quantization",
     "Ram",
+    "Rehearsal",
     "Report",
     "Request",
     "Requirement",
     "Sample",
+    "Served",
     "Shape",
     "Snapshot",
     "Space",
@@ -134,6 +150,7 @@ __all__ = [
     "TensorGroup",
     "Toolchain",
     "TorchBuild",
+    "Trial",
     "Used",
     "Verdict",
     "Warmup",

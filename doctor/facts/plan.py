@@ -1,6 +1,6 @@
 """What the engine will really do with a request, stated so that no check needs to know which engine it is."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from doctor.facts.base import Fact, Level
 from doctor.facts.finding import Finding
@@ -117,6 +117,7 @@ class Plan(Fact, frozen=True, kw_only=True):
     host_ram_bytes: int = 0  # for the processes, beside the GPUs
     offloaded_bytes: int = 0  # of weights and cache that must stay in RAM
     objections: tuple[Finding, ...] = ()  # the engine's own rules that this request breaks, by check id
+    implied: dict[str, Any] = {}  # what a command must state, if the doctor builds it, to get this plan
     inside_image: str | None = None  # the command that judges a container deploy from within
     assumptions: tuple[str, ...] = ()
     not_checked: tuple[str, ...] = ()

@@ -3,6 +3,8 @@
 from doctor.facts.base import Fact
 from doctor.facts.finding import Finding, Fix, failed, unanswered
 
+_REPEATS = 6
+
 
 class Failure(Fact, frozen=True, kw_only=True):
     """An exception, a signal or a hang, traced to the check id that owns its cause."""
@@ -34,8 +36,17 @@ class KernelResult(Fact, frozen=True, kw_only=True):
         return self.failure is None and (self.skipped is not None or within)
 
 
+class Rehearsal(Fact, frozen=True, kw_only=True):
+    used: "Used | None" = None
+    parameters: int = 0
+    finite: bool = True
+    skipped: str | None = None
+    failure: Failure | None = None
+
+
 class ProbeResults(Fact, frozen=True, kw_only=True):
     kernels: tuple[KernelResult, ...] = ()
+    rehearsal: Rehearsal | None = None
     failure: Failure | None = None  # before any kernel could run
     not_checked: tuple[str, ...] = ()
 
@@ -51,6 +62,8 @@ class Used(Fact, frozen=True, kw_only=True):
     quantized_modules: int = 0
     weights_bytes: int = 0
     missing_weights: tuple[str, ...] = ()  # absent from the checkpoint, so filled with random numbers
+    unused_weights: tuple[str, ...] = ()  # in the checkpoint's layers, and with no place in the model
+    zeroed_weights: tuple[str, ...] = ()
 
 
 class Sample(Fact, frozen=True, kw_only=True):
@@ -58,6 +71,17 @@ class Sample(Fact, frozen=True, kw_only=True):
     text: str
     tokens: int
     distinct_tokens: int
+    finite: bool = True  # its log-probabilities, where a server gives them
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.tokens >= _REPEATS and self.distinct_tokens == 1
+
+    @property
+    def is_garbled(self) -> bool:
+        """A healthy model can get stuck on a word or on blank lines, but not on "!" or on a token with no text."""
+        is_noise = not self.text.isspace() and not any(map(str.isalnum, self.text))
+        return not self.finite or (self.is_stuck and is_noise)
 
 
 class NonFinite(Fact, frozen=True, kw_only=True):
@@ -71,6 +95,28 @@ class Likelihood(Fact, frozen=True, kw_only=True):
     loss: float
     chance: float
     decisive: bool = True  # False where a healthy model may never have been trained to predict such text
+    of_own_answers: bool = False  # where a server will not score a given text
+
+
+class Peak(Fact, frozen=True):
+    module: str
+    value: float
+
+
+class Trial(Fact, frozen=True):
+    """A failed warm-up, run again with one setting changed."""
+
+    change: str
+    cured: bool
+    command: str | None = None
+
+
+class Served(Fact, frozen=True, kw_only=True):
+    """A server's answers, counted. The samples are the first few and the bad ones."""
+
+    by: str
+    answers: int = 0
+    garbled: int = 0
 
 
 class Warmup(Fact, frozen=True, kw_only=True):
@@ -84,4 +130,9 @@ class Warmup(Fact, frozen=True, kw_only=True):
     first_token_seconds: float | None = None
     tokens_per_second: float | None = None
     peak_memory_bytes: int | None = None
+    predicted_memory_bytes: int | None = None
+    longest_prefill: int | None = None
+    float16_peak: Peak | None = None
+    served: Served | None = None
+    trials: tuple[Trial, ...] = ()
     not_checked: tuple[str, ...] = ()

@@ -115,6 +115,12 @@ def validated(settings: dict[str, Any]) -> Request:
         raise UsageError(f"{places[0]} and {places[1]} contradict each other.")
     if places and settings["depth"] != (depth := "warmup" if settings.get("url") else "static"):
         raise UsageError(f"{places[0]} works at depth {depth} only.")
+    if settings.get("url") and not re.fullmatch(
+        r"https?://([^/\s]*@)?([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[!-~]*)?", settings["url"]
+    ):
+        raise UsageError("--url must be an address such as http://localhost:8000.")
+    if settings.get("url") and settings.get("launch"):
+        raise UsageError("--url questions a server that is running, so it takes no launch command.")
     try:
         return msgspec.convert(settings, Request, strict=False)
     except msgspec.ValidationError as error:

@@ -17,6 +17,7 @@ from doctor.facts import (
     Report,
     Request,
     Stack,
+    Warmup,
     unanswered,
 )
 from doctor.pipeline.judging import fold, run_checks, validate_ignores, verdict_of, with_plan
@@ -78,6 +79,7 @@ def _examine_server(request: Request, checks: Sequence[Check], progress: Progres
 def _go_deeper(
     facts: Facts, checks: Sequence[Check], findings: list[Finding], progress: Progress
 ) -> tuple[Facts, Depth]:
+    from doctor.pipeline.cures import try_cures
     from doctor.probing.kernels import probe_kernels
     from doctor.probing.warmup import warm_up
     from doctor.probing.worker import Worker, torch_devices
@@ -89,8 +91,16 @@ def _go_deeper(
         findings += run_checks(checks, facts, "probe")
         if facts.request.depth == "probe" or facts.model is None or not may_go_deeper(findings):
             return facts, "probe"
-        warmup = warm_up(facts, facts.model, worker, progress)
-    facts = replace(facts, warmup=warmup)
+        model = facts.model
+
+        def again(variant: Facts) -> Warmup:
+            worker.retire()  # it still holds the last model's memory
+            return warm_up(variant, model, worker, progress)
+
+        warmup = warm_up(facts, model, worker, progress)
+        facts = replace(facts, warmup=warmup)
+        trials = tuple(try_cures(facts, run_checks(checks, facts, "warmup"), checks, again))
+    facts = replace(facts, warmup=replace(warmup, trials=trials))
     findings += run_checks(checks, facts, "warmup")
     return facts, "probe" if warmup.failure and warmup.failure.inconclusive else "warmup"
 

@@ -1,47 +1,76 @@
-"""The warm-up through transformers."""
+"""The warm-up: through transformers as a library, or through the engine that will serve."""
 
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from doctor.facts import MIB, Checkpoint, Facts, Failure, Fix, Model, Warmup, size
+from doctor.launch.spelling import speaks_engine
 from doctor.probing.download import fetch
 from doctor.probing.worker import Worker, torch_devices
 from doctor.progress import Progress
 
+ONLY_SHORT = "Only short prompts were run. Set --max-total-tokens to try a prefill of that length."
 BASE_SECONDS = 600.0
 SLOW_DISK_BYTES_PER_SECOND = 50 * MIB
 
 
 def warm_up(facts: Facts, model: Model, worker: Worker, progress: Progress) -> Warmup:
-    if model.shape is None or model.shape.task == "other":
-        return _not_run("Only text models can be warmed up", "Pass --depth probe to check the rest.")
+    if model.shape is None:
+        return not_run("The model's config could not be read, so it was not loaded", "Mend what was ignored.")
     if not progress.allows_download(model.download_bytes):
-        return _not_run(f"The download of {size(model.download_bytes)} was declined", "Pass --yes, or --depth probe.")
+        return not_run(f"The download of {size(model.download_bytes)} was declined", "Pass --yes, or --depth probe.")
+    stored = sum(length for part in model.parts for length in part.weight_files.values())
+    timeout = facts.request.timeout or BASE_SECONDS + (stored + 5 * model.download_bytes) // SLOW_DISK_BYTES_PER_SECOND
+    if speaks_engine(facts.request):
+        from doctor.probing.server import start_and_question
+
+        worker.retire()  # its CUDA contexts would count against the engine
+        warmup = start_and_question(facts, timeout, progress)
+    elif model.shape.task == "other":
+        return not_run("Only text models can be warmed up", "Pass --depth probe to check the rest.")
+    else:
+        warmup = _in_transformers(facts, model, model.shape.task, worker, timeout, progress)
+    return replace(warmup, predicted_memory_bytes=max((each.needed_bytes for each in facts.plan.memory), default=None))
+
+
+def _in_transformers(
+    facts: Facts, model: Model, task: str, worker: Worker, timeout: float, progress: Progress
+) -> Warmup:
     parts: list[Checkpoint] = []
     for part in model.parts:
         fetched = fetch(part, facts.request.timeout, progress)
         if isinstance(fetched, Failure):
             return Warmup(failure=fetched)
         parts.append(fetched)
-    stored = sum(length for part in parts for length in part.weight_files.values())
-    timeout = facts.request.timeout or BASE_SECONDS + stored // SLOW_DISK_BYTES_PER_SECOND
-    outcome = worker.run(_job(facts, model.shape.task, parts), "starting the warm-up", timeout)
-    return msgspec.structs.replace(msgspec.convert(outcome.values, Warmup), failure=outcome.failure)
-
-
-def _not_run(summary: str, fix: str) -> Warmup:
-    return Warmup(failure=Failure(cause="warmup.run", summary=summary, fix=Fix(fix), inconclusive=True))
-
-
-def _job(facts: Facts, task: str, parts: list[Checkpoint]) -> dict[str, Any]:
-    plan, request, quantization = facts.plan, facts.request, facts.plan.quantization
-    return {
+    length = asked_length(facts)
+    job = loading_job(facts, task) | {
         "job": "warmup",
-        "task": task,
         "folder": parts[0].folder,
         "adapter": parts[1].folder if len(parts) > 1 else None,
         "tokenizer": next((part for part in reversed(parts) if part.has_tokenizer), parts[0]).folder,
+        "long_prefill": [facts.plan.batch_size, length] if length else None,
+    }
+    outcome = worker.run(job, "starting the warm-up", timeout)
+    warmup = replace(msgspec.convert(outcome.values, Warmup), failure=outcome.failure)
+    return replace(warmup, not_checked=(*warmup.not_checked, *([] if length else [ONLY_SHORT])))
+
+
+def asked_length(facts: Facts) -> int | None:
+    request, plan = facts.request, facts.plan
+    is_asked = request.max_total_tokens or request.max_input_tokens or (request.batch_size and not request.launch)
+    return max(min(plan.max_input_tokens, plan.max_total_tokens - 1), 1) if is_asked else None
+
+
+def not_run(summary: str, fix: str) -> Warmup:
+    return Warmup(failure=Failure(cause="warmup.run", summary=summary, fix=Fix(fix), inconclusive=True))
+
+
+def loading_job(facts: Facts, task: str) -> dict[str, Any]:
+    plan, request, quantization = facts.plan, facts.request, facts.plan.quantization
+    return {
+        "task": task,
         "trust_remote_code": request.trust_remote_code,
         "devices": torch_devices(plan),
         "dtype": plan.dtype,

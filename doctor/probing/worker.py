@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from doctor.diagnosis.exceptions import from_chain
-from doctor.facts import Failure, Plan
+from doctor.facts import Failure, KernelResult, Plan
 from doctor.observe.machine.ram import oom_kills
 from doctor.probing import deaths
 from doctor.probing.crash_site import locate
 from doctor.process import Child
 from doctor.progress import Progress
 
+DEFAULT_SECONDS = 300.0
 QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
@@ -40,6 +41,13 @@ class Worker:
         if self._child:
             self._child.close()
         self._child = None
+
+    def twin(self, env: Mapping[str, str]) -> "Worker":
+        return Worker(self._python, {**env, **self._env}, self._progress)
+
+    def probe(self, name: str, owner: str, job: Mapping[str, Any], timeout: float) -> KernelResult:
+        outcome = self.run({"job": "kernels", **job}, f"running {name} on {job['device']}", timeout, owner)
+        return KernelResult(name=name, owner=owner, device=job["device"], failure=outcome.failure, **outcome.values)
 
     def run(self, job: Mapping[str, Any], doing: str, timeout: float, owner: str = "warmup.run") -> Outcome:
         """`owner` is the check id for a failure whose cause no other id claims."""

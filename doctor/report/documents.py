@@ -26,14 +26,16 @@ def read_report(path: Path) -> Report:
     return _as(Report, document, path)
 
 
-def read_machine(path: Path) -> Machine:
-    """A check's report holds its machine too."""
+def read_report_or_snapshot(path: Path) -> Report | Machine:
     document = _read(path)
-    return (
-        _as(Report, document, path).facts.machine
-        if document["kind"] == "check"
-        else _as(Snapshot, document, path).machine
-    )
+    if document["kind"] not in ("check", "snapshot"):
+        raise UsageError(f"{path} holds a report of kind {document['kind']!r}, which describes no machine.")
+    return _as(Report, document, path) if document["kind"] == "check" else _as(Snapshot, document, path).machine
+
+
+def read_machine(path: Path) -> Machine:
+    found = read_report_or_snapshot(path)
+    return found.facts.machine if isinstance(found, Report) else found
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,24 +1,27 @@
 """The JSON report's schema. `make docs` ships it as doctor/data/report.schema.json."""
 
 import json
+from typing import Any
 
 import msgspec
 
-from doctor.facts import Report
+from doctor.facts import Explanation, Report
 
 
 def report_schema() -> str:
-    schema = msgspec.json.schema(Report)
-    # Callers must not rely on the inside of `facts`.
-    schema["$defs"]["Report"]["properties"]["facts"] = {"type": "object"}
-    schema["$defs"]["Report"]["required"] = list(Report.__struct_fields__)
-    used = {"Report"}
+    (check, explain), definitions = msgspec.json.schema_components([Report, Explanation])
+    schema: dict[str, Any] = {"oneOf": [check, explain], "$defs": definitions}
+    for report, kind in ((Report, "check"), (Explanation, "explain")):
+        # Callers must not rely on the inside of `facts`.
+        definitions[report.__name__]["properties"] |= {"facts": {"type": "object"}, "kind": {"const": kind}}
+        definitions[report.__name__]["required"] = list(report.__struct_fields__)
+    used = {"Report", "Explanation"}
     while True:
         text = json.dumps([schema["$defs"][name] for name in used])
         if (reachable := used | {name for name in schema["$defs"] if f'#/$defs/{name}"' in text}) == used:
             break
         used = reachable
-    definitions = {name: schema["$defs"][name] for name in sorted(used)}
+    definitions = {name: definitions[name] for name in sorted(used)}
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     return json.dumps(header | schema | {"$defs": definitions}, indent=1)
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.text import Text
 
-from doctor.facts import Finding, MemoryBudget, Report, Warmup, size
+from doctor.facts import Explanation, Finding, Judgement, LogFacts, MemoryBudget, Report, Warmup, size
 from doctor.report import wording
 from doctor.report.wording import printable
 
@@ -28,14 +28,18 @@ class TerminalReport:
 
     def __init__(self, console: Console, verbose: bool = False) -> None:
         self.console, self.verbose = console, verbose
-        self.width = max(min(console.width, WIDEST), 40)
+        self.width = max(min(console.width, WIDEST), 50)
 
-    def print(self, report: Report) -> None:
+    def print(self, report: Judgement) -> None:
         self._banner(report)
         shown = self._problems(report)
+        if isinstance(report, Explanation):
+            self._log(report.facts)
+            return
+        assert isinstance(report, Report)
         if report.memory:
             self._memory(report.memory, report.plan.assumptions)
-        if report.warmup and report.warmup.used:
+        if report.warmup and (report.warmup.used or report.warmup.served):
             self._warmup(report.warmup)
         self._checklist(finding for finding in report.findings if finding not in shown)
         if report.not_checked:
@@ -63,24 +67,41 @@ class TerminalReport:
         status = "incomplete" if finding.incomplete else finding.status
         return Text(f"  {self._glyph(MARKS[status])} ", "dim" if finding.ignored else f"bold {COLOURS[status]}")
 
-    def _banner(self, report: Report) -> None:
+    def _banner(self, report: Judgement) -> None:
         badge = Text.assemble((f" {report.verdict.upper()} ", f"bold reverse {COLOURS[report.verdict]}"), " ")
         self._line(badge, wording.headline(report), "bold")
         self.console.print()
-        if report.request.model_id:
-            self._line(Text("  model   ", "dim"), report.request.model_id)
-        self._line(Text("  deploy  ", "dim"), ", ".join(wording.deploy(report)))
-        self._line(Text("  python  ", "dim"), f"{report.facts.stack.python} ({report.facts.stack.python_version})")
+        lines = wording.overview(report)
+        column = max(map(len, lines), default=0) + 2
+        for label, text in lines.items():
+            self._line(Text(f"  {label:<{column}}", "dim"), text)
 
-    def _problems(self, report: Report) -> list[Finding]:
+    def _log(self, facts: LogFacts) -> None:
+        if facts.misleading:
+            self._heading("Misleading")
+            for message in facts.misleading:
+                self._line(Text("  - "), message, "dim")
+        if facts.outcome != "healthy":
+            self._heading("To confirm it on that machine")
+            self._command("  ", facts.command)
+
+    def _command(self, indent: str, command: str) -> None:
+        """Never wrapped, so that it can be pasted."""
+        self.console.print(Text.assemble(indent, ("$ ", "dim"), (printable(command), "cyan")), soft_wrap=True)
+
+    def _problems(self, report: Judgement) -> list[Finding]:
         failures = [finding for finding in report.findings if finding.blocks]
         root = [finding for finding in failures if finding.id == report.root_cause]
         consequences = [finding for finding in failures if finding.caused_by and finding not in root]
         sections = {
-            "Root cause": root,
+            "First suspect"
+            if isinstance(report, Explanation) and report.facts.outcome == "symptom"
+            else "Root cause": root,
             "Also failing": [finding for finding in failures if finding not in root + consequences],
             "Not answered": [finding for finding in report.findings if finding.leaves_open],
-            "Warnings": [finding for finding in report.findings if finding.status == "warn" and not finding.ignored],
+            "Other suspects" if report.kind == "explain" else "Warnings": [
+                finding for finding in report.findings if finding.status == "warn" and not finding.ignored
+            ],
         }
         shown = []
         for title, findings in sections.items():
@@ -99,10 +120,10 @@ class TerminalReport:
             self._line(Text("      "), line, "dim")
         if finding.fix:
             self._line(Text("      Fix: ", "bold green"), finding.fix.text)
-        if finding.fix and finding.fix.command:  # never wrapped, so that it can be pasted
-            self.console.print(
-                Text.assemble("      ", ("$ ", "dim"), (printable(finding.fix.command), "cyan")), soft_wrap=True
-            )
+            for flags in finding.fix.tried:
+                self._line(Text("      Passes with: ", "green"), flags, "cyan")
+        if finding.fix and finding.fix.command:
+            self._command("      ", finding.fix.command)
 
     def _consequences(self, cause: str, pending: list[Finding]) -> list[Finding]:
         direct = [finding for finding in pending if finding.caused_by == cause]
@@ -117,7 +138,7 @@ class TerminalReport:
         self._heading(
             "Memory", f"{memory.device}: {size(memory.needed_bytes)} of {size(memory.available_bytes)} available"
         )
-        amounts = (memory.weights_bytes, memory.kv_bytes, memory.overhead_bytes, max(memory.spare_bytes, 0))
+        amounts = (*wording.memory_parts(memory).values(), max(memory.spare_bytes, 0))
         cells = self.width - 4
         scale = cells / max(sum(amounts), 1)
         widths = [max(round(amount * scale), 1) if amount else 0 for amount in amounts]
@@ -139,14 +160,8 @@ class TerminalReport:
             self._line(Text("  "), assumption, "dim")
 
     def _warmup(self, warmup: Warmup) -> None:
-        figures = [
-            warmup.load_seconds is not None and f"loaded in {warmup.load_seconds:.1f} s",
-            warmup.first_token_seconds is not None and f"first token in {warmup.first_token_seconds:.2f} s",
-            warmup.tokens_per_second and f"{warmup.tokens_per_second:g} tokens/s",
-            warmup.peak_memory_bytes and f"peak {size(warmup.peak_memory_bytes)}",
-        ]
         self._heading("Warm-up")
-        self._line(Text("  "), ", ".join(str(figure) for figure in figures if figure))
+        self._line(Text("  "), wording.warmup_figures(warmup))
         for sample in warmup.samples[:1]:
             self._line(Text("  > ", "dim"), sample.prompt, "dim")
             self._line(Text("  < ", "dim"), sample.text.strip(), "italic")
@@ -166,9 +181,5 @@ class TerminalReport:
                 self._in_full(replace(finding, summary=summary))
                 continue
             quiet = finding.ignored or finding.status == "skip"
-            line = Text.assemble(
-                self._mark(finding), printable(finding.id).ljust(ID_COLUMN) + " ", (printable(summary), "dim" * quiet)
-            )
-            if len(line) > self.width:
-                line = line[: self.width - 3].append("...")
-            self.console.print(line, soft_wrap=True)
+            lead = Text.assemble(self._mark(finding), printable(finding.id).ljust(ID_COLUMN) + " ")
+            self._line(lead, summary, "dim" * quiet)

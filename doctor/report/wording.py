@@ -3,9 +3,16 @@
 import re
 from collections import Counter
 
-from doctor.facts import Report
+from doctor.facts import Explanation, Finding, Judgement, MemoryBudget, Report, Warmup, size
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+CI_COMMAND = re.compile(r"(?<!\S):(?=:[a-z-]+(::| \w+=))|#(?=#(vso)?\[)")
+LOG_HEADLINES = {
+    "cause": "The log shows the cause",
+    "symptom": "The log proves only a symptom, so these are suspects",
+    "healthy": "The log shows a healthy start",
+    "unknown": "The log does not show what went wrong",
+}
 PROVEN_AT = {
     "static": "The static checks passed",
     "probe": "The checks passed and the chosen kernels ran",
@@ -14,35 +21,87 @@ PROVEN_AT = {
 
 
 def printable(text: str) -> str:
-    """Text from a model or a log must not move the cursor, or start a line of its own."""
-    return CONTROL_CHARACTERS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Text from a model or a log must not move the cursor, start a line of its own, or give a CI runner an order."""
+    text = CONTROL_CHARACTERS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    return CI_COMMAND.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
-def headline(report: Report) -> str:
+def headline(report: Judgement) -> str:
+    if isinstance(report, Explanation):
+        return LOG_HEADLINES[report.facts.outcome]
+    assert isinstance(report, Report)
+    if report.request.url:
+        return {"fail": "This server does not answer sanely", "incomplete": "The server was not judged"}.get(
+            report.verdict, "The server answered sanely"
+        )
     if report.verdict == "fail":
         return "This deploy will not work"
     if report.verdict == "incomplete":
         return "Nothing failed, but the question was not answered"
     if any(finding.ignored and finding.status == "fail" for finding in report.findings):
         return "Nothing failed but what you chose to ignore"
-    return PROVEN_AT[report.depth_reached] + (", with warnings" if report.verdict == "warn" else "")
+    ran_nothing = report.depth_reached == "probe" and not (report.facts.probes and report.facts.probes.kernels)
+    return PROVEN_AT["static" if ran_nothing else report.depth_reached] + (
+        ", with warnings" if report.verdict == "warn" else ""
+    )
 
 
-def deploy(report: Report) -> list[str]:
+def overview(report: Judgement) -> dict[str, str]:
+    """What was judged, as labelled lines."""
+    if isinstance(report, Explanation):
+        return report.request | report.facts.hardware
+    assert isinstance(report, Report)
+    request, stack = report.request, report.facts.stack
+    engine = stack.engines.get(request.engine)
+    lines = {
+        "server": request.url,
+        "model": request.model_id,
+        "deploy": None if request.url else ", ".join(_deploy(report)),
+        "machine": request.machine or (request.gpu and "imagined"),
+        "image": request.container and request.container.image,
+        "python": stack.python and f"{stack.python} ({stack.python_version})",
+        "program": engine and engine.program,
+    }
+    return {label: str(text) for label, text in lines.items() if text}
+
+
+def memory_parts(memory: MemoryBudget) -> dict[str, int]:
+    return {"weights": memory.weights_bytes, "KV cache": memory.kv_bytes, "overhead": memory.overhead_bytes}
+
+
+def warmup_figures(warmup: Warmup) -> str:
+    predicted = f" (predicted {size(warmup.predicted_memory_bytes)})" if warmup.predicted_memory_bytes else ""
+    figures = [
+        warmup.load_seconds is not None and f"loaded in {warmup.load_seconds:.1f} s",
+        warmup.first_token_seconds is not None and f"first token in {warmup.first_token_seconds:.2f} s",
+        warmup.tokens_per_second and f"{warmup.tokens_per_second:g} tokens/s",
+        warmup.longest_prefill and f"a prefill of {warmup.longest_prefill:,} tokens",
+        warmup.peak_memory_bytes and f"peak {size(warmup.peak_memory_bytes)}{predicted}",
+    ]
+    return ", ".join(str(figure) for figure in figures if figure)
+
+
+def details(finding: Finding) -> list[str]:
+    fix = finding.fix
+    tried = [f"Passes with: {flags}" for flags in fix.tried] if fix else []
+    return [*finding.evidence, *([f"Fix: {fix.text}"] if fix else []), *tried]
+
+
+def _deploy(report: Report) -> list[str]:
     plan = report.plan
     names = Counter(gpu.name for gpu in plan.gpus)
     hardware = ", ".join(name if count == 1 else f"{count} x {name}" for name, count in names.items())
     parts = [
         f"{plan.engine} {plan.engine_version or ''}".strip(),
         plan.quantization and plan.quantization.method,
-        plan.dtype if report.facts.model is None or report.facts.model.shape else None,
+        plan.dtype if plan.uses_torch and (report.facts.model is None or report.facts.model.shape) else None,
         plan.attention and plan.attention.name,
         hardware or ("CPU" if plan.device == "cpu" else "no usable GPU"),
     ]
     return [part for part in parts if part]
 
 
-def tally(report: Report) -> str:
+def tally(report: Judgement) -> str:
     counts = Counter("ignored" if finding.ignored else finding.status for finding in report.findings)
     words = {
         "fail": "failed",

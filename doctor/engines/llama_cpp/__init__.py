@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -41,11 +42,18 @@ class LlamaCpp(Engine):
             max_input_tokens=request.max_input_tokens or tokens,
             context_enforced=False,  # it caps each slot at the model's length
             context_limit=shape.context * max(deploy.option("slots", 1), 1) if shape and shape.context else None,
+            implied=_implied(deploy),
             libraries=loaded,
             launched=loaded,
         )
         plan = replace(plan, objections=tuple(_objections(deploy, plan)))
         return with_memory(deploy, plan) if _is_gguf(deploy) else plan
+
+
+def _implied(deploy: Deploy) -> dict[str, Any]:
+    keys, values = cache_types(deploy)
+    types = {"kv_cache_dtype": keys, "value_cache_dtype": values} if deploy.request.kv_cache_dtype != "auto" else {}
+    return types | ({"gpu_layers": 0} if deploy.request.device == "cpu" else {})
 
 
 def _is_gguf(deploy: Deploy) -> bool:

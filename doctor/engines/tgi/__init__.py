@@ -49,6 +49,7 @@ class Tgi(Engine):
             kv_cache_dtype=serving.cache_dtype(deploy),
             max_total_tokens=total,
             max_input_tokens=prompt,
+            implied={"max_input_tokens": prompt} if deploy.request.max_total_tokens else {},
             host_ram_bytes=serving.PROCESS_BYTES * plan.gpus_needed,
         )
         plan = with_libraries(replace(plan, compiles=_compiles(deploy, plan)), deploy, _launched(deploy, plan))

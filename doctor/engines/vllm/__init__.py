@@ -40,6 +40,7 @@ class Vllm(Engine):
             max_input_tokens=request.max_input_tokens or tokens,
             context_limit=plan.context_limit or (FALLBACK_CONTEXT if shape and deploy.version >= (0, 11) else None),
             context_enforced=plan.context_enforced or not deploy.is_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
+            implied={"load_format": "bitsandbytes"} if request.quantize == "nf4" else {},
             host_ram_bytes=serving.PROCESS_BYTES * plan.gpus_needed,
         )
         plan = replace(plan, quantization=choices.quantization(deploy, plan), attention=choices.attention(deploy, plan))

@@ -1,0 +1,34 @@
+"""llmdoctor diff."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from doctor.cli.options import option
+
+
+def diff(
+    old: Annotated[Path, typer.Argument(metavar="OLD.json", help="The report or snapshot from when it worked.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW.json")],
+    json: Annotated[bool, option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show what changed between two reports, the likeliest culprit first."""
+    from doctor.cli.output import as_json, prepare_stdout
+    from doctor.report import diff as comparing
+    from doctor.report.documents import read_report_or_snapshot
+    from doctor.report.redaction import redacted
+    from doctor.report.wording import printable
+
+    found = redacted(comparing.diff(read_report_or_snapshot(old), read_report_or_snapshot(new)))
+    prepare_stdout(for_people=not json)
+    if json:
+        print(as_json(found), end="")
+        return
+    if all(found.verdicts):
+        cause = f" ({found.root_cause})" if found.root_cause else ""
+        print(printable(f"The verdict was {found.verdicts[0]}, and is {found.verdicts[1]}{cause}."))
+    print("What changed, the likeliest culprit first:" if found.changes else "Nothing that was recorded has changed.")
+    for change in found.changes:
+        before, after = ("(none)" if value is None else value or '""' for value in (change.old, change.new))
+        print(printable(f"  {change.topic:<15}{change.name}: {before} -> {after}"))

@@ -1,0 +1,28 @@
+"""llmdoctor snapshot."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from doctor.cli.options import option
+
+
+def snapshot(
+    output: Annotated[Path | None, option("--output", "-o", metavar="FILE", help="[default: standard output]")] = None,
+) -> None:
+    """Describe this machine as JSON, for `check --machine`."""
+    from doctor.cli.output import as_json, ensure_writable, prepare_stdout, write_whole
+    from doctor.facts import Snapshot
+    from doctor.observe.machine import ask_driver, observe_machine
+    from doctor.report.documents import stamp
+    from doctor.report.redaction import redacted
+
+    if output:
+        ensure_writable(output)
+    with ask_driver(os.environ) as driver:
+        text = as_json(redacted(Snapshot(**stamp(), machine=observe_machine(driver, os.environ))))
+    if output:
+        write_whole(output, text)
+    else:
+        prepare_stdout(for_people=False)
+        print(text, end="")

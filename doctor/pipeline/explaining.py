@@ -1,0 +1,55 @@
+"""A crash log's cause, as the same kind of report that a check gives."""
+
+import codecs
+import io
+from collections.abc import Iterator
+
+from doctor.diagnosis.log import LogReading, read_log
+from doctor.errors import UsageError
+from doctor.facts import Explanation, Finding, Fix, LogFacts, Verdict, passed, unanswered, warned
+from doctor.report.documents import stamp
+from doctor.report.redaction import redacted
+
+VERDICTS: dict[str, Verdict] = {"cause": "fail", "symptom": "fail", "healthy": "pass", "unknown": "incomplete"}
+# Text in any other form would be read as noise, and get a misleading "cannot tell".
+NOT_TEXT = {
+    codecs.BOM_UTF16_LE: "is in UTF-16. Save it as UTF-8",
+    codecs.BOM_UTF16_BE: "is in UTF-16. Save it as UTF-8",
+    b"\x1f\x8b": "is compressed. Pass it through zcat",
+}
+
+
+def explain(log: io.BufferedReader, name: str) -> Explanation:
+    if problem := NOT_TEXT.get(log.peek(2)[:2]):
+        raise UsageError(f"{name} {problem}.")
+    reading = read_log(io.TextIOWrapper(log, encoding="utf-8-sig", errors="replace", newline=""))
+    report = Explanation(
+        **stamp(),
+        kind="explain",
+        verdict=VERDICTS[reading.outcome],
+        depth_requested="static",
+        depth_reached="static",
+        root_cause=reading.failure.cause if reading.failure else None,
+        findings=tuple(_findings(reading)),
+        not_checked=("Only the log was read, not the machine.",),
+        request={"log": name},
+        facts=LogFacts(
+            outcome=reading.outcome, hardware=reading.hardware, misleading=reading.misleading, command=reading.command
+        ),
+    )
+    return redacted(report)
+
+
+def _findings(reading: LogReading) -> Iterator[Finding]:
+    if reading.failure:
+        yield reading.failure.finding()
+        for suspect in reading.suspects[1:]:
+            yield warned(suspect.summary.rpartition(". ")[2], fix=suspect.fix, id=suspect.cause)
+    elif reading.outcome == "healthy":
+        yield passed("The server started, and no error follows", id="warmup.run")
+    elif reading.innermost:
+        fix = Fix("Start from this error, which is the first and innermost.")
+        yield unanswered("An error of no known kind stopped it", reading.innermost, fix=fix, id="warmup.run")
+    else:
+        fix = Fix("Get the whole log from its first line, with the workers' output, and `dmesg` after a sudden death.")
+        yield unanswered("There is neither an error nor a finished start-up", fix=fix, id="warmup.run")

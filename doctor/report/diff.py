@@ -1,0 +1,159 @@
+"""What changed between two reports or snapshots, the likeliest culprit first."""
+
+import re
+from collections.abc import Iterator
+
+from doctor.facts import SCHEMA_VERSION, Fact, Machine, Report, dotted, release, size
+
+# A topic's weight when nothing points at it, and the root causes that do.
+TOPICS = {
+    "driver": (70, r"gpu\.(driver|visible|peers)|warmup"),
+    "GPUs": (75, r"gpu\.|dtype|attention|quant.supported|parallel|memory.vram"),
+    "CPU": (50, r"cpu\."),
+    "model": (65, r"model\.|quant.checkpoint|warmup|memory.(vram|ram)"),
+    "setting": (60, r"engine.flags|model.context|quant|dtype|attention|parallel|memory.(vram|ram)|warmup"),
+    "variable": (55, r"gpu.visible|bitsandbytes|engine.flags"),
+    "kernel package": (
+        62,
+        r"cpu\.|gpu.(driver|kernels|visible)|engine|model.arch|quant|attention|bits|binary|triton|warmup",
+    ),
+    "toolchain": (45, r"triton"),
+    "memory": (30, r"memory\."),
+    "plan": (25, "(?!)"),
+    "package": (10, "(?!)"),
+}
+KERNEL_PACKAGES = re.compile(
+    r"torch|transformers|tokenizers|accelerate|bitsandbytes|vllm|sgl|flash|xformers|triton|text-generation|numpy|peft"
+    r"|nvidia-(cu|nccl)|auto-?(awq|gptq)|gptqmodel|compressed-tensors|kernels|safetensors"
+)
+NOT_THE_DEPLOY = (
+    "depth",
+    "timeout",
+    "ignore",
+    "fail_on",
+    "launch",
+    "options",
+    "companions",
+    "machine",
+    "repeat",
+    "python",
+)
+NOTABLE_SHARE = 0.05  # free memory is never twice the same
+
+
+class Change(Fact, frozen=True):
+    topic: str
+    name: str
+    old: str | None
+    new: str | None
+
+
+class Difference(Fact, frozen=True, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    kind: str = "diff"
+    verdicts: tuple[str | None, str | None]
+    root_cause: str | None
+    changes: tuple[Change, ...]
+
+
+def diff(old: Report | Machine, new: Report | Machine) -> Difference:
+    """Where one is a snapshot, only the machines are compared."""
+    whole = isinstance(old, Report) and isinstance(new, Report)
+    before, after = ({(topic, name): value for topic, name, value in _features(each, whole)} for each in (old, new))
+    changes = [
+        Change(*key, _shown(key, before.get(key)), _shown(key, after.get(key)))
+        for key in {**before, **after}
+        if _differs(key[0], before.get(key), after.get(key))
+    ]
+    cause = new.root_cause if isinstance(new, Report) else None
+    blame = (
+        " ".join(repr(each) for each in new.findings if each.blocks and each.id == cause)
+        if isinstance(new, Report)
+        else ""
+    )
+    return Difference(
+        verdicts=(getattr(old, "verdict", None), getattr(new, "verdict", None)),
+        root_cause=cause,
+        changes=tuple(
+            sorted(changes, key=lambda change: -_suspicion(change, cause or "", blame.lower().replace("_", "-")))
+        ),
+    )
+
+
+def _differs(topic: str, old: object, new: object) -> bool:
+    if topic == "memory" and isinstance(old, int) and isinstance(new, int):
+        return abs(old - new) > NOTABLE_SHARE * max(abs(old), abs(new))
+    return old != new
+
+
+def _shown(key: tuple[str, str], value: object) -> str | None:
+    return None if value is None else size(value) if key[0] == "memory" and isinstance(value, int) else str(value)
+
+
+def _suspicion(change: Change, cause: str, blame: str) -> int:
+    weight, causes = TOPICS[change.topic]
+    name = change.name.lower().replace("_", "-")
+    is_named = change.topic != "plan" and (
+        name in blame or (len(change.new or "") > 3 and str(change.new).lower() in blame)
+    )
+    is_large = "package" in change.topic and release(change.old)[:2] != release(change.new)[:2]
+    is_result = name == "headroom"  # it follows from the others
+    return weight + 100 * bool(re.match(causes, cause)) + 60 * is_named + 4 * is_large - 5 * is_result
+
+
+def _features(source: Report | Machine, whole: bool) -> Iterator[tuple[str, str, object]]:
+    yield from _of_machine(source.facts.machine if isinstance(source, Report) else source)
+    if not (whole and isinstance(source, Report)):
+        return
+    request, stack, plan, model = source.request, source.facts.stack, source.plan, source.facts.model
+    settings = {name: getattr(request, name) for name in request.__struct_fields__ if name not in NOT_THE_DEPLOY}
+    for name, value in (settings | request.options).items():
+        yield "model" if name in ("model_id", "revision") else "setting", name.replace("_", "-"), value
+    if request.launch:
+        yield (
+            "setting",
+            "other flags",
+            " ".join((*request.launch.unmodelled_memory, *request.launch.unmodelled)) or None,
+        )
+    for name, setting in (stack.env | (request.launch.env if request.launch else {})).items():
+        yield "variable", name, setting
+    versions = stack.packages | ({"torch": stack.torch.version} if stack.torch else {})
+    versions |= {name: engine.version for name, engine in stack.engines.items()} | {"python": stack.python_version}
+    for name, version in versions.items():
+        yield (
+            "kernel package" if KERNEL_PACKAGES.match(name) or name in (plan.engine, "python") else "package",
+            name,
+            version,
+        )
+    if stack.toolchain:
+        yield "toolchain", "C compiler", stack.toolchain.compiler
+        yield "toolchain", "Python.h", stack.toolchain.python_headers
+    if model and model.checkpoint:
+        yield "model", "commit", model.checkpoint.commit
+        yield "model", "bytes of weights", sum(model.checkpoint.weight_files.values())
+        yield from (("model", f"config {key}", value) for key, value in model.config.items())
+    yield "plan", "dtype used", plan.dtype
+    yield "plan", "attention used", plan.attention and plan.attention.name
+    yield "memory", "headroom", source.memory and source.memory.spare_bytes
+
+
+def _of_machine(machine: Machine) -> Iterator[tuple[str, str, object]]:
+    driver = machine.nvidia
+    yield "driver", "driver", driver.version
+    yield "driver", "CUDA of the driver", driver.cuda and dotted(driver.cuda)
+    yield (
+        "driver",
+        "driver error",
+        next((error.text for error in (driver.cuda_error, driver.nvml_error) if error), None),
+    )
+    yield "GPUs", "visible GPUs", ", ".join(gpu.name for gpu in machine.gpus if gpu.ordinal is not None) or None
+    yield "CPU", "CPU", machine.cpu.name
+    yield (
+        "CPU",
+        "vector instructions",
+        " ".join(f for f in machine.cpu.flags or () if re.fullmatch("avx2?|fma|avx512f", f)),
+    )
+    yield from (("variable", name, value) for name, value in machine.masks.items())
+    yield from (("memory", f"free on GPU {gpu.index}", gpu.free_bytes) for gpu in machine.gpus)
+    yield "memory", "RAM limit", machine.ram.total_bytes
+    yield "memory", "/dev/shm", machine.shm and machine.shm.total_bytes

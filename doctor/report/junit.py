@@ -1,0 +1,37 @@
+"""The report as test results. It is red exactly when the exit code is."""
+
+from xml.etree import ElementTree
+
+from doctor.facts import Finding, Judgement, Report
+from doctor.report.wording import details, headline, printable
+
+
+def junit(report: Judgement) -> str:
+    suite = ElementTree.Element("testsuite", name="llmdoctor", timestamp=report.created_at[:19])
+    warnings_fail = isinstance(report, Report) and report.request.fail_on == "warn"
+    for finding in report.findings:
+        name = f"{finding.subject or finding.id} ({finding.depth})"
+        case = ElementTree.SubElement(suite, "testcase", classname=printable(finding.id), name=printable(name))
+        command = [finding.fix.command] if finding.fix and finding.fix.command else []
+        tag = _tag(finding, warnings_fail)
+        message = f"{'Ignored: ' if finding.ignored else ''}{finding.summary}"
+        element = ElementTree.SubElement(case, tag, {} if tag == "system-out" else {"message": printable(message)})
+        element.text = "\n".join(map(printable, [f"{finding.status}: {message}", *details(finding), *command]))
+    if report.verdict == "incomplete" and suite.find("testcase/error") is None:
+        case = ElementTree.SubElement(suite, "testcase", classname="llmdoctor", name="verdict")
+        ElementTree.SubElement(case, "error", message=headline(report))
+    suite.set("tests", str(len(suite)))
+    for tag, total in (("failure", "failures"), ("error", "errors"), ("skipped", "skipped")):
+        suite.set(total, str(len(suite.findall(f"testcase/{tag}"))))
+    root = ElementTree.Element("testsuites")
+    root.append(suite)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+
+
+def _tag(finding: Finding, warnings_fail: bool) -> str:
+    if finding.leaves_open:
+        return "error"
+    if finding.ignored or finding.status == "skip":
+        return "skipped"
+    return "failure" if finding.blocks or (finding.status == "warn" and warnings_fail) else "system-out"

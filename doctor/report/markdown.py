@@ -1,0 +1,60 @@
+"""The report for a ticket, a pull request or a CI job's summary."""
+
+import re
+from collections.abc import Iterator
+
+from doctor.facts import Explanation, Finding, Judgement, Report, size
+from doctor.report import wording
+
+# Whatever could start markup, HTML, a link, a mention or a formula.
+ACTIVE = re.compile(r"[\\`*_\[\]<>|&#~$@!]|(?<=\w):(?=//)|(?<=www)\.|^[-+=]|(?<=^\d)[.)]")
+
+
+def _text(text: str) -> str:
+    return ACTIVE.sub(lambda found: f"\\{found[0]}", wording.printable(text).strip())
+
+
+def _block(command: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
+    return f"{fence}sh\n{wording.printable(command)}\n{fence}"
+
+
+def _list(items: list[str] | tuple[str, ...]) -> str:
+    return "\n".join(f"- {_text(item)}" for item in items)
+
+
+def markdown(report: Judgement) -> str:
+    return "\n\n".join(filter(None, _paragraphs(report))) + "\n"
+
+
+def _paragraphs(report: Judgement) -> Iterator[str]:
+    yield f"## {report.verdict.upper()}: {wording.headline(report)}"
+    yield _list([f"{label}: {text}" for label, text in wording.overview(report).items()])
+    notable = [each for each in report.findings if each.status in ("fail", "warn", "error") or each.incomplete]
+    for finding in sorted(notable, key=lambda each: (not each.blocks, each.id != report.root_cause)):
+        is_root = finding.blocks and finding.id == report.root_cause
+        role = (
+            "root cause" if is_root else f"follows from {finding.caused_by}" if finding.caused_by else _status(finding)
+        )
+        yield f"### {_text(f'{finding.id} ({role})')}"
+        yield _text(finding.summary)
+        yield _list(wording.details(finding))
+        yield _block(finding.fix.command) if finding.fix and finding.fix.command else ""
+    if isinstance(report, Explanation):
+        yield _list([f"Misleading: {message}" for message in report.facts.misleading])
+        yield f"To confirm it on that machine:\n\n{_block(report.facts.command)}"
+        return
+    if isinstance(report, Report) and (memory := report.memory):
+        parts = ", ".join(f"{name} {size(amount)}" for name, amount in wording.memory_parts(memory).items())
+        yield _text(f"Memory on {memory.device}: {parts}, of {size(memory.available_bytes)} available.")
+    if isinstance(report, Report) and report.warmup and (figures := wording.warmup_figures(report.warmup)):
+        yield f"Warm-up: {figures}."
+    rows = (f"| {_text(each.id)} | {_status(each)} | {_text(each.summary)} |" for each in report.findings)
+    yield f"<details><summary>{wording.tally(report)}</summary>"
+    yield "\n".join(["| Check | Result | Summary |", "|---|---|---|", *rows])
+    yield "</details>"
+    yield f"Not checked:\n\n{_list(report.not_checked)}" if report.not_checked else ""
+
+
+def _status(finding: Finding) -> str:
+    return ("not answered" if finding.incomplete else finding.status) + (", ignored" if finding.ignored else "")

@@ -1,0 +1,81 @@
+"""Causal attention at the model's head size."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kernels_probe.channel import Job
+from kernels_probe.kernels.reference import HEADS, ROUNDING, TOKENS, Outcome, Unavailable, kernel, random
+
+
+def _attend(query: Any, key: Any, value: Any) -> Any:
+    query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
+    future = torch.ones(TOKENS, TOKENS, dtype=torch.bool, device=query.device).triu(1)
+    scores = (query @ key.transpose(-1, -2) / math.sqrt(query.shape[-1])).masked_fill(future, -math.inf)
+    return (scores.float().softmax(-1).to(value.dtype) @ value).transpose(0, 1)
+
+
+def _compare(job: Job, attend: Callable[[Any, Any, Any], Any]) -> Outcome:
+    """Tensors are laid out as tokens, heads, values."""
+    pairs = [random(job, TOKENS, HEADS, job["head_dim"]) for _ in range(3)]
+    result = attend(*(tensor for tensor, _ in pairs))
+    result = result[0] if isinstance(result, tuple) else result
+    return (
+        result.reshape(TOKENS, HEADS, -1),
+        _attend(*(plain.double() for _, plain in pairs)).float(),
+        ROUNDING[job["dtype"]],
+    )
+
+
+def eager(job: Job) -> Outcome:
+    return _compare(job, _attend)
+
+
+def _sdpa(*inputs: Any) -> Any:
+    by_head = [tensor.transpose(0, 1)[None] for tensor in inputs]
+    return torch.nn.functional.scaled_dot_product_attention(*by_head, is_causal=True)[0].transpose(0, 1)
+
+
+def sdpa(job: Job) -> Outcome:
+    """A mask or a length can steer torch to any back end that it has, so each is tried by itself."""
+    if not job.get("backend"):
+        return _compare(job, _sdpa)
+    choose = kernel("torch.nn.attention.sdpa_kernel")
+    backend = getattr(torch.nn.attention.SDPBackend, job["backend"], None)
+    if backend is None:
+        raise Unavailable("this torch has no such back end")
+    with choose(backend), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return _compare(job, _sdpa)
+        except RuntimeError as error:
+            if "No available kernel" in str(error) or "No viable backend" in str(error):
+                raise Unavailable("torch will not choose it here") from error
+            raise
+
+
+def flash(job: Job) -> Outcome:
+    attend = kernel(f"{job['module']}.flash_attn_func")
+    return _compare(job, lambda *inputs: attend(*(tensor[None] for tensor in inputs), causal=True))
+
+
+def vllm_flash(job: Job) -> Outcome:
+    attend = kernel("vllm.vllm_flash_attn.flash_attn_varlen_func")
+    bounds = torch.tensor([0, TOKENS], dtype=torch.int32, device=job["device"])
+    lengths = {"max_seqlen_q": TOKENS, "max_seqlen_k": TOKENS, "cu_seqlens_q": bounds, "cu_seqlens_k": bounds}
+    return _compare(job, lambda *inputs: attend(*inputs, causal=True, fa_version=job["version"], **lengths))
+
+
+def xformers(job: Job) -> Outcome:
+    attend, mask = kernel("xformers.ops.memory_efficient_attention"), kernel("xformers.ops.LowerTriangularMask")()
+    return _compare(job, lambda *inputs: attend(*(tensor[None] for tensor in inputs), attn_bias=mask))
+
+
+def flashinfer(job: Job) -> Outcome:
+    attend = kernel("flashinfer.single_prefill_with_kv_cache")
+    return _compare(job, lambda *inputs: attend(*inputs, causal=True))
