@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TOOLS := $(CURDIR)/.tools
+BUNDLE ?= llmdoctor-bundle
+CONDA := micromamba create --quiet --yes --channel conda-forge --override-channels
+export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-gpu test-install lint docs bench tools bundle
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -12,12 +16,33 @@ demo: .venv/.installed
 	$(BIN)/llmdoctor check --model-id HuggingFaceTB/SmolLM2-135M-Instruct --quantize nf4
 
 test: .venv/.installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not gpu and not install"
+
+# On a machine with an NVIDIA GPU. Predicted and measured memory go to gpu-measurements.jsonl.
+test-gpu: .venv/.installed
+	$(BIN)/pytest -m gpu
+
+# The wheel, a git URL and the bundle, each outside the checkout.
+test-install: .venv/.installed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m install
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/.installed
 	$(BIN)/python -m doctor.report.schema > doctor/data/report.schema.json
+	$(BIN)/llmdoctor checks --markdown > docs/checks.md
+
+bench: .venv/.installed
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# The real programs that some tests use. Without them, those tests are skipped.
+tools: .tools/bin/llama-server
+.tools/bin/llama-server:
+	$(CONDA) --prefix $(TOOLS) 'llama.cpp=*=cpu*' actionlint
+
+bundle:
+	packaging/bundle.sh "$(BUNDLE)"

@@ -1,35 +1,53 @@
 """Times whole commands side by side, so that a ratio of medians means the same on any machine."""
 
+import contextlib
 import os
 import statistics
 import subprocess
+import threading
 import time
 from typing import NamedTuple
+
+import psutil
 
 
 class Timing(NamedTuple):
     seconds: float
-    peak_mib: float
+    peak_mib: float  # of its largest process
+    code: int
 
 
-def once(command: list[str], env: dict[str, str] | None = None, allowed: tuple[int, ...] = (0,)) -> Timing:
+def _watch(root: psutil.Process, peaks: list[int], ended: threading.Event) -> None:
+    """A child that is killed, or whose parent was larger at the fork, is misreported by getrusage."""
+    while not ended.wait(0.02 if len(peaks) < 100 else 0.1):
+        with contextlib.suppress(psutil.Error, OSError, IndexError):
+            for process in (root, *root.children(recursive=True)):
+                with open(f"/proc/{process.pid}/status") as status:
+                    peaks.append(int(status.read().split("VmHWM:")[1].split()[0]))
+
+
+def once(command: list[str], env: dict[str, str] | None = None, watched: bool = True) -> Timing:
+    quiet, peaks, ended = subprocess.DEVNULL, [0], threading.Event()
+    environment = {
+        name: value for name, value in (os.environ | (env or {})).items() if name != "PYTHONDONTWRITEBYTECODE"
+    }
     started = time.perf_counter()
-    quiet = subprocess.DEVNULL
-    process = subprocess.Popen(command, env=os.environ | (env or {}), stdin=quiet, stdout=quiet, stderr=quiet)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in allowed:
-        raise SystemExit(f"{' '.join(command)} exited with {process.returncode}")
-    return Timing(time.perf_counter() - started, usage.ru_maxrss / 1024)
+    process = subprocess.Popen(command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet)
+    if watched:
+        threading.Thread(target=_watch, args=(psutil.Process(process.pid), peaks, ended)).start()
+    code = process.wait()
+    ended.set()
+    return Timing(time.perf_counter() - started, max(peaks) / 1024, code)
 
 
-def side_by_side(
-    commands: dict[str, list[str]], rounds: int, env: dict[str, str] | None = None, allowed: tuple[int, ...] = (0,)
-) -> dict[str, Timing]:
-    """Interleaved, after one round that warms the caches."""
-    runs = [{name: once(command, env, allowed) for name, command in commands.items()} for _ in range(rounds + 1)][1:]
+def side_by_side(commands: dict[str, list[str]], rounds: int, env: dict[str, str] | None = None) -> dict[str, Timing]:
+    """Interleaved. One round warms the caches, and one watches the memory, which would slow the timed ones."""
+    runs = [
+        {name: once(command, env, watched=number == 1) for name, command in commands.items()}
+        for number in range(rounds + 2)
+    ]
     return {
-        name: Timing(statistics.median(run[name].seconds for run in runs), max(run[name].peak_mib for run in runs))
+        name: runs[1][name]._replace(seconds=statistics.median(run[name].seconds for run in runs[2:]))
         for name in commands
     }
 
@@ -37,4 +55,7 @@ def side_by_side(
 def print_table(timings: dict[str, Timing], baseline: str) -> None:
     for name, timing in timings.items():
         ratio = timing.seconds / timings[baseline].seconds
-        print(f"{name:<44} {timing.seconds:7.3f} s {ratio:6.2f}x {timing.peak_mib:7.0f} MiB")
+        print(
+            f"{name:<44} {timing.seconds:7.3f} s {ratio:6.2f}x {timing.peak_mib:7.0f} MiB  exit {timing.code}",
+            flush=True,
+        )

@@ -142,7 +142,7 @@ def check_gpus_are_visible(facts: Facts) -> Iterator[Finding]:
     """
     plan = facts.plan
     if plan.device == "cpu":
-        if facts.request.device == "auto":
+        if facts.request.device == "auto" and not plan.chooses_cpu:
             yield warned(
                 "No GPU was found, so this is judged as a CPU deploy",
                 fix=Fix("Pass --device cpu if that is meant, or --device cuda to make a missing GPU a failure."),

@@ -118,7 +118,7 @@ def check_files_are_whole(facts: Facts) -> Iterator[Finding]:
             )
     if not problems:
         sizes = [length for part in model.parts for length in part.weight_files.values()]
-        yield passed(f"{counted(len(sizes), 'weight file')} ({size(sum(sizes))}) match their headers and the config")
+        yield passed(f"Sizes and headers are in order: {counted(len(sizes), 'weight file')}, {size(sum(sizes))}")
 
 
 def _matters(problem: FileProblem, request: Request) -> bool:

@@ -8,6 +8,8 @@ from tests.support.hub import Hub
 
 # Two test processes share the cores, and torch's threads would spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+for inherited in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):
+    os.environ.pop(inherited, None)
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +26,18 @@ def tiny(tmp_path):
 @pytest.fixture(scope="session")
 def llama_8b(tmp_path_factory):
     return checkpoints.llama(tmp_path_factory.mktemp("8b"), checkpoints.LLAMA_8B, shards=4)
+
+
+@pytest.fixture(scope="session")
+def llama_70b(tmp_path_factory):
+    return checkpoints.llama(tmp_path_factory.mktemp("70b"), checkpoints.LLAMA_70B, shards=30)
+
+
+@pytest.fixture(scope="session")
+def smol_gguf(tmp_path_factory):
+    from tests.support import ggufs
+
+    return ggufs.smol(tmp_path_factory.mktemp("gguf") / "smol-F16.gguf")
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 
 from doctor.facts import MIB
 from doctor.observe.machine import ask_driver, observe_machine
-from tests.support.deploys import judge, stack
+from tests.support.deploys import cli_report, finding, judge, stack
 from tests.support.driver import A10G, CRASH, H100, HANG, T4
 
 
@@ -16,7 +16,7 @@ def observe(standin_driver, tmp_path):
     def run(gpus, env=None, timeout=None, **settings):
         environment = standin_driver(gpus, **settings) | (env or {})
         with ask_driver(environment) as query:
-            return observe_machine(query, environment, timeout, root=tmp_path)
+            return observe_machine(query, environment, timeout or 30, root=tmp_path)
 
     return run
 
@@ -111,3 +111,22 @@ def test_nvml_without_libcuda_points_at_driver_capabilities(observe, standin_dri
     if machine.nvidia.has_libcuda:
         pytest.skip("this machine has a real driver")
     assert "NVIDIA_DRIVER_CAPABILITIES" in judge(machine).text("gpu.visible")
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "words"),
+    [
+        ({"slowed": 0x04}, "pass", "no fault"),  # a power cap
+        ({"slowed": 0x40}, "warn", "far too hot"),
+        ({"ecc": 3}, "warn", "3 uncorrected ECC errors"),
+        ({"remap_pending": 1}, "warn", "wait for a reset"),
+        ({"remap_failed": 1}, "fail", "could not remap"),
+        ({"mode": 2}, "fail", "admits no process"),
+        ({"mode": 3}, "pass", "no fault"),
+        ({"mode": 3, "used": 300}, "fail", "admits one process"),
+    ],
+)
+def test_a_gpus_health(standin_driver, fault, status, words):
+    _, report = cli_report("--depth", "static", env=standin_driver([A10G | fault]))
+    found = finding(report, "gpu.health")
+    assert (found["status"], words in found["summary"]) == (status, True)

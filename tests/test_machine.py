@@ -141,5 +141,5 @@ def test_arm_is_judged_by_arm_rules_alone(tmp_path, tiny):
 
 def test_windows_looks_for_a_dll(tiny):
     software = stack(bitsandbytes_libraries=("libbitsandbytes_cuda128.dll",))
-    card = Gpu(index=0, ordinal=0, name="RTX 4090", capability=(8, 9), total_bytes=24 * GIB)
+    card = Gpu(index=0, ordinal=0, name="RTX 4090", capability=(8, 9), total_bytes=24 * GIB, free_bytes=24 * GIB)
     assert judge(machine(card, os="windows", shm=None), tiny, software, quantize="nf4").verdict == "pass"

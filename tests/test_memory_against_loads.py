@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import loads
 from tests.support.deploys import facts_of, machine, own_stack
 
 pytestmark = pytest.mark.live
@@ -28,25 +29,11 @@ FAMILIES = {
 TOKENS = 256
 
 
-def tensor_bytes(value, seen):
-    import torch
-
-    if id(value) in seen:
-        return 0
-    seen[id(value)] = value
-    if torch.is_tensor(value):
-        return value.numel() * value.element_size()
-    members = value if isinstance(value, list | tuple) else value.values() if isinstance(value, dict) else None
-    return sum(tensor_bytes(member, seen) for member in members or getattr(value, "__dict__", {}).values())
-
-
 @pytest.mark.parametrize("quantize", [None, "nf4", "int8"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_weights_and_cache_of_each_kind_of_layer(tmp_path, family, quantize):
     import torch
     import transformers
-
-    from kernels_probe import loading
 
     options = {key: value for key, value in (SMALL | FAMILIES[family]).items() if value is not None}
     config = transformers.AutoConfig.for_model(family, **options)
@@ -54,10 +41,6 @@ def test_weights_and_cache_of_each_kind_of_layer(tmp_path, family, quantize):
     settings = {"device": "cpu", "quantize": quantize, "max_total_tokens": TOKENS}
     predicted = facts_of(machine(), tmp_path, own_stack(), **settings).plan.tightest
 
-    job = {"folder": tmp_path, "task": "causal", "dtype": "bfloat16", "quantize": quantize, "devices": ["cpu"]}
-    model, _ = loading.load(dict.fromkeys(("attention", "adapter", "double_quant", "trust_remote_code"), False) | job)
-    assert predicted.weights_bytes == pytest.approx(loading.really_used(model)["weights_bytes"], rel=0.01)
-    if quantize is None:
-        with torch.no_grad():
-            cache = model(torch.ones(1, TOKENS, dtype=torch.long), use_cache=True).past_key_values
-        assert predicted.kv_bytes == pytest.approx(tensor_bytes(cache, {}), rel=0.02)
+    weights, cache = loads.measure(tmp_path, "causal", "bfloat16", quantize, TOKENS)
+    assert predicted.weights_bytes == pytest.approx(weights, rel=0.01)
+    assert predicted.kv_bytes == pytest.approx(cache, rel=0.02)

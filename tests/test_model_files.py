@@ -104,3 +104,38 @@ def test_remote_code_must_be_trusted_and_present(tmp_path):
     assert "acme.py is missing" in on_cpu(folder, trust_remote_code=True).text("model.files")
     (folder / "acme.py").write_text("raise SystemExit('a static check ran it')")
     assert on_cpu(folder, trust_remote_code=True).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"num_hidden_layers": 3}, "the weights have 2"),
+        ({"hidden_size": 128}, "the weights' is 64"),
+        ({"vocab_size": 600}, "the weights have 512"),
+        ({"quantization_config": {"quant_method": "awq"}}, "no tensor is stored that way"),
+        ({"num_attention_heads": 0}, "a positive number belongs"),
+        ({"layer_types": 3}, "a list belongs"),
+        ({"rope_scaling": {"factor": float("inf")}}, "a positive number belongs"),
+    ],
+)
+def test_a_config_that_is_not_the_weights_own(tmp_path, change, words):
+    assert words in judge(machine(), checkpoints.llama(tmp_path, **change)).text("model.files").replace("\\", "")
+
+
+def test_a_shard_that_was_copied_over_another(tmp_path):
+    first, second = sorted(checkpoints.llama(tmp_path, shards=2).glob("*.safetensors"))
+    second.write_bytes(first.read_bytes())
+    assert f"{second.name} does not belong" in judge(machine(), tmp_path).text("model.files")
+
+
+def test_an_adapter_for_another_model(tmp_path, tiny):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(tiny)}))
+    checkpoints.write_safetensors(
+        tmp_path / "adapter_model.safetensors", {"h.0.c_attn.lora_A.weight": ("F32", [8, 64])}
+    )
+    assert "adapts c_attn" in judge(machine(), tmp_path).text("model.files")
+
+
+def test_half_a_tokenizer(tiny):
+    (tiny / "tokenizer.json").rename(tiny / "vocab.json")
+    assert "merges.txt is missing" in judge(machine(), tiny).text("model.files")

@@ -7,6 +7,7 @@ import pytest
 
 import doctor
 from tests.support.deploys import SMOL, judged
+from tests.support.faults import python_patching
 
 pytestmark = pytest.mark.live
 
@@ -42,7 +43,6 @@ def test_nf4_really_runs_in_nf4():
         ("openai-community/gpt2", {"attention": "eager"}, "GPT2LMHeadModel"),
         ("google/flan-t5-small", {"quantize": "int8"}, "T5ForConditionalGeneration"),
         ("distilbert/distilbert-base-uncased", {}, "DistilBertForMaskedLM"),
-        ("sentence-transformers/all-MiniLM-L6-v2", {"dtype": "float16"}, "BertModel"),
         ("HuggingFaceTB/SmolVLM-256M-Instruct", {}, "Idefics3ForConditionalGeneration"),
     ],
 )
@@ -90,3 +90,38 @@ def test_a_weight_that_the_checkpoint_lacks_is_not_made_up_silently(tmp_path):
     result = judged(warm(altered_copy(tmp_path, lambda weights: weights.pop("model.layers.9.mlp.up_proj.weight"))))
     assert result.root_cause == "model.files"
     assert "layers.9.mlp.up_proj" in result.text("model.files")
+
+
+def test_an_overflow_is_located_and_its_cure_is_found(tmp_path):
+    report = warm(
+        altered_copy(tmp_path, lambda weights: weights["model.layers.11.mlp.down_proj.weight"].mul_(8)), dtype="float16"
+    )
+    found = next(finding for finding in report.findings if finding.blocks)
+    assert (found.id, "layers.11" in found.summary) == ("dtype.overflow", True)
+    assert [(trial.change, trial.cured) for trial in report.warmup.trials] == [("--dtype bfloat16", True)]
+    assert "--dtype bfloat16" in found.fix.command
+
+
+def test_a_kernel_that_fails_only_on_long_input_needs_the_length_and_is_cured_by_another(tmp_path):
+    sdpa = "torch.nn.functional.scaled_dot_product_attention"
+    python = python_patching(
+        tmp_path, f"real = {sdpa}; {sdpa} = lambda q, *a, **k: real(q, *a, **k) / (q.shape[2] < 200)"
+    )
+    report = warm(SMOL, python=python, max_total_tokens=256)
+    assert (report.root_cause, [trial.change for trial in report.warmup.trials]) == (
+        "warmup.output",
+        ["--attention eager"],
+    )
+
+
+def test_float16_headroom_and_the_asked_length_are_reported():
+    warmup = warm("sentence-transformers/all-MiniLM-L6-v2", dtype="float16", max_total_tokens=128, batch_size=2).warmup
+    assert warmup.longest_prefill == 127
+    assert 5 < warmup.float16_peak.value < 65504
+    assert warmup.predicted_memory_bytes == pytest.approx(warmup.peak_memory_bytes, rel=0.5)
+
+
+def test_layers_that_the_config_leaves_out_are_not_dropped_silently(tmp_path):
+    config = altered_copy(tmp_path, lambda weights: None) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 29}))
+    assert "model.layers.29" in judged(warm(tmp_path)).text("model.files")

@@ -198,9 +198,9 @@ class Elf:
         records = self._linked(self._table(DT_VERDEF), "<12xII") if DT_VERDEF in self.dynamic else ()
         return {self._string(self.unpack("<I", offset + first)[0]) for offset, (first, _) in records}
 
-    def _relocations(self, table: int, size: int, most: int) -> Iterator[tuple[int, int, int]]:
+    def _relocations(self, table: int, size: int, most: int) -> Iterator[tuple[int, int, int, int]]:
         count = min(self.dynamic.get(size, 0) // 24, most) if table in self.dynamic else 0
-        return struct.iter_unpack("<QI4xq", self.read(self._table(table), 24 * count) if count else b"")
+        return struct.iter_unpack("<QIIq", self.read(self._table(table), 24 * count) if count else b"")
 
     def initialisers(self) -> list[int]:
         """The functions that run when the library is loaded."""
@@ -208,16 +208,21 @@ class Elf:
         if not size:
             return []
         stored = [address for (address,) in struct.iter_unpack("<Q", self.read(self._table(DT_INIT_ARRAY), size))]
-        if any(stored):
+        if all(stored):
             return stored
-        # Some linkers leave the array blank, and put the addresses in its relocations, which come early.
-        start, rows = self.dynamic[DT_INIT_ARRAY], self._relocations(DT_RELA, DT_RELASZ, 8192)
-        return [addend for place, kind, addend in rows if kind == R_RELATIVE and start <= place < start + size]
+        # The loader fills in the blanks: an exported function's by its symbol, and with some linkers, every one.
+        start, found = self.dynamic[DT_INIT_ARRAY], list(filter(None, stored))
+        for place, kind, symbol, addend in self._relocations(DT_RELA, DT_RELASZ, 8192):
+            if start <= place < start + size and kind == R_RELATIVE:
+                found.append(addend)
+            elif start <= place < start + size:
+                found.append(self.unpack(SYMBOL.format, self._table(DT_SYMTAB) + SYMBOL.size * symbol)[4] + addend)
+        return list(dict.fromkeys(found))
 
     def has_ifuncs(self) -> bool:
         """Functions that the loader chooses among by running the library's own code."""
         tables = ((DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ))
-        if any(kind == R_IRELATIVE for table in tables for _, kind, _ in self._relocations(*table, 1 << 20)):
+        if any(kind == R_IRELATIVE for table in tables for _, kind, _, _ in self._relocations(*table, 1 << 20)):
             return True
         return any(info & 15 == STT_GNU_IFUNC for _, info, *_ in self._symbols(self._symbol_count()))
 

@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Commands import their work when they run, so that --help is quick."""
 
+import gc
 import os
 import signal
 import sys
@@ -43,6 +44,7 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # imports and headers make many objects and few cycles
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # As an exception, a signal unwinds the `with` blocks that kill the children.
     for name in ("SIGTERM", "SIGHUP"):

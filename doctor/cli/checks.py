@@ -7,7 +7,10 @@ import typer
 from doctor.errors import UsageError, did_you_mean
 
 
-def checks(id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The check to describe.")] = None) -> None:
+def checks(
+    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The check to describe.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print the whole reference as Markdown.")] = False,
+) -> None:
     """List the checks, or describe one."""
     from doctor.pipeline.plugins import load_checks
 
@@ -15,6 +18,16 @@ def checks(id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The ch
     if not installed:
         typer.echo("llmdoctor: no checks are installed. Reinstall llmdoctor.", err=True)
         raise typer.Exit(3)
+    if markdown:
+        print("# Checks\n\nIn root-cause order. `make docs` writes this page from the checks' own descriptions.")
+        for check in installed:
+            causes = ", ".join(f"`{cause}`" for cause in check.explained_by)
+            print(
+                f"\n## {check.id} ({check.depth})\n\n{check.description}",
+                f"\n\nA failure folds under {causes}." * bool(causes),
+                sep="",
+            )
+        return
     if id is None:
         for check in installed:
             print(f"{check.id:<20} {check.depth:<7} {check.question}")

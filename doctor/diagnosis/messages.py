@@ -37,6 +37,7 @@ _STARTS_AFRESH = re.compile(
     r"""\s*$ | \s\s | \s*(?:
         [\[{(│╭╰+|] | \d{4}-\d\d-\d\d | (?:INFO|WARN|WARNING|ERROR|DEBUG|FATAL|CRITICAL)\b | Traceback\ | File\ "
       | [\w.]{0,80}(?:Error|Exception|Warning):\  | /\S{1,300}:\d+:\ \w*Warning | [a-z]{2,20}_\w{1,60}:\ (?!undefined)
+      | (?:\S{1,200}:\ )?(?:fatal\ )?error:\ (?=\S)
       | Killed\b | Illegal\ instruction | Segmentation\ fault | Bus\ error | Aborted\b
     )""",
     re.X,
@@ -84,6 +85,8 @@ def readings(passage: Passage, row: int) -> list[Message]:
 def _runs_on(row: str, following: str) -> bool:
     if len(row) == ROW_LIMIT:
         return True
+    if row.endswith(".") and len(row) not in TERMINAL_WIDTHS:  # a whole sentence, so its level is not the next row's
+        return False
     return len(row) >= SHORTEST_WRAPPED and not _STARTS_AFRESH.match(uncarried(following))
 
 

@@ -89,6 +89,7 @@ class Plan(Fact, frozen=True, kw_only=True):
     rules_are_current: bool = True  # False for a release newer than the tables, whose limits then only warn
     uses_torch: bool = True
     device: Device
+    chooses_cpu: bool = False  # by the engine's own flags, rather than for want of a GPU
     gpus: tuple[Gpu, ...] = ()  # those of `gpus_needed` that a process can see
     gpus_needed: int = 0
     tensor_parallel: int = 1

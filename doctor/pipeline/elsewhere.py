@@ -55,15 +55,16 @@ def known_gpus() -> dict[str, _Card]:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"nvidia|tesla|geforce|[rg]tx|(?<=\d)gi?b?\b|[\W_]", "", name.lower())
+    return re.sub(r"nvidia|tesla|geforce|[rg]tx|(?<=\d)gi?b|[\W_]", "", name.lower())
 
 
 def _card(name: str) -> _Card:
-    for card in known_gpus().values():
-        spellings = [*card.names.split(), card.model]
-        sized = [f"{each} {size}" for each in spellings for size in range(card.mib // 1024, int(card.mib / 900) + 1)]
-        if _plain(name) in map(_plain, (*spellings, *sized)):
-            return card
+    for plain in (_plain(name), _plain(name).removesuffix("g")):  # A10G is a name, and A100-80G a size
+        for card in known_gpus().values():
+            spellings = [*card.names.split(), card.model]
+            sizes = ("", *range(card.mib // 1024, int(card.mib / 900) + 1))
+            if any(plain == _plain(f"{each} {size}") for each in spellings for size in sizes):
+                return card
     known = list(known_gpus())
     raise UsageError(f"--gpu: {name!r} is not known.{did_you_mean(name.upper(), known)} Known: {', '.join(known)}.")
 

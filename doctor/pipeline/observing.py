@@ -74,7 +74,7 @@ def observe(request: Request, progress: Progress) -> Observations:
         model = None
         if request.model_id:
             progress.step(f"reading the headers of {request.model_id}")
-            model = _model(request.model_id, request, stack)
+            model = observe_weights(request.model_id, request, stack)
         if driver:
             progress.step("asking the GPU driver")
             machine = observe_machine(
@@ -102,7 +102,7 @@ def _stack(request: Request, env: Mapping[str, str]) -> Stack:
     return Stack() if request.gpu and engine.name not in stack.engines else stack
 
 
-def _model(model_id: str, request: Request, stack: Stack) -> Model:
+def observe_weights(model_id: str, request: Request, stack: Stack) -> Model:
     wants_gguf = request.engine == "llama.cpp"
     stands_in = request.launch is not None and request.launch.model is not None
     model = (None if stands_in else _unseen(model_id, request)) or observe_model(

@@ -5,10 +5,13 @@ import http.client
 import json
 import math
 import re
+import ssl
 import urllib.error
 import urllib.request
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
+
+import truststore
 
 from doctor.facts import Sample
 
@@ -40,7 +43,8 @@ class Client:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}" if parts.username else None
         self._credentials = f"Bearer {key}" if key else login and f"Basic {base64.b64encode(login.encode()).decode()}"
         direct = [urllib.request.ProxyHandler({})] if parts.hostname in LOOPBACK else []
-        self._opener, self.timeout = urllib.request.build_opener(*direct), timeout
+        secure = urllib.request.HTTPSHandler(context=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+        self._opener, self.timeout = urllib.request.build_opener(secure, *direct), timeout
         self.model: str | None = None
         self.form: str | None = None
 

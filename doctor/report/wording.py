@@ -6,7 +6,7 @@ from collections import Counter
 from doctor.facts import Explanation, Finding, Judgement, MemoryBudget, Report, Warmup, size
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
-CI_COMMAND = re.compile(r"(?<!\S):(?=:[a-z-]+(::| \w+=))|#(?=#(vso)?\[)")
+CI_COMMAND = re.compile(r"(?<!\S):(?=:[a-z-]+(::| \w+=))|(?<=\\[nr]):(?=:)|#(?=#(vso)?\[)")
 LOG_HEADLINES = {
     "cause": "The log shows the cause",
     "symptom": "The log proves only a symptom, so these are suspects",

@@ -3,18 +3,33 @@
 import functools
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from doctor.facts import GIB, MIB, Cpu, Gpu, Machine, NvidiaDriver, Observations, Ram, Space, TorchBuild
-from doctor.observe.model import observe_model
+from doctor.facts import (
+    GIB,
+    MIB,
+    Cpu,
+    Gpu,
+    InstalledEngine,
+    Machine,
+    NvidiaDriver,
+    Observations,
+    Ram,
+    Space,
+    Toolchain,
+    TorchBuild,
+)
 from doctor.observe.stack import observe_stack
 from doctor.pipeline.judging import fold, run_checks, verdict_of, with_plan
+from doctor.pipeline.observing import as_launched, observe_weights
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.settings import make_request
+from doctor.pipeline.stages import static_findings
 
 LLMDOCTOR = str(Path(sys.executable).with_name("llmdoctor"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -70,16 +85,26 @@ class Judged:
         return " ".join(repr(finding) for finding in self.findings if finding.id == check_id)
 
 
-def facts_of(hardware, folder=None, software=None, **settings):
+def engine_stack(engine, version, **installed):
+    tools = Toolchain(compiler="/usr/bin/gcc", nvcc=True, libcuda_in_ld_cache=True)
+    software = stack(packages={"flashinfer-python": "0.4.0"}, toolchain=tools, libraries=())
+    builds = (*software.bitsandbytes_libraries, "libbitsandbytes_cuda128.so")
+    return replace(
+        software, engines={engine: InstalledEngine(version=version, **installed)}, bitsandbytes_libraries=builds
+    )
+
+
+def facts_of(hardware, folder=None, software=None, command="", **settings):
     software = software or stack()
-    request = make_request({"model_id": folder and str(folder), "depth": "static", **settings})
-    model = observe_model(request.model_id, None, software) if request.model_id else None
-    return with_plan(request, Observations(machine=hardware, stack=software, model=model))
+    request = make_request({"model_id": folder and str(folder), "depth": "static", **settings}, shlex.split(command))
+    model = observe_weights(request.model_id, request, software) if request.model_id else None
+    return with_plan(request, Observations(machine=as_launched(hardware, request), stack=software, model=model))
 
 
 def judge_facts(facts, depth="static"):
     checks = load_checks()
-    findings, root_cause = fold(run_checks(checks, facts, depth), checks)
+    found = static_findings(facts, checks) if depth == "static" else run_checks(checks, facts, depth)
+    findings, root_cause = fold(found, checks)
     assert not [finding for finding in findings if finding.status == "error"]
     return Judged(findings, root_cause, verdict_of(findings), facts)
 

@@ -78,6 +78,14 @@ int nvmlDeviceGetComputeRunningProcesses_v3(handle h, unsigned *count, struct { 
     return OK;
 }
 
+int nvmlDeviceGetTotalEccErrors(handle h, int kind, int counter, uint64_t *out) { *out = number("ECC", GPU(h)); return OK; }
+int nvmlDeviceGetRemappedRows(handle h, unsigned *corrected, unsigned *uncorrected, unsigned *pending, unsigned *failed) {
+    *pending = number("REMAP_PENDING", GPU(h)), *failed = number("REMAP_FAILED", GPU(h));
+    return OK;
+}
+int nvmlDeviceGetCurrentClocksThrottleReasons(handle h, uint64_t *out) { *out = number("SLOWED", GPU(h)); return OK; }
+int nvmlDeviceGetComputeMode(handle h, int *out) { *out = number("MODE", GPU(h)); return OK; }
+
 static handle exposed[16];
 static int exposed_count;
 

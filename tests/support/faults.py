@@ -19,3 +19,8 @@ def python_with(folder, on_import_of_torch, emulated_cpu=None):
     wrapper.write_text(f'#!/bin/sh\nPYTHONPATH="{folder}" exec {emulator} "{sys.executable}" "$@"\n')
     wrapper.chmod(0o755)
     return wrapper
+
+
+def python_patching(folder, patch):
+    """The doctor's own interpreter, which runs the given code on a torch that is already imported."""
+    return python_with(folder, f"import torch\n{patch}")

@@ -34,6 +34,7 @@ class LlamaCpp(Engine):
         plan = replace(
             self.outline(deploy, device, request.num_shard or max(len(gpus), 1)),
             uses_torch=False,
+            chooses_cpu=stays_on_cpu,
             gpus=gpus,
             cuda_runtime=_cuda_runtime(deploy),
             quantization=Quantization(method=deploy.stored_method) if deploy.stored_method else None,

@@ -33,7 +33,7 @@ SUPPORT_FILE = re.compile(r"[^/]*\.(json|txt|model|spm|tiktoken|jinja|codes|py)|
 BPE = re.compile(r"None|GPT2|Qwen2|Roberta|Bart|CodeGen|CLIP|Whisper")
 RELATIVE_IMPORT = re.compile(r"^\s*from \.(\w+) import", re.M)
 JSON_LIMIT_BYTES = 100_000_000
-PARALLEL_READS = 64
+PARALLEL_READS = 256  # more shards than any published model has, so that their number costs no round trips
 
 
 class CheckpointReader:

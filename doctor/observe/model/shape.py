@@ -75,7 +75,7 @@ def shape_of(config: Config, defaults: Config, tensors: tuple[TensorGroup, ...])
     figures = _Figures(text, config, defaults, FAMILY_DEFAULTS.get(str(text.get("model_type")), {}))
     number = figures.number
     for name in ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"):
-        if name in text and not text[name] and defaults.get(name) and "rope_theta" in text | defaults:
+        if name in text and not text[name] and defaults.get(name) and "mamba" not in str(text.get("model_type")):
             raise BadConfig(f"{name} is {text[name]!r}, where a positive number belongs")
     hidden = number("hidden_size", "n_embd", "d_model", "dim", "n_embed")
     heads = number("num_attention_heads", "n_head", "num_heads", "n_heads", "decoder_attention_heads")

@@ -1,0 +1,12 @@
+"""`make bench`, or `make bench ONLY="speed log"`. docs/benchmarks.md has the methods and the figures."""
+
+import importlib
+import sys
+
+NAMES = ("speed", "scaling", "warmup", "log", "accuracy")
+
+for name in sys.argv[1:] or NAMES:
+    if name not in NAMES:
+        raise SystemExit(f"There is no benchmark called {name}. There are: {', '.join(NAMES)}.")
+    print(f"\n== {name}", flush=True)
+    importlib.import_module(f"benchmarks.{name}").main()

@@ -1,0 +1,33 @@
+"""Fuzzes the ELF, fatbin and GGUF readers: `pip install atheris`, then `python -m benchmarks.fuzz_readers SEEDS`.
+
+SEEDS is a folder of small libraries and GGUF files. Any exception, or an input that takes long, is a bug.
+"""
+
+import contextlib
+import io
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["doctor"]):
+    from doctor.facts import Stack
+    from doctor.observe.libraries import Interpreter, observe_libraries
+    from doctor.observe.model.gguf import read_gguf
+    from doctor.observe.model.headers import DamagedFile
+
+SITE = Path(tempfile.mkdtemp())
+
+
+def read(content: bytes) -> None:
+    if content.startswith(b"GGUF"):
+        with contextlib.suppress(DamagedFile):
+            read_gguf(io.BytesIO(content), len(content))
+        return
+    (SITE / "extension.so").write_bytes(content)
+    observe_libraries(Stack(), Interpreter(sys.executable, [str(SITE)], [".so"]), {})
+
+
+atheris.Setup(sys.argv, read)
+atheris.Fuzz()

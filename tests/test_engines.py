@@ -1,0 +1,251 @@
+"""What each engine chooses, refuses and needs."""
+
+import json
+
+import pytest
+from msgspec.structs import replace
+
+from doctor.facts import GIB, MIB, Space, Stack, Toolchain
+from doctor.observe.engines import python_engines
+from tests.support import checkpoints
+from tests.support.deploys import engine_stack, facts_of, gpu, judge, machine
+
+PROGRAMS = {
+    "vllm": "vllm serve",
+    "tgi": "text-generation-launcher --model-id",
+    "sglang": "python -m sglang.launch_server --model",
+}
+
+
+def deploy(engine, cards, folder, flags="", software=None, **changes):
+    name, version = engine.split()
+    hardware = machine(*cards.split(), **changes) if isinstance(cards, str) else machine(*cards, **changes)
+    return judge(hardware, None, software or engine_stack(name, version), command=f"{PROGRAMS[name]} {folder} {flags}")
+
+
+@pytest.mark.parametrize(
+    ("engine", "cards", "broken", "cause", "mended"),
+    [
+        ("vllm 0.11.0", "V100", "--dtype bfloat16", "dtype.supported", "--dtype half"),
+        ("vllm 0.11.0", "A100", "--max-model-len 16k", "model.context", "--max-model-len 8k"),
+        ("vllm 0.11.0", "A100 A100 A100", "-tp 3", "parallel.shape", "-pp 3"),
+        ("vllm 0.11.0", "A100", "-tp 2", "gpu.visible", ""),
+        ("vllm 0.11.0", "A100", "-q awq", "quant.checkpoint", "-q fp8"),
+        ("vllm 0.11.0", "A100", "--gpu-memory-utilization 1", "memory.vram", "--gpu-memory-utilization 0.95"),
+        ("vllm 0.11.0", "A100", "--max-num-batched-tokens 64", "engine.flags", "--max-num-batched-tokens 512"),
+        ("vllm 0.11.0", "A100", "--enable-lora --max-lora-rank 48", "engine.flags", "--enable-lora --max-lora-rank 64"),
+        ("vllm 0.19.0", "T4 T4", "-tp 2 --kv-cache-dtype fp8", "attention.supported", "-tp 2"),
+        ("vllm 0.19.0", "T4 T4", "-tp 2 --attention-backend FLASH_ATTN", "attention.supported", "-tp 2"),
+        ("vllm 0.6.4", "V100", "", "dtype.supported", "--dtype half"),
+        ("vllm 0.6.4", "A100", "-q bitsandbytes", "engine.flags", "-q bitsandbytes --load-format bitsandbytes"),
+        ("vllm 0.35.0", "A100", "-q bitsandbytes", "quant.supported", ""),
+        ("vllm 0.35.0", "A10G", "--kv-cache-memory-bytes 100M", "memory.vram", "--kv-cache-memory-bytes 2G"),
+        (
+            "tgi 2.2.0",
+            "A100",
+            "--max-total-tokens 2048",
+            "engine.flags",
+            "--max-total-tokens 2048 --max-input-tokens 99",
+        ),
+        ("tgi 2.2.0", "A100", "--max-batch-prefill-tokens 100", "engine.flags", "--max-batch-prefill-tokens 4095"),
+        (
+            "tgi 3.3.7",
+            "A100",
+            "--quantize eetq --dtype bfloat16",
+            "engine.flags",
+            "--quantize bitsandbytes-nf4 --dtype bfloat16",
+        ),
+        (
+            "tgi 3.3.7",
+            "A100",
+            "--max-input-tokens 9 --max-input-length 9",
+            "engine.flags",
+            "--max-batch-prefill-tokens 100",
+        ),
+        ("tgi 3.3.7", "A100", "--sharded true", "engine.flags", "--sharded false"),
+        ("tgi 3.3.7", "V100 V100", "--num-shard 2", "attention.supported", ""),
+        ("sglang 0.5.3", "H100", "--context-length 9000", "model.context", ""),
+        ("sglang 0.5.3", "A10G", "--mem-fraction-static 0.5", "memory.vram", "--mem-fraction-static 0.7"),
+    ],
+)
+def test_a_broken_command_and_its_healthy_twin(llama_8b, engine, cards, broken, cause, mended):
+    assert deploy(engine, cards, llama_8b, broken).root_cause == cause
+    assert deploy(engine, cards, llama_8b, mended).verdict in ("pass", "warn")
+
+
+@pytest.mark.parametrize(
+    ("engine", "card", "family", "dtype", "attention"),
+    [
+        ("vllm 0.11.0", "H100", "llama", "bfloat16", "flash_attention_3"),
+        ("vllm 0.19.0", "T4", "llama", "float16", "triton"),
+        ("vllm 0.8.5", "T4", "llama", "float16", "xformers"),
+        ("vllm 0.35.0", "T4", "gemma2", "float32", "triton"),
+        ("tgi 3.3.7", "A100", "llama", "float16", "flashinfer"),
+        ("tgi 2.0.3", "T4", "llama", "float16", "flash_attention_1"),
+        ("tgi 2.2.0", "A100", "gemma2", "bfloat16", "flash_attention_2"),
+        ("sglang 1.0.1", "T4", "gemma2", "float16", "flashinfer"),
+    ],
+)
+def test_what_the_engine_really_chooses(tmp_path, engine, card, family, dtype, attention):
+    plan = deploy(engine, card, checkpoints.llama(tmp_path, model_type=family, head_dim=64)).facts.plan
+    assert (plan.dtype, plan.attention.name) == (dtype, attention)
+
+
+def test_tgi_warns_that_it_narrows_bfloat16_and_dies_on_turing_in_2_2(llama_8b, tiny):
+    assert deploy("tgi 3.3.7", "A100", llama_8b).statuses("dtype.overflow") == {"warn"}
+    assert deploy("tgi 2.2.0", "T4", tiny).root_cause == "attention.supported"
+
+
+def test_tgi_shards_over_every_gpu_in_a_mask(llama_8b):
+    assert deploy("tgi 3.3.7", "A100 A100 A100", llama_8b).facts.plan.gpus_needed == 1
+    assert (
+        deploy("tgi 3.3.7", "A100 A100 A100", llama_8b, masks={"NVIDIA_VISIBLE_DEVICES": "all"}).root_cause
+        == "parallel.shape"
+    )
+
+
+def test_only_vllm_copies_kv_heads(tiny):
+    cards = "A100 A100 A100 A100"
+    split = deploy("vllm 0.11.0", cards, tiny, "-tp 4")
+    assert split.statuses("parallel.shape") == {"pass"}
+    assert split.facts.plan.tightest.kv_bytes_per_token == 2 * 2 * 16 * 2
+    assert deploy("tgi 2.2.0", cards, tiny, "--num-shard 4").root_cause == "parallel.shape"
+
+
+def test_a_split_must_keep_quantization_groups_whole(tmp_path):
+    folder = checkpoints.llama(tmp_path, checkpoints.LLAMA_8B | {"intermediate": 11008, "kv_heads": 32}, stored="awq")
+    assert "groups of 128" in deploy("vllm 0.11.0", "A100 " * 4, folder, "-tp 4").text("parallel.shape")
+    assert deploy("vllm 0.11.0", "A100 " * 4, folder, "-tp 2").verdict == "pass"
+
+
+def test_a_release_newer_than_the_rules_warns_but_arithmetic_still_fails(llama_8b):
+    assert deploy("vllm 0.99.0", "V100", llama_8b, "--dtype bfloat16").verdict == "warn"
+    assert deploy("vllm 0.99.0", "A100 " * 3, llama_8b, "-tp 3").root_cause == "parallel.shape"
+
+
+def test_the_installed_source_answers_for_flags_methods_and_architectures(tmp_path, llama_8b):
+    files = {
+        "engine/arg_utils.py": "".join(
+            f'add("--{name}")\n' for name in ("dtype", "max-model-len", *(f"f{n}" for n in range(50)))
+        ),
+        "entrypoints/openai/cli_args.py": "class Frontend:\n    port: int = 8000\n",
+        "model_executor/models/registry.py": '_TEXT_MODELS = {\n    "NewForCausalLM": ("a", "b"),\n}\n',
+        "model_executor/layers/quantization/__init__.py": 'QuantizationMethods = Literal[\n    "awq",\n]\n',
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    software = replace(engine_stack("vllm", ""), engines=python_engines({"vllm": str(tmp_path)}, {"vllm": "0.99.0"}))
+    result = deploy("vllm 0.99.0", "A100", llama_8b, "--port 1 --max-model-length 9 -q fp8", software)
+    assert "has no flag --max-model-length" in result.text("engine.flags")
+    assert "Did you mean --max-model-len?" in result.text("engine.flags")
+    assert "has no fp8 quantization" in result.text("quant.supported")
+    assert result.statuses("model.architecture") == {"warn"}
+
+
+def test_pipeline_stages_hold_their_own_layers_and_the_smaller_gpu_decides(llama_8b):
+    whole = deploy("vllm 0.11.0", "A100", llama_8b).facts.plan.tightest
+    plan = deploy("vllm 0.11.0", "A100 A10G", llama_8b, "-pp 2").facts.plan
+    assert sum(each.weights_bytes for each in plan.memory) == pytest.approx(whole.weights_bytes, rel=1e-3)
+    assert [each.kv_bytes_per_token for each in plan.memory] == [65536, 65536]
+    assert plan.tightest.device == "GPU 1 (A10G)"
+    assert deploy("sglang 0.5.3", "A100 A10G", llama_8b, "--tp 2").root_cause == "memory.vram"
+
+
+def test_flags_that_move_memory(tmp_path, llama_8b, tiny):
+    def memory(flags):
+        return deploy("vllm 0.11.0", "A100", llama_8b, flags).facts.plan.tightest
+
+    plain = memory("")
+    assert plain.weights_bytes - memory("--cpu-offload-gb 4").weights_bytes == 4 * GIB
+    assert memory("--kv-cache-dtype fp8").kv_bytes_per_token == plain.kv_bytes_per_token // 2
+    # A rank-64 adapter on every projection of this model has 167,772,160 parameters.
+    assert (
+        memory("--enable-lora --max-lora-rank 64 --max-loras 3").weights_bytes - plain.weights_bytes
+        == 3 * 2 * 167_772_160
+    )
+    drafted = memory(f"--speculative-config.model {tiny}")
+    assert drafted.kv_bytes_per_token - plain.kv_bytes_per_token == 256
+    assert drafted.weights_bytes - plain.weights_bytes == pytest.approx(
+        (tiny / "model.safetensors").stat().st_size, rel=0.02
+    )
+
+
+def test_an_adapter_must_be_within_the_rank_limit(tmp_path, tiny):
+    checkpoints.write_safetensors(tmp_path / "adapter_model.safetensors", {"q_proj.lora_A.weight": ("F32", [32, 64])})
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 32}))
+    flags = f"--enable-lora --lora-modules sql={tmp_path}"
+    assert "rank 32, and the limit is 16" in deploy("vllm 0.11.0", "A100", tiny, flags).text("engine.flags")
+    assert deploy("vllm 0.11.0", "A100", tiny, f"{flags} --max-lora-rank 32").verdict == "pass"
+    assert deploy("vllm 0.11.0", "A100", tiny, f"{flags}/gone").root_cause == "model.access"
+
+
+def test_an_unmodelled_memory_flag_makes_the_estimate_a_warning(llama_70b):
+    result = deploy("vllm 0.11.0", "A10G", llama_70b, "--offload-group-size 4")
+    assert result.statuses("memory.vram") == {"warn"}
+    assert "--offload-group-size" in result.facts.plan.not_checked[0]
+
+
+def test_an_object_store_is_incomplete_until_a_model_stands_in(llama_8b):
+    assert deploy("vllm 0.11.0", "A100", "s3://bucket/m").verdict == "incomplete"
+    assert (
+        judge(machine("A100"), llama_8b, engine_stack("vllm", "0.11.0"), command="vllm serve s3://bucket/m").verdict
+        == "pass"
+    )
+
+
+def test_the_old_server_is_named_and_can_be_assumed_away(llama_8b):
+    busy = [gpu("A100", used_mib=20000)]
+    assert "--assume-idle" in deploy("vllm 0.11.0", busy, llama_8b).text("memory.vram")
+    assert deploy("vllm 0.35.0", busy, llama_8b).verdict == "pass"
+
+
+@pytest.mark.parametrize(("shm_mib", "status"), [(64, "fail"), (512, "warn"), (1024, "pass")])
+def test_shared_memory_matters_with_a_process_for_each_gpu(llama_8b, shm_mib, status):
+    shm = Space("/dev/shm", shm_mib * MIB, shm_mib * MIB)
+    assert deploy("vllm 0.11.0", "A100 A100", llama_8b, "-tp 2", shm=shm).statuses("memory.shm") == {status}
+    assert deploy("vllm 0.11.0", "A100 A100", llama_8b, shm=shm).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    ("tools", "triton", "words"),
+    [
+        (Toolchain(), "3.4.0", "no C compiler"),
+        (Toolchain(named_compiler="gcc-9"), "3.4.0", "CC names gcc-9"),
+        (Toolchain(compiler="gcc", python_headers=False), "3.4.0", "Python.h"),
+        (Toolchain(compiler="gcc"), "2.1.0", "ldconfig cache"),
+    ],
+)
+def test_each_way_in_which_triton_cannot_compile(llama_8b, tools, triton, words):
+    software = engine_stack("sglang", "0.5.3")
+    software = replace(software, toolchain=tools, packages=software.packages | {"triton": triton})
+    result = deploy("sglang 0.5.3", "H100", llama_8b, software=software)
+    assert (result.root_cause, words in result.text("triton.toolchain")) == ("triton.toolchain", True)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--gpus all --ipc host", None),
+        ("--ipc host", "gpu.visible"),
+        ("--gpus 1 --ipc host", "gpu.visible"),
+        ("--gpus all --ipc host -e CUDA_VISIBLE_DEVICES=1", "gpu.visible"),
+        ("--gpus device=0,1", "memory.shm"),
+        ("--gpus all --shm-size 8g --memory 1g", "memory.ram"),
+    ],
+)
+def test_a_container_is_judged_by_what_it_is_given_and_is_at_best_incomplete(llama_8b, options, cause):
+    command = f"docker run {options} -v {llama_8b}:/m vllm/vllm-openai:v0.11.0 --model /m -tp 2"
+    result = judge(machine("A100", "A100"), None, Stack(), command=command)
+    assert (result.verdict, result.root_cause) == ("fail" if cause else "incomplete", cause)
+    assert "--entrypoint /llmdoctor/bin/llmdoctor" in result.text("engine.packages")
+
+
+def test_sglang_starts_with_a_short_cache_where_vllm_refuses(tmp_path):
+    folder = checkpoints.llama(tmp_path, checkpoints.LLAMA_8B | {"context": 131072})
+    assert deploy("sglang 0.5.3", "A10G", folder).statuses("memory.vram") == {"warn"}
+    assert deploy("vllm 0.11.0", "A10G", folder).statuses("memory.vram") == {"fail"}
+    fitted = facts_of(
+        machine("A10G"), None, engine_stack("vllm", "0.19.0"), f"vllm serve {folder} --max-model-len auto"
+    )
+    assert 16384 < fitted.plan.max_total_tokens < 65536

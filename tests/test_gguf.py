@@ -1,0 +1,128 @@
+"""GGUF files, and llama.cpp's use of memory."""
+
+import os
+import subprocess
+
+import pytest
+from msgspec.structs import replace
+
+import doctor
+from doctor.facts import GIB, Library
+from tests.support import checkpoints, ggufs, llama
+from tests.support.deploys import cli_report, engine_stack, finding, judge, judged, machine
+from tests.support.ggufs import needs_llama
+
+
+def on(cards, command, **software):
+    return judge(
+        machine(*cards.split()), None, engine_stack("llama.cpp", "", **software), command=f"llama-server {command}"
+    )
+
+
+@pytest.fixture(scope="module")
+def hollow_8b(tmp_path_factory):
+    return ggufs.hollow(tmp_path_factory.mktemp("hollow") / "m-Q8_0.gguf", checkpoints.LLAMA_8B)
+
+
+@needs_llama
+@pytest.mark.live
+@pytest.mark.parametrize(
+    ("quantization", "flags"), [(None, "-c 2048"), ("Q4_K_M", "-c 3000 -ctk q8_0 -ctv q4_0 -fa on -np 2")]
+)
+def test_predictions_against_llama_cpps_own_buffers(tmp_path, smol_gguf, quantization, flags):
+    path = smol_gguf
+    if quantization:
+        subprocess.run(
+            ["llama-quantize", smol_gguf, path := tmp_path / "q.gguf", quantization], check=True, capture_output=True
+        )
+    predicted = on("", f"-m {path} {flags}").facts.plan.tightest
+    assert (predicted.weights_bytes, predicted.kv_bytes) == pytest.approx(llama.buffers(path, *flags.split()), rel=0.01)
+
+
+@needs_llama
+@pytest.mark.live
+def test_a_split_file_counts_as_the_whole_and_a_missing_part_is_named(tmp_path, smol_gguf):
+    subprocess.run(
+        ["llama-gguf-split", "--split-max-tensors", "100", smol_gguf, tmp_path / "s"], check=True, capture_output=True
+    )
+    whole, split = (doctor.check(path, device="cpu", depth="static") for path in (smol_gguf, tmp_path))
+    assert (split.verdict, split.plan.engine, split.memory.weights_bytes) == (
+        "pass",
+        "llama.cpp",
+        whole.memory.weights_bytes,
+    )
+    (tmp_path / "s-00002-of-00003.gguf").unlink()
+    assert "s-00002-of-00003.gguf is missing" in judged(doctor.check(tmp_path, depth="static")).text("model.files")
+
+
+@needs_llama
+def test_an_architecture_that_the_build_lacks(tmp_path):
+    path = ggufs.hollow(tmp_path / "m.gguf", checkpoints.TINY)
+    path.write_bytes(path.read_bytes().replace(b"llama", b"zebra"))
+    assert doctor.check(path, device="cpu", depth="static").root_cause == "model.architecture"
+
+
+def test_a_quantization_on_the_hub_is_read_from_its_header_alone(hub, hollow_8b):
+    hub.repos["acme/m-GGUF"] = hollow_8b.parent
+    code, report = cli_report("--model-id", "acme/m-GGUF:q8_0", "--gpu", "L4", env=hub.env)
+    assert (code, report["plan"]["engine"], report["plan"]["quantization"]["method"]) == (0, "llama.cpp", "Q8_0")
+    assert hub.bytes_sent < 2_000_000
+    _, report = cli_report("--model-id", "acme/m-GGUF:Q2_K", "--gpu", "L4", env=hub.env)
+    assert "m-Q8_0.gguf" in finding(report, "model.access")["evidence"][0]
+
+
+@pytest.mark.parametrize("length", [3, 30, 700, -1000])
+def test_a_truncated_file_is_named(tmp_path, length):
+    path = ggufs.hollow(tmp_path / "m.gguf", checkpoints.TINY)
+    os.truncate(path, length % path.stat().st_size)
+    assert "is truncated" in on("", f"-m {path}").text("model.files")
+
+
+def test_any_overwritten_header_byte_gets_a_verdict(tmp_path):
+    path = ggufs.hollow(tmp_path / "m.gguf", checkpoints.TINY)
+    original, verdicts = path.read_bytes(), set()
+    for position in range(0, 600, 3):
+        path.write_bytes(original[:position] + b"\xff" + original[position + 1 :])
+        verdicts.add(on("L4", f"-m {path}").verdict)
+    assert {"fail", "pass"} <= verdicts
+
+
+def test_layers_go_where_the_flags_send_them(tmp_path, hollow_8b):
+    def weights(flags, cards="A100", path=hollow_8b):
+        return [each.weights_bytes for each in on(cards, f"-m {path} -c 4096 {flags}").facts.plan.memory]
+
+    head, layer = 128256 * 4096 * 34 // 32, (2 * 4096 + 2 * 1024 + 3 * 14336) * 4096 * 34 // 32
+    assert weights("-ngl all") == [head + 32 * layer]
+    assert weights("-ngl 11") == [head + 10 * layer]
+    assert weights("-ngl 99 -ts 1,2", "A100 A100") == [11 * layer, head + 21 * layer]
+    assert weights(f"--mmproj {hollow_8b}")[0] - weights("")[0] == 2 * head + 32 * layer
+    experts = ggufs.hollow(tmp_path / "moe.gguf", checkpoints.LLAMA_8B, experts=8)
+    assert (
+        weights("", path=experts)[0] - weights("--n-cpu-moe 5", path=experts)[0] == 5 * 8 * 3 * 14336 * 4096 * 34 // 32
+    )
+
+
+def test_too_little_vram_is_slow_when_it_may_fit_itself_and_fatal_when_not(tmp_path):
+    path = ggufs.hollow(tmp_path / "m.gguf", checkpoints.LLAMA_70B)
+    fitted = on("L4", f"-m {path}")
+    assert (fitted.verdict, fitted.facts.plan.max_total_tokens) == ("warn", 4096)
+    assert fitted.facts.plan.host_ram_bytes > 40 * GIB
+    assert on("L4", f"-m {path} -ngl 99").root_cause == "memory.vram"
+    assert on("L4", f"-m {path} --fit off").root_cause == "memory.vram"
+
+
+def test_a_cpu_build_beside_a_gpu_is_no_silent_fallback(hollow_8b):
+    software = replace(
+        engine_stack("llama.cpp", ""), libraries=(Library(name="libggml-cpu.so", path="", is_root=True),)
+    )
+    for layers, cause in ((99, "gpu.visible"), (0, None)):
+        assert (
+            judge(machine("L4"), None, software, command=f"llama-server -m {hollow_8b} -ngl {layers}").root_cause
+            == cause
+        )
+
+
+def test_each_engine_refuses_the_others_files(tmp_path, tiny, hollow_8b):
+    assert on("L4", f"-m {tiny}").root_cause == "quant.checkpoint"
+    assert judge(machine("A100"), hollow_8b, engine="transformers").verdict == "incomplete"
+    assert on("L4", f"-m {hollow_8b} -ctv q8_0 -fa off").root_cause == "engine.flags"
