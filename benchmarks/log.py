@@ -20,6 +20,4 @@ def main() -> None:
             log.writelines(TRAFFIC for _ in range(10**9 // len(TRAFFIC) + 1))
             log.write("torch.OutOfMemoryError: CUDA out of memory.\n")
         timing = once([LLMDOCTOR, "explain", str(path)])
-        print(
-            f"{path.stat().st_size / 1e9:.2f} GB in {timing.seconds:.0f} s and {timing.peak_mib:.0f} MiB, exit {timing.code}"
-        )
+        print(f"1 GB in {timing.seconds:.0f} s and {timing.peak_mib:.0f} MiB, exit {timing.code}")

@@ -12,6 +12,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
 create() { micromamba create --quiet --yes --channel conda-forge --override-channels --prefix "$@"; }
+mkdir "$work/bundle"
 create "$work/python" python=3.12
 create "$work/packer" conda-pack pip python=3.12
 "$work/packer/bin/conda-pack" --quiet --prefix "$work/python" --format no-archive --output "$work/bundle/python"

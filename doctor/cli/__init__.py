@@ -4,9 +4,8 @@ import gc
 import os
 import signal
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 import doctor
 from doctor.cli.check import check
@@ -18,40 +17,26 @@ from doctor.errors import UsageError
 
 USAGE_EXIT, INCOMPLETE_EXIT = 2, 3
 
-app = typer.Typer(
-    help="Find out whether an LLM deploy will start and answer correctly, before you serve it.",
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
+
+@click.group(
+    commands=[check, snapshot, explain, diff, checks],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (check, snapshot, explain, diff, checks):
-    app.command()(command)
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"llmdoctor {doctor.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
-    pass
+@click.version_option(doctor.__version__, message="llmdoctor %(version)s")
+def app() -> None:
+    """Find out whether an LLM deploy will start and answer correctly, before you serve it."""
 
 
 def main() -> None:
     gc.set_threshold(100_000)  # imports and headers make many objects and few cycles
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # As an exception, a signal unwinds the `with` blocks that kill the children.
-    for name in ("SIGTERM", "SIGHUP"):
+    # click would turn Ctrl-C into exit status 1, which is a verdict.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))
     try:
-        app()
+        app(prog_name="llmdoctor")
     except UsageError as error:
         from doctor.report.redaction import redacted
         from doctor.report.wording import printable

@@ -1,75 +1,54 @@
 """llmdoctor check."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
+from click import option
 
-from doctor.cli.options import Format, Json, Outputs, Text, option
+from doctor.cli.options import FILE, report_options
 
 
-def check(
-    context: typer.Context,
-    command: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- LAUNCH COMMAND]", help="The command that will start the server.")
-    ] = None,
-    model_id: Annotated[
-        Text, option("--model-id", "--model", metavar="ID", help="A Hub id, a folder, a GGUF file or repo:Q4_K_M.")
-    ] = None,
-    revision: Annotated[Text, option(metavar="REF", help="A branch, tag or commit on the Hub.")] = None,
-    trust_remote_code: Annotated[
-        bool | None, option("--trust-remote-code", help="Let the model's own code run.")
-    ] = None,
-    engine: Annotated[Text, option(metavar="NAME", help="transformers, vllm, tgi, sglang or llama.cpp.")] = None,
-    engine_version: Annotated[Text, option(metavar="VERSION", help="[default: the installed one]")] = None,
-    quantize: Annotated[
-        Text,
-        option(
-            "--quantize",
-            "--quantization",
-            metavar="METHOD",
-            help="nf4, fp4, int8, gptq, awq, fp8, ... [default: the checkpoint's]",
-        ),
-    ] = None,
-    double_quant: Annotated[
-        bool | None, option("--double-quant/--no-double-quant", help="Quantize the 4-bit scales too.")
-    ] = None,
-    dtype: Annotated[Text, option(metavar="TYPE", help="auto, float16, bfloat16 or float32.")] = None,
-    attention: Annotated[Text, option(metavar="KERNEL", help="auto, sdpa, eager, flash_attention_2, ...")] = None,
-    max_total_tokens: Annotated[
-        Text, option("--max-total-tokens", "--max-model-len", "--context", metavar="N", help="Tokens in one sequence.")
-    ] = None,
-    max_input_tokens: Annotated[Text, option(metavar="N", help="Tokens in one prompt.")] = None,
-    batch_size: Annotated[int | None, option(metavar="N", help="Concurrent sequences.")] = None,
-    num_shard: Annotated[
-        int | None, option("--num-shard", "--tensor-parallel-size", "--tp", metavar="N", help="GPUs to use.")
-    ] = None,
-    kv_cache_dtype: Annotated[Text, option(metavar="TYPE", help="auto, fp8, q8_0, ...")] = None,
-    gpu_memory_utilization: Annotated[float | None, option(metavar="SHARE", help="As in the engine.")] = None,
-    device: Annotated[Text, option(metavar="KIND", help="auto, cuda, cpu or mps.")] = None,
-    python: Annotated[Text, option(metavar="PATH", help="The interpreter that will serve.")] = None,
-    assume_idle: Annotated[
-        bool | None, option("--assume-idle", help="Count memory that other processes hold as free.")
-    ] = None,
-    machine: Annotated[Text, option(metavar="FILE", help="Judge for the machine in this snapshot.")] = None,
-    gpu: Annotated[Text, option(metavar="2xA10G", help="Judge for GPUs that are not here. `list` names them.")] = None,
-    driver: Annotated[Text, option(metavar="VERSION", help="The driver that goes with --gpu.")] = None,
-    replay: Annotated[Path | None, option(metavar="REPORT", help="Judge a JSON report's facts again.")] = None,
-    url: Annotated[Text, option("--url", metavar="URL", help="Send the prompts to a running server.")] = None,
-    api_key_env: Annotated[Text, option(metavar="NAME", help="The variable that holds that server's key.")] = None,
-    repeat: Annotated[int | None, option(metavar="N", help="Rounds of prompts to send to a server.")] = None,
-    depth: Annotated[Text, option(metavar="LEVEL", help="static, probe or warmup. [default: warmup]")] = None,
-    timeout: Annotated[float | None, option(metavar="SECONDS", help="The limit for each child process's job.")] = None,
-    ignore: Annotated[list[str] | None, option(metavar="ID[:SUBJECT]", help="Show a finding, but let it pass.")] = None,
-    fail_on: Annotated[Text, option(metavar="LEVEL", help="fail or warn: the verdict that exits with 1.")] = None,
-    format: Format = None,
-    json: Json = False,
-    output: Outputs = None,
-    config: Annotated[Path | None, option(metavar="FILE", help="[default: llmdoctor.toml or pyproject.toml]")] = None,
-    yes: Annotated[bool, option("--yes", "-y", help="Do not ask before a download of over 10 GB.")] = False,
-    verbose: Annotated[bool, option("--verbose", "-v", help="Show every finding in full.")] = False,
-) -> None:
+@click.command()
+@click.argument("command", nargs=-1, metavar="[-- LAUNCH COMMAND]")
+@option("--model-id", "--model", metavar="ID", help="A Hub id, a folder, a GGUF file or repo:Q4_K_M.")
+@option("--revision", metavar="REF", help="A branch, tag or commit on the Hub.")
+@option("--trust-remote-code/--no-trust-remote-code", default=None, help="Let the model's own code run.")
+@option("--engine", metavar="NAME", help="transformers, vllm, tgi, sglang or llama.cpp.")
+@option("--engine-version", metavar="VERSION", help="By default, the installed one.")
+@option("--quantize", "--quantization", metavar="METHOD", help="nf4, fp4, int8, gptq, awq, fp8, ...")
+@option("--double-quant/--no-double-quant", default=None, help="Quantize the 4-bit scales too.")
+@option("--dtype", metavar="TYPE", help="auto, float16, bfloat16 or float32.")
+@option("--attention", metavar="KERNEL", help="auto, sdpa, eager, flash_attention_2, ...")
+@option("--max-total-tokens", "--max-model-len", "--context", metavar="N", help="Tokens in one sequence.")
+@option("--max-input-tokens", metavar="N", help="Tokens in one prompt.")
+@option("--batch-size", metavar="N", type=int, help="Concurrent sequences.")
+@option("--num-shard", "--tensor-parallel-size", "--tp", metavar="N", type=int, help="GPUs to use.")
+@option("--kv-cache-dtype", metavar="TYPE", help="auto, fp8, q8_0, ...")
+@option("--gpu-memory-utilization", metavar="SHARE", type=float, help="As in the engine.")
+@option("--device", metavar="KIND", help="auto, cuda, cpu or mps.")
+@option("--python", metavar="PATH", help="The interpreter that will serve.")
+@option("--assume-idle/--no-assume-idle", default=None, help="Count memory that other processes hold as free.")
+@option("--machine", metavar="FILE", help="Judge for the machine in this snapshot.")
+@option("--gpu", metavar="2xA10G", help="Judge for GPUs that are not here. `list` names them.")
+@option("--driver", metavar="VERSION", help="The driver that goes with --gpu.")
+@option("--replay", metavar="REPORT", type=FILE, help="Judge a JSON report's facts again.")
+@option("--url", metavar="URL", help="Send the prompts to a running server.")
+@option("--api-key-env", metavar="NAME", help="The variable that holds that server's key.")
+@option("--repeat", metavar="N", type=int, help="Rounds of prompts to send to a server.")
+@option("--depth", metavar="LEVEL", help="static, probe or warmup (the default).")
+@option("--timeout", metavar="SECONDS", type=float, help="The limit for each child process's job.")
+@option("--ignore", metavar="ID[:SUBJECT]", multiple=True, help="Show a finding, but let it pass. Repeatable.")
+@option("--fail-on", metavar="LEVEL", help="fail or warn: the verdict that exits with 1.")
+@report_options
+@option("--config", metavar="FILE", type=FILE, help="By default, llmdoctor.toml or pyproject.toml.")
+@option("-y", "--yes", is_flag=True, help="Do not ask before a download of over 10 GB.")
+@option("-v", "--verbose", is_flag=True, help="Show every finding in full.")
+def check(command: tuple[str, ...], config: Path | None, json: bool, **given: Any) -> None:
     """Judge a deploy. Without a model, judge the machine and its packages.
+
+    After --, give the command that will start the server, unchanged.
 
     Exit status: 0 go, 1 no-go, 2 the call is wrong, 3 the question was not answered.
     """
@@ -78,23 +57,20 @@ def check(
     from doctor.pipeline import api
     from doctor.pipeline.config import OUTPUT_SETTINGS, read_config
 
-    if gpu == "list":
+    if given["gpu"] == "list":
         _list_gpus()
+        return
     defaults = read_config(config)
-    shown = {name: defaults.pop(name) for name in OUTPUT_SETTINGS if name in defaults}
-    format = format or (None if json else shown.get("format"))
-    destination = Output.choose(format, json, output or shown.get("output", []), verbose or shown.get("verbose", False))
-    configured = defaults.pop("command", ())
-    settings = {
-        name: value
-        for name, value in context.params.items()
-        if name not in (*OUTPUT_SETTINGS, "json", "config", "command") and value not in (None, ())
-    }
-    words = command or (() if replay or url else configured)
-    with progress_on_stderr(ask=not (yes or shown.get("yes"))) as progress:
-        report = api.check(command=words, defaults=defaults, progress=progress, **settings)
+    if json:
+        defaults.pop("format", None)
+    shown = {name: given.pop(name) or defaults.get(name) for name in OUTPUT_SETTINGS}
+    destination = Output.choose(shown["format"], json, shown["output"] or (), bool(shown["verbose"]))
+    words = command or (() if given["replay"] or given["url"] else defaults.get("command", ()))
+    defaults = {name: value for name, value in defaults.items() if name not in (*OUTPUT_SETTINGS, "command")}
+    with progress_on_stderr(ask=not shown["yes"]) as progress:
+        report = api.check(command=words, defaults=defaults, progress=progress, **given)
     destination.deliver(report)
-    raise typer.Exit(report.exit_code)
+    sys.exit(report.exit_code)
 
 
 def _list_gpus() -> None:
@@ -103,4 +79,3 @@ def _list_gpus() -> None:
 
     for name, card in known_gpus().items():
         print(f"{name:<16} {card.mib / 1024:4.0f} GiB  compute capability {dotted(card.capability):<5} {card.model}")
-    raise typer.Exit

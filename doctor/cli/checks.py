@@ -1,23 +1,23 @@
 """llmdoctor checks."""
 
-from typing import Annotated
+import sys
 
-import typer
+import click
 
 from doctor.errors import UsageError, did_you_mean
 
 
-def checks(
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="The check to describe.")] = None,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print the whole reference as Markdown.")] = False,
-) -> None:
+@click.command()
+@click.argument("id", required=False)
+@click.option("--markdown", is_flag=True, help="Print the whole reference as Markdown.")
+def checks(id: str | None, markdown: bool) -> None:
     """List the checks, or describe one."""
     from doctor.pipeline.plugins import load_checks
 
     installed = load_checks()
     if not installed:
-        typer.echo("llmdoctor: no checks are installed. Reinstall llmdoctor.", err=True)
-        raise typer.Exit(3)
+        click.echo("llmdoctor: no checks are installed. Reinstall llmdoctor.", err=True)
+        sys.exit(3)
     if markdown:
         print("# Checks\n\nIn root-cause order. `make docs` writes this page from the checks' own descriptions.")
         for check in installed:

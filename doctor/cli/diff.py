@@ -1,18 +1,17 @@
 """llmdoctor diff."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from doctor.cli.options import option
+from doctor.cli.options import FILE
 
 
-def diff(
-    old: Annotated[Path, typer.Argument(metavar="OLD.json", help="The report or snapshot from when it worked.")],
-    new: Annotated[Path, typer.Argument(metavar="NEW.json")],
-    json: Annotated[bool, option("--json", help="Print JSON.")] = False,
-) -> None:
+@click.command()
+@click.argument("old", metavar="OLD.json", type=FILE)
+@click.argument("new", metavar="NEW.json", type=FILE)
+@click.option("--json", is_flag=True, help="Print JSON.")
+def diff(old: Path, new: Path, json: bool) -> None:
     """Show what changed between two reports, the likeliest culprit first."""
     from doctor.cli.output import as_json, prepare_stdout
     from doctor.report import diff as comparing

@@ -2,28 +2,27 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from doctor.cli.options import Format, Json, Outputs
+from doctor.cli.options import FILE, report_options
 from doctor.errors import UsageError
 
 
-def explain(
-    log: Annotated[Path, typer.Argument(metavar="LOG", help="A log or a bug report, or - for standard input.")],
-    format: Format = None,
-    json: Json = False,
-    output: Outputs = None,
-) -> None:
+@click.command()
+@click.argument("log", type=FILE)
+@report_options
+def explain(log: Path, format: str | None, json: bool, output: tuple[Path, ...]) -> None:
     """Find the first real cause in a crash log.
+
+    LOG is a log or a pasted bug report, or - for standard input.
 
     Exit status: 1 a cause or a symptom, 0 a healthy start, 3 it cannot tell.
     """
     from doctor.cli.output import Output
     from doctor.pipeline import explaining
 
-    destination, is_piped = Output.choose(format, json, output or [], verbose=False), str(log) == "-"
+    destination, is_piped = Output.choose(format, json, output, verbose=False), str(log) == "-"
     if any(file.resolve() == log.resolve() for file in destination.files):
         raise UsageError(f"--output would overwrite the log, {log}.")
     try:
@@ -32,4 +31,4 @@ def explain(
     except OSError as error:
         raise UsageError(f"{log} cannot be read: {error.strerror}.") from error
     destination.deliver(report)
-    raise typer.Exit(report.exit_code)
+    sys.exit(report.exit_code)

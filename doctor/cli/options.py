@@ -1,18 +1,22 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, TypeVar
 
-import typer
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+# Whether it exists is for its reader to say, in the same words as for a Python caller.
+FILE = click.Path(path_type=Path, readable=False, allow_dash=True)
 
 
-def option(*names: str, help: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
-
-
-Text = str | None
-Format = Annotated[Text, option("--format", metavar="KIND", help="text, json, markdown or junit.")]
-Json = Annotated[bool, option("--json", help="The same as --format json.")]
-Outputs = Annotated[
-    list[Path] | None, option("--output", "-o", metavar="FILE", help="Also write it, as .txt, .json, .md or .xml.")
-]
+def report_options(command: Command) -> Command:
+    outputs = "Also write the report, as .txt, .json, .md or .xml. Repeatable."
+    for option in (
+        click.option("-o", "--output", metavar="FILE", type=FILE, multiple=True, help=outputs),
+        click.option("--json", is_flag=True, help="The same as --format json."),
+        click.option("--format", metavar="KIND", help="text, json, markdown or junit."),
+    ):
+        command = option(command)
+    return command

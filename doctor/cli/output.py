@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,11 +44,11 @@ RENDERERS: dict[str, Callable[[Judgement], str]] = {
 @dataclass(frozen=True)
 class Output:
     format: str
-    files: list[Path]
+    files: Sequence[Path]
     verbose: bool
 
     @classmethod
-    def choose(cls, format: str | None, json: bool, files: list[Path], verbose: bool) -> "Output":
+    def choose(cls, format: str | None, json: bool, files: Sequence[Path], verbose: bool) -> "Output":
         """Refuses now what would otherwise lose the report of a long warm-up."""
         if format is not None and format not in RENDERERS:
             raise UsageError(
@@ -62,14 +62,24 @@ class Output:
             ensure_writable(file)
         return cls("json" if json else format or "text", files, verbose)
 
+    def _for_stdout(self, report: Judgement) -> str:
+        if self.format != "text":
+            return RENDERERS[self.format](report)
+        console = Console(highlight=False)
+        with console.capture() as captured:
+            TerminalReport(console, self.verbose).print(report)
+        return captured.get()
+
     def deliver(self, report: Judgement) -> None:
         prepare_stdout(for_people=self.format == "text")
         try:
-            if self.format == "text":
-                TerminalReport(Console(highlight=False), self.verbose).print(report)
-            else:
-                print(RENDERERS[self.format](report), end="", flush=True)
-        finally:  # a reader that closed the pipe must not cost the files
+            print(self._for_stdout(report), end="", flush=True)
+        except BrokenPipeError:  # a reader that has left must cost neither the files nor the verdict
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise UsageError(f"The report could not be written to standard output: {error.strerror}.") from error
+        finally:
             for file in self.files:
                 write_whole(file, RENDERERS[EXTENSIONS[file.suffix.lower()]](report))
         if os.environ.get("GITHUB_ACTIONS") == "true":

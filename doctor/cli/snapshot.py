@@ -2,14 +2,15 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
 
-from doctor.cli.options import option
+import click
+
+from doctor.cli.options import FILE
 
 
-def snapshot(
-    output: Annotated[Path | None, option("--output", "-o", metavar="FILE", help="[default: standard output]")] = None,
-) -> None:
+@click.command()
+@click.option("-o", "--output", metavar="FILE", type=FILE, help="By default, standard output.")
+def snapshot(output: Path | None) -> None:
     """Describe this machine as JSON, for `check --machine`."""
     from doctor.cli.output import as_json, ensure_writable, prepare_stdout, write_whole
     from doctor.facts import Snapshot

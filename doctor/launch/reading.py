@@ -83,6 +83,8 @@ def _program(words: Sequence[str], engine: str | None, launch: Launch) -> tuple[
         if engine not in (None, started[0]) and not launch.container:
             raise UsageError(f"--engine is {engine}, but the command starts {started[0]}.")
         return started
+    if len(words) == 1 and not words[0].startswith("-") and not launch.container and engine in (None, "transformers"):
+        raise UsageError(f"{words[0]!r} is not a launch command. To name a model, use --model-id.")
     if engine is None:
         what = f"the image {launch.container.image}" if launch.container else repr(" ".join(words[:3]))
         raise UsageError(f"llmdoctor cannot tell the engine from {what}. It knows {KNOWN}. Name one with --engine.")

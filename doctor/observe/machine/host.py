@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from doctor.errors import UsageError
 from doctor.facts import Space
 from doctor.observe.files import text_of
 
@@ -27,7 +28,10 @@ def is_wsl(root: Path) -> bool:
 
 
 def hub_cache() -> Path:
-    from huggingface_hub import constants
+    try:
+        from huggingface_hub import constants
+    except ValueError as error:
+        raise UsageError(f"An HF_HUB_ variable must be a whole number, or no engine will start: {error}.") from error
 
     return Path(constants.HF_HUB_CACHE).absolute()
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from doctor.errors import UsageError, did_you_mean
 from doctor.facts import AccessProblem, Companion, Implementation, Model, Stack
 from doctor.observe import transformers_source
+from doctor.observe.machine.host import hub_cache
 from doctor.observe.model import consistency, shape
 from doctor.observe.model.checkpoint import ADAPTER_FILES, MODEL_FILES, CheckpointReader
 from doctor.observe.model.source import AccessError, Source
@@ -71,6 +72,7 @@ def _from_best_source(model_id: str, revision: str | None, read: Callable[[Sourc
         if revision:
             raise UsageError(f"--revision names a commit on the Hub, and {model_id} is a local path.")
         return read(_folder(model_id))
+    hub_cache()  # the first import of the client, which may refuse its variables
     from doctor.observe.model import hub  # slow to import
 
     try:

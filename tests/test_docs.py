@@ -1,0 +1,75 @@
+"""The manual and the recipes match the product."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from doctor.cli import app
+from doctor.pipeline.plugins import ORDER
+from doctor.pipeline.settings import make_request
+from tests.support.deploys import cli
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_check_reference_is_current_and_whole():
+    page = (ROOT / "docs/checks.md").read_text()
+    assert page == cli("checks", "--markdown").stdout, "run `make docs`"
+    assert tuple(dict.fromkeys(re.findall(r"^## (\S+)", page, re.M))) == ORDER
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    links = {
+        (page.parent / target).resolve()
+        for page in PAGES
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    }
+    assert [link for link in links if not link.exists()] == []
+    assert set(PAGES[1:]) <= links
+
+
+def test_the_plugin_page_shows_the_example_as_it_is():
+    assert (ROOT / "examples/open-files-check/open_files_check.py").read_text() in (
+        ROOT / "docs/plugins.md"
+    ).read_text()
+
+
+def commands_in(value):
+    if isinstance(value, str):
+        found = re.findall(r"^[^`\n]*?llmdoctor ((?:check|snapshot|explain|diff)\b.*)", value.replace("\\\n", ""), re.M)
+        return [shlex.split(line, comments=True) for line in found]
+    if isinstance(value, dict) and "llmdoctor" in str(value.get("command")):
+        return [[*value["command"][1:], *value["args"]]]
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [command for member in members for command in commands_in(member)]
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *sorted(ROOT.glob("examples/*.y*ml")),
+        ROOT / "examples/Dockerfile",
+        ROOT / "README.md",
+        *(ROOT / f"docs/{name}.md" for name in ("ci", "engines", "tickets", "warmup")),
+    ],
+    ids=lambda path: path.name,
+)
+def test_every_command_that_is_shown_is_one_that_the_doctor_takes(path):
+    commands = commands_in(yaml.safe_load(path.read_text()) if path.suffix.endswith("ml") else path.read_text())
+    assert commands
+    for name, *arguments in commands:
+        given = app.commands[name].make_context(name, arguments).params
+        if given.get("command"):
+            launch = make_request({"engine": given["engine"]}, given["command"]).launch
+            assert (launch.refused, launch.unmodelled) == ((), ())
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on PATH: `make tools` installs it")
+def test_the_github_recipe_passes_actionlint():
+    assert subprocess.run(["actionlint", ROOT / "examples/github-actions.yml"]).returncode == 0
