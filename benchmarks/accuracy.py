@@ -1,5 +1,6 @@
 """Predictions from headers, against what transformers and llama.cpp really hold."""
 
+import logging
 import subprocess
 import tempfile
 from pathlib import Path
@@ -18,6 +19,7 @@ def _row(name: str, memory, weights: float, cache: float) -> None:
 
 
 def main() -> None:
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
     print("| Load | Weights, MiB | Error | KV cache, MiB | Error |\n|---|---|---|---|---|")
     for model, task in MODELS.items():
         for quantize in (None, "nf4", "int8"):
