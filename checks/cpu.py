@@ -31,7 +31,7 @@ def check_cpu_has_required_instructions(facts: Facts) -> Iterator[Finding]:
     """
     cpu = facts.machine.cpu
     if cpu.flags is None:
-        yield skipped(f"The features of the CPU ({cpu.name}) are unknown")
+        yield skipped("The CPU's features are unknown")
         return
     loaded = facts.loaded_libraries
     scanned = (_judge(library, cpu, cpu.flags, library in loaded) for library in loaded + facts.doubtful_libraries)

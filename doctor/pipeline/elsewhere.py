@@ -84,7 +84,7 @@ def imagined(gpus: str, driver: str | None) -> Machine:
     return Machine(
         origin="what-if",
         os="linux",
-        cpu=Cpu(arch="x86_64", name="not named"),
+        cpu=Cpu(arch="x86_64", name=""),
         ram=Ram(total_bytes=0, available_bytes=0),
         gpus=tuple(_gpu(index, card) for index, card in enumerate(cards)),
         nvidia=NvidiaDriver(version=driver, cuda=_cuda_of(driver) if driver else None, has_libcuda=True),

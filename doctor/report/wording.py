@@ -57,7 +57,7 @@ def overview(report: Judgement) -> dict[str, str]:
         "server": request.url,
         "model": request.model_id,
         "deploy": None if request.url else ", ".join(_deploy(report)),
-        "machine": request.machine or (request.gpu and "imagined"),
+        "machine": request.machine or (request.gpu and f"what if: {request.gpu}"),
         "image": request.container and request.container.image,
         "python": stack.python and f"{stack.python} ({stack.python_version})",
         "program": engine and engine.program,

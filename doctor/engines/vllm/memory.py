@@ -48,7 +48,8 @@ def with_memory(deploy: Deploy, plan: Plan) -> Plan:
         plan = replace(plan, max_total_tokens=min(max(int(longest), 256), plan.max_total_tokens))
         memory = [_budget(deploy, plan, shape, share) for share in shares]
     held = min(int(max(each.kv_capacity_bytes, 0) / max(each.kv_bytes, 1)) for each in memory)
-    assumptions = [f"vLLM starts if one sequence of {plan.max_total_tokens:,} tokens fits. The cache holds {held:,}."]
+    room = f" The cache holds {held:,}." if held else ""
+    assumptions = [f"vLLM starts if one sequence of {plan.max_total_tokens:,} tokens fits.{room}"]
     return replace(
         plan,
         memory=tuple(memory),
