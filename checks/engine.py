@@ -15,7 +15,9 @@ def check_engine_accepts_settings(facts: Facts) -> Iterator[Finding]:
     Applies the engine's own validation rules, and looks each flag up in the installed engine. For a release newer
     than the rules, what they forbid is a warning.
     """
-    yield from facts.plan.objections_to("engine.flags") or [passed(f"{facts.plan.engine} accepts these settings")]
+    yield from facts.plan.objections_to("engine.flags") or [
+        passed(f"No rule of {facts.plan.engine} refuses these settings")
+    ]
 
 
 @check("engine.packages")

@@ -193,7 +193,8 @@ def _shortage(facts: Facts) -> Finding:
     if masks and any(gpu.ordinal is None for gpu in present):
         setting = ", ".join(f"{name}={machine.masks[name]!r}" for name in masks)
         rule = "An empty list hides every GPU, and the list ends at the first entry that names none."
-        fix = Fix("Unset it, or list GPUs that exist.", f"unset {' '.join(masks)}")
+        is_inherited = not (facts.request.launch and masks[0] in facts.request.launch.env)
+        fix = Fix("Leave it out, or list enough GPUs that exist.", f"unset {' '.join(masks)}" if is_inherited else None)
         return failed(f"{setting} leaves the process {seen}", *listing, rule, fix=fix, subject=masks[0])
     if plan.gpus:
         return failed(f"The process sees {seen}", *listing, fix=Fix("Use fewer shards, or attach more GPUs."))

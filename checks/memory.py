@@ -48,7 +48,9 @@ def _judge(
         evidence.append(_in_use(occupied, holders))
         fix = MAKE_ROOM if budget.spare_bytes + occupied >= 0 else fix
     if plan.memory_doubts:
-        return warned(f"The estimate for {budget.device} is not whole: about {needs}", *evidence, subject=budget.device)
+        seems = "fit" if budget.spare_bytes >= 0 else "not fit"
+        summary = f"It should {seems} in {budget.device}, at about {needs}, but the estimate is not whole"
+        return warned(summary, *evidence, subject=budget.device)
     if budget.spare_bytes < 0 <= budget.spare_bytes + budget.yielding_bytes and plan.when_short:
         summary = f"Not all of it fits in {budget.device}: it needs about {needs}"
         return warned(summary, *evidence, plan.when_short, fix=fix, subject=budget.device)

@@ -36,6 +36,29 @@ def deploy(engine, cards, folder, flags="", software=None, **changes):
         ("vllm 0.11.0", "A100", "--enable-lora --max-lora-rank 48", "engine.flags", "--enable-lora --max-lora-rank 64"),
         ("vllm 0.19.0", "T4 T4", "-tp 2 --kv-cache-dtype fp8", "attention.supported", "-tp 2"),
         ("vllm 0.19.0", "T4 T4", "-tp 2 --attention-backend FLASH_ATTN", "attention.supported", "-tp 2"),
+        ("vllm 0.11.0", "A10G", "--kv-cache-dtype fp8", "attention.supported", ""),
+        (
+            "vllm 0.11.0",
+            "A100",
+            "--enable-auto-tool-choice",
+            "engine.flags",
+            "--enable-auto-tool-choice --tool-call-parser hermes",
+        ),
+        ("vllm 0.11.0", "A100", "-pp 2", "gpu.visible", "-pp 2 --distributed-executor-backend ray"),
+        (
+            "vllm 0.11.0",
+            "A100",
+            "--max-model-len 32K",
+            "model.context",
+            """--max-model-len 32K --rope-scaling '{"rope_type":"yarn","factor":4}'""",
+        ),
+        (
+            "vllm 0.19.0",
+            "A100",
+            "--max-model-len 16K",
+            "model.context",
+            "--max-model-len 16K --hf-overrides.max_position_embeddings 16384",
+        ),
         ("vllm 0.6.4", "V100", "", "dtype.supported", "--dtype half"),
         ("vllm 0.6.4", "A100", "-q bitsandbytes", "engine.flags", "-q bitsandbytes --load-format bitsandbytes"),
         ("vllm 0.35.0", "A100", "-q bitsandbytes", "quant.supported", ""),
@@ -249,3 +272,20 @@ def test_sglang_starts_with_a_short_cache_where_vllm_refuses(tmp_path):
         machine("A10G"), None, engine_stack("vllm", "0.19.0"), f"vllm serve {folder} --max-model-len auto"
     )
     assert 16384 < fitted.plan.max_total_tokens < 65536
+
+
+def test_replicas_share_experts_in_vllm_and_copy_them_in_sglang(tmp_path):
+    figures = checkpoints.LLAMA_8B | {"context": 256}
+    tensors = {
+        name.replace(".mlp.", ".mlp.experts.0."): value for name, value in checkpoints.llama_tensors(**figures).items()
+    }
+    config = checkpoints.llama_config(**figures) | {"num_local_experts": 8, "num_experts_per_tok": 2}
+    folder, experts = checkpoints.write(tmp_path, config, tensors), 32 * 3 * 14336 * 4096 * 2
+
+    def memory(engine, flags):
+        return deploy(engine, "A100 A100", folder, flags).facts.plan.tightest
+
+    whole = memory("sglang 0.5.3", "")
+    assert memory("sglang 0.5.3", "--dp 2").weights_bytes == whole.weights_bytes
+    assert memory("vllm 0.11.0", "-dp 2").weights_bytes == whole.weights_bytes - experts // 2
+    assert memory("sglang 0.5.3", "--tp 2 --dp 2 --enable-dp-attention").kv_bytes_per_token == whole.kv_bytes_per_token

@@ -98,6 +98,10 @@ def test_a_config_file_gives_way_to_flags(tmp_path, tiny, name, head, encoding):
     assert cli("check", "--config", tmp_path / name, "--ignore", "gpu.visible").returncode == 0
 
 
+def test_a_place_in_a_flag_replaces_the_configs():
+    assert make_request({"gpu": "L4"}, (), {"machine": "prod.json"}).machine is None
+
+
 def test_the_launch_command_wins_over_the_config():
     defaults = {"dtype": "float16", "engine": "tgi", "ignore": ["gpu.health"]}
     request = make_request({"ignore": "memory.shm"}, ["vllm", "serve", "m", "--dtype", "bfloat16"], defaults)

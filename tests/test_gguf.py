@@ -126,3 +126,11 @@ def test_each_engine_refuses_the_others_files(tmp_path, tiny, hollow_8b):
     assert on("L4", f"-m {tiny}").root_cause == "quant.checkpoint"
     assert judge(machine("A100"), hollow_8b, engine="transformers").verdict == "incomplete"
     assert on("L4", f"-m {hollow_8b} -ctv q8_0 -fa off").root_cause == "engine.flags"
+
+
+@needs_llama
+@pytest.mark.parametrize("flags", ["-fa", "-xyz 3", "--no-such-thing", "--ctx-size=512"])
+def test_what_the_real_program_refuses_is_refused(hollow_8b, flags):
+    command = ["llama-server", "-m", str(hollow_8b), *flags.split()]
+    assert subprocess.run(command, capture_output=True, timeout=60).returncode == 1
+    assert doctor.check(command=command, depth="static").root_cause == "engine.flags"

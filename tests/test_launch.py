@@ -23,6 +23,8 @@ def request(line, **settings):
         "env -u X A=1 nohup vllm serve acme/m -tp 4 -tp 2 --max-model-len 8K --dtype=half",
         """bash -lc 'set -e; export N=2; ldconfig && exec vllm serve "acme/m" -tp $N --max-model-len ${L:-8K} --dtype half > log 2>&1'""",
         "'vllm serve acme/m -tp 2 \\\n --max-model-len 8K --dtype half | tee log # fast'",
+        "uv run vllm serve acme/m -tp 2 --max-model-len 8K --dtype half -q None",
+        "docker run --entrypoint bash vllm/vllm-openai -c 'A=1 vllm serve acme/m -tp 2 --max-model-len 8K --dtype half'",
         "text-generation-launcher --model-id acme/m --num-shard 2 --max-total-tokens 8192 --dtype float16 --json-output",
         "MODEL_ID=acme/m NUM_SHARD=2 DTYPE=bfloat16 text-generation-launcher --max-total-tokens 8192 --dtype float16",
         "python -m sglang.launch_server --model-path acme/m --tp 2 --context-length 8192 --dtype half",
@@ -33,7 +35,8 @@ def test_each_spelling_means_the_same(line):
     found = request(line)
     assert (found.model_id, found.num_shard, found.max_total_tokens, found.dtype) == ("acme/m", 2, 8192, "float16")
     assert (found.launch.refused, found.launch.unmodelled) == ((), ())
-    again = request(pasteable(found))
+    again = make_request({}, ["sh", "-c", pasteable(found)])
+    assert (again.container is None, again.quantize) == (found.container is None, None)
     assert (again.engine, again.model_id, again.num_shard, again.dtype) == (found.engine, "acme/m", 2, "float16")
 
 
@@ -58,8 +61,10 @@ def test_the_command_line_overrides_a_yaml_config(tmp_path, encoding):
 
 
 def test_every_flag_is_modelled_harmless_or_listed():
-    launch = request("vllm serve m --api-key k --hf-overrides '{}' --brand-new 3 --no-enable-prefix-caching").launch
-    assert (launch.unmodelled_memory, launch.unmodelled) == (("--hf-overrides",), ("--brand-new",))
+    launch = request(
+        "vllm serve m --api-key k --kv-transfer-config '{}' --brand-new 3 --no-enable-prefix-caching"
+    ).launch
+    assert (launch.unmodelled_memory, launch.unmodelled) == (("--kv-transfer-config",), ("--brand-new",))
 
 
 @pytest.mark.parametrize(
@@ -121,3 +126,12 @@ def test_a_command_is_built_in_the_engines_own_flags():
         "tgi": "--model-id acme/m --quantize bitsandbytes-nf4 --max-total-tokens 4096 --num-shard 2",
         "sglang": "--model-path acme/m --quantization bitsandbytes --context-length 4096 --tp-size 2",
     }
+
+
+@pytest.mark.parametrize("arguments", ["--ctx-size=512", "--no-mmap true", "-sm foo"])
+def test_llama_server_has_a_plainer_grammar(arguments):
+    assert len(request(f"llama-server -m m.gguf -fa on {arguments}").launch.refused) == 1
+
+
+def test_only_the_engines_own_images_are_tagged_with_its_version():
+    assert request("docker run nvcr.io/nvidia/vllm:25.09-py3 vllm serve m").engine_version is None

@@ -107,3 +107,11 @@ def test_a_file_that_is_not_a_text_log_says_why(tmp_path, content, words):
         (tmp_path / "log").write_bytes(content)
     done = cli("explain", tmp_path / "log")
     assert (done.returncode, words in done.stderr) == (2, True)
+
+
+def test_an_error_that_no_success_follows_is_not_a_healthy_start():
+    error = (
+        'Traceback (most recent call last):\n  File "a.py", line 3, in f\nRuntimeError: expected Half but found Float\n'
+    )
+    served = 'INFO:     127.0.0.1:5 - "POST /v1/chat/completions HTTP/1.1" 200 OK\n'
+    assert (read(START + READY + error).outcome, read(START + READY + error + served).outcome) == ("unknown", "healthy")

@@ -23,6 +23,14 @@ GEMMA = {"model_type": "gemma2"}
             "vllm serve {} --max-model-len 48k",
             {"--max-model-len", "--kv-cache-dtype"},
         ),
+        (
+            "sglang 0.5.3",
+            "H100",
+            checkpoints.LLAMA_8B,
+            {},
+            "python -m sglang.launch_server --model {} --mem-fraction-static 0.15",
+            {"--mem-fraction-static"},
+        ),
         ("vllm 0.11.0", "H100", checkpoints.LLAMA_70B, {}, "A=1 vllm serve {}", {"--quantization"}),
         ("vllm 0.11.0", "A100 A100 A100", LONG_8B, {}, "vllm serve {} -tp 3", {"--tensor-parallel-size"}),
         (

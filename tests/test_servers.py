@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import doctor
+from doctor.facts import Sample
 from doctor.probing.peers import free_port
 from doctor.probing.server import start_and_question
 from doctor.progress import Progress
@@ -136,3 +137,33 @@ def test_an_error_is_the_servers_fault_and_no_server_is_nobodys():
     assert doctor.check(url=f"http://127.0.0.1:{free_port()}").verdict == "incomplete"
     with pytest.raises(doctor.UsageError, match="must be an address"):
         doctor.check(url="localhost:8000")
+
+
+@pytest.mark.parametrize(
+    ("text", "garbled"),
+    [
+        ("The !!!!!!!!!!!", True),
+        (",\n\n,,,,,", True),
+        ("<think>\n!!!!!!!!", True),
+        ("", True),
+        ("\n" * 12, False),
+        ("Title\n========", False),
+        ("Paris!!", False),
+    ],
+)
+def test_what_counts_as_garbled(text, garbled):
+    assert Sample(prompt="", text=text, tokens=12, distinct_tokens=3).is_garbled == garbled
+
+
+def test_another_model_is_never_judged_in_place_of_the_one_named():
+    with Server() as server:
+        assert [doctor.check(name, url=server.url).verdict for name in ("served", "acme/other")] == [
+            "pass",
+            "incomplete",
+        ]
+
+
+def test_empty_answers_fail(monkeypatch):
+    monkeypatch.setattr(standin_server, "WORDS", [])
+    with Server() as server:
+        assert doctor.check(url=server.url).root_cause == "warmup.output"

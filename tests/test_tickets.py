@@ -191,6 +191,8 @@ def test_no_planted_secret_reaches_any_output(tmp_path, tiny):
         "eos_token=</s> pad_token_id=2",
         "KeyError: 'bundles'",
         "first token: 3 s",
+        "Basic authentication failed",
+        "sort_key=length token='<|im_end|>' key: model.layers.0",
         "task-specific-parameters-of-this-model",
     ],
 )
@@ -201,3 +203,44 @@ def test_ordinary_text_is_left_alone(text):
 def test_this_machines_name_is_taken_out(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "rack4.corp.example")
     assert redacted("rank 0 on rack4 (rack4.corp.example) died") == "rank 0 on [host] ([host]) died"
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "PGPASSWORD={}",
+        "REDIS_PASS={}",
+        "{{'secretKey': '{}'}}",
+        "Authorization: Token {}",
+        "token: {}",
+        "apiKey: {}",
+        "'Cookie': 'id={}'",
+        "?X-Amz-Signature={}",
+        "[bob@{0} ~]$ ping {0}",
+        "NCCL_COMM_ID={}:23",
+        "--hostname {}",
+    ],
+)
+def test_each_way_in_which_a_log_names_a_secret_or_a_host(form):
+    assert "zq81x7kk" not in redacted(form.format("zq81x7kk"))
+
+
+def test_a_replay_can_change_the_driver_and_keeps_it_with_other_gpus(ticket):
+    _, path = ticket(machine("A100", nvidia=replace(DRIVER, version="470.1", cuda=(11, 4))))
+    changes = ({}, {"gpu": "H100"}, {"driver": "580"})
+    assert [doctor.check(replay=path, **change).root_cause for change in changes] == ["gpu.driver", "gpu.driver", None]
+
+
+def test_an_output_never_replaces_an_input_and_keeps_its_permissions(ticket, tmp_path):
+    _, path = ticket(machine("T4"))
+    assert cli("check", "--replay", path, "-o", path).returncode == 2
+    (tmp_path / "private.json").touch(0o600)
+    cli("check", "--replay", path, "-o", tmp_path / "private.json")
+    assert (tmp_path / "private.json").stat().st_mode & 0o777 == 0o600
+
+
+def test_diff_sees_the_value_of_a_flag_that_is_not_modelled(tiny):
+    old, new = (doctor.check(command=f"vllm serve {tiny} --block-size {size}", gpu="L4") for size in (16, 32))
+    assert [(change.name, change.old, change.new) for change in diff(old, new).changes] == [
+        ("--block-size", "16", "32")
+    ]

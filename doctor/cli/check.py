@@ -61,10 +61,13 @@ def check(command: tuple[str, ...], config: Path | None, json: bool, **given: An
         _list_gpus()
         return
     defaults = read_config(config)
+    if given["replay"]:  # someone else's report must not replace this project's own
+        defaults.pop("output", None)
     if json:
         defaults.pop("format", None)
     shown = {name: given.pop(name) or defaults.get(name) for name in OUTPUT_SETTINGS}
-    destination = Output.choose(shown["format"], json, shown["output"] or (), bool(shown["verbose"]))
+    inputs = [given["replay"], given["machine"] or defaults.get("machine"), config]
+    destination = Output.choose(shown["format"], json, shown["output"] or (), bool(shown["verbose"]), inputs)
     words = command or (() if given["replay"] or given["url"] else defaults.get("command", ()))
     defaults = {name: value for name, value in defaults.items() if name not in (*OUTPUT_SETTINGS, "command")}
     with progress_on_stderr(ask=not shown["yes"]) as progress:

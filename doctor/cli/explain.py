@@ -22,9 +22,7 @@ def explain(log: Path, format: str | None, json: bool, output: tuple[Path, ...])
     from doctor.cli.output import Output
     from doctor.pipeline import explaining
 
-    destination, is_piped = Output.choose(format, json, output, verbose=False), str(log) == "-"
-    if any(file.resolve() == log.resolve() for file in destination.files):
-        raise UsageError(f"--output would overwrite the log, {log}.")
+    destination, is_piped = Output.choose(format, json, output, inputs=[log]), str(log) == "-"
     try:
         with open(sys.stdin.fileno() if is_piped else log, "rb") as stream:
             report = explaining.explain(stream, "standard input" if is_piped else str(log))

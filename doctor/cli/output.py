@@ -4,7 +4,6 @@ import io
 import os
 import re
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import msgspec
 from rich.console import Console
 
+from doctor.cli.files import ensure_writable, write_whole
 from doctor.errors import UsageError, did_you_mean
 from doctor.facts import Fact, Judgement
 from doctor.report.annotations import annotations
@@ -48,8 +48,14 @@ class Output:
     verbose: bool
 
     @classmethod
-    def choose(cls, format: str | None, json: bool, files: Sequence[Path], verbose: bool) -> "Output":
-        """Refuses now what would otherwise lose the report of a long warm-up."""
+    def choose(
+        cls,
+        format: str | None,
+        json: bool,
+        files: Sequence[Path],
+        verbose: bool = False,
+        inputs: Sequence[str | Path | None] = (),
+    ) -> "Output":
         if format is not None and format not in RENDERERS:
             raise UsageError(
                 f"--format: {format!r} is not one of {', '.join(RENDERERS)}.{did_you_mean(format, RENDERERS)}"
@@ -59,7 +65,7 @@ class Output:
         for file in files:
             if file.suffix.lower() not in EXTENSIONS:
                 raise UsageError(f"--output: {file} must end in one of {', '.join(EXTENSIONS)}.")
-            ensure_writable(file)
+            ensure_writable(file, inputs)
         return cls("json" if json else format or "text", files, verbose)
 
     def _for_stdout(self, report: Judgement) -> str:
@@ -101,22 +107,3 @@ def _tell_github(report: Judgement) -> None:
                 file.write(f"\n{markdown(report)}")
         except OSError as error:
             print(f"llmdoctor: the step summary could not be written: {error.strerror}.", file=sys.stderr)
-
-
-def ensure_writable(file: Path) -> None:
-    if not os.path.isdir(file.parent):
-        raise UsageError(f"--output: the folder {file.parent} does not exist.")
-    if os.path.isdir(file) or not os.access(file.parent, os.W_OK):
-        raise UsageError(f"--output: {file} cannot be written.")
-
-
-def write_whole(file: Path, text: str) -> None:
-    """Through a draft, so that a full disk leaves an earlier file as it was."""
-    target = file.resolve()
-    try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".llmdoctor-") as folder:
-            draft = Path(folder, target.name)
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(target)
-    except OSError as error:
-        raise UsageError(f"--output: {file} could not be written: {error.strerror}.") from error

@@ -12,7 +12,8 @@ from doctor.cli.options import FILE
 @click.option("-o", "--output", metavar="FILE", type=FILE, help="By default, standard output.")
 def snapshot(output: Path | None) -> None:
     """Describe this machine as JSON, for `check --machine`."""
-    from doctor.cli.output import as_json, ensure_writable, prepare_stdout, write_whole
+    from doctor.cli.files import ensure_writable, write_whole
+    from doctor.cli.output import as_json, prepare_stdout
     from doctor.facts import Snapshot
     from doctor.observe.machine import ask_driver, observe_machine
     from doctor.report.documents import stamp

@@ -31,7 +31,10 @@ class History:
     def clues(self) -> list[Clue]:
         """In the order of the log. Empty for a server that started and, as far as the log shows, still works."""
         clues = list(self._first.values())
-        return clues if self.died or not self.started or any(map(_cripples, clues)) else []
+        if self.died or not self.started or any(map(_cripples, clues)):
+            return clues
+        # No request succeeded after these. They prove no cause, but neither is the server known to be well.
+        return [replace(clue, known=None) for clue in clues if clue.level == Level.ERROR]
 
     def _keep(self, clue: Clue) -> None:
         self._first.setdefault((clue.known, clue.level, bool(clue.subject)), clue)

@@ -26,6 +26,7 @@ class LogReading(Fact, frozen=True, kw_only=True):
     innermost: str | None = None  # the first real exception or signal, when its cause is not known
     hardware: dict[str, str] = {}
     command: str = "llmdoctor check"
+    opening: str = ""  # which may name the machine and its user
 
 
 def read_log(stream: TextIO) -> LogReading:
@@ -48,5 +49,6 @@ def read_log(stream: TextIO) -> LogReading:
         misleading=found.misleading,
         innermost=found.innermost,
         hardware=deploy.hardware(described),
+        opening=opening,
         command=deploy.check_command(described),
     )

@@ -3,15 +3,15 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
 from doctor.engines.baselines import cpu_baselines
+from doctor.engines.commands import command_objections
 from doctor.engines.deploy import FLOAT16_UNSAFE, Deploy, scaled_context
-from doctor.errors import did_you_mean
-from doctor.facts import Device, Finding, Fix, Machine, Model, Plan, Request, Stack, dotted, failed, release, warned
+from doctor.facts import Device, Finding, Fix, Machine, Model, Plan, Request, Stack, dotted, release, warned
 from doctor.launch.container import doctor_inside
-from doctor.launch.flags import flag_table
 
 # The checks whose rules a later release may well have lifted. Arithmetic and the checkpoint do not change.
 RULES_THAT_AGE = ("engine.flags", "dtype.supported", "attention.supported", "quant.supported")
@@ -23,6 +23,9 @@ class Engine(ABC):
     program: str | None = None  # a native one, which knows the version
     script: str | None = None  # its first line names the interpreter that serves
     newest: tuple[int, ...] = ()  # the last release whose source was read; empty where the installed one is read
+
+    # Settings that save memory, by kind, each kind from its mildest. Those that would not pass drop out when tried.
+    savings: tuple[tuple[dict[str, Any], ...], ...] = ()
 
     @abstractmethod
     def plan(self, deploy: Deploy) -> Plan: ...
@@ -42,9 +45,9 @@ class Engine(ABC):
             rules_are_current=is_current,
             inside_image=doctor_inside(request) if request.container else None,
             cpu_baselines=cpu_baselines(machine, stack, plan.bitsandbytes) if plan.uses_torch else (),
-            objections=(*objections, *_flag_objections(deploy, is_current)),
+            objections=(*objections, *command_objections(deploy, is_current)),
             memory_doubts=(*plan.memory_doubts, *_memory_doubts(request)),
-            not_checked=(*plan.not_checked, *_unchecked(request)),
+            not_checked=(*plan.not_checked, *_unchecked(request), *self._guessed(stated)),
         )
 
     def outline(self, deploy: Deploy, device: Device, gpus_needed: int, tensor_parallel: int = 1) -> Plan:
@@ -57,12 +60,19 @@ class Engine(ABC):
             gpus=deploy.gpus(device)[:needed],
             gpus_needed=needed,
             tensor_parallel=tensor_parallel,
+            attention_parallel=tensor_parallel,
+            expert_parallel=tensor_parallel,
+            spans_machines=deploy.option("nodes", 1) > 1,
             cuda_runtime=torch.cuda if torch else None,
             dtype="float32",
             float16_unsafe=shape is not None and shape.model_type in FLOAT16_UNSAFE,
             context_limit=scaled_context(shape) if shape else None,
             context_enforced=shape is not None and shape.learned_positions,
         )
+
+    def _guessed(self, stated: str | None) -> Iterator[str]:
+        if self.newest and not stated:
+            yield f"Its version is unknown, so {self.name} {dotted(self.newest)} is assumed. Set --engine-version."
 
     def _aged(self, plan: Plan, deploy: Deploy) -> Iterator[Finding]:
         yield warned(
@@ -76,27 +86,9 @@ class Engine(ABC):
             yield replace(objection, status="warn") if is_soft else objection
 
 
-def _flag_objections(deploy: Deploy, is_current: bool) -> Iterator[Finding]:
-    request, known = deploy.request, deploy.installed.flags
-    if request.launch is None:
-        return
-    for problem in request.launch.refused:
-        say = failed if is_current else warned
-        yield say(f"{request.engine} will refuse the command: {problem}", fix=Fix("Correct it."), id="engine.flags")
-    abbreviates = flag_table(request.engine).abbreviates
-    for flag in request.launch.flags if known and not request.engine_version else ():
-        spellings = (flag, re.sub("^--no-", "--", flag))
-        is_known = any(name == each or (abbreviates and name.startswith(each)) for name in known for each in spellings)
-        if flag.startswith("--") and not is_known:
-            yield failed(
-                f"The installed {request.engine} has no flag {flag}",
-                fix=Fix(f"Correct it, or leave it out.{did_you_mean(flag, known)}"),
-                id="engine.flags",
-                subject=flag,
-            )
-
-
 def _memory_doubts(request: Request) -> Iterator[str]:
+    if others := [key for key in request.options.get("overrides", {}) if not re.search("rope|max_position", key)]:
+        yield f"The estimate may miss the effect of overriding {', '.join(others)}."
     if request.launch and request.launch.unmodelled_memory:
         yield f"The estimate leaves out the effect of {', '.join(request.launch.unmodelled_memory)}."
 
@@ -105,6 +97,8 @@ def _unchecked(request: Request) -> Iterator[str]:
     if launch := request.launch:
         if flags := (*launch.unmodelled_memory, *launch.unmodelled):
             yield f"These flags are not modelled: {', '.join(flags)}."
+        if "tokenizer" in request.options:
+            yield f"The tokenizer that the command names, {request.options['tokenizer']}, was not read."
         if launch.skipped:
             yield f"The shell line's other commands were neither run nor judged: {', '.join(launch.skipped)}."
         if launch.model:

@@ -28,6 +28,10 @@ class Deploy:
     def installed(self) -> InstalledEngine:
         return self.stack.engines.get(self.request.engine, InstalledEngine())
 
+    def is_known_from(self, version: tuple[int, ...]) -> bool:
+        """For what a release took away, which must not fail a deploy whose version is only assumed."""
+        return self.version >= version and bool(self.request.engine_version or self.installed.version)
+
     @property
     def stored_method(self) -> str | None:
         return self.model.quantization.method if self.model and self.model.quantization else None

@@ -10,6 +10,7 @@ from doctor.facts import (
     Fix,
     Limits,
     Model,
+    Plan,
     Quantization,
     Request,
     Stack,
@@ -63,19 +64,23 @@ def model_objections(deploy: Deploy, at_load: Collection[str], own_types: Collec
     yield from _checkpoint_objections(deploy.request, model, at_load)
 
 
-def shard_objections(deploy: Deploy, shards: int, *, replicates_kv_heads: bool) -> Iterator[Finding]:
-    shape = deploy.shape
+def shard_objections(
+    deploy: Deploy, plan: Plan, *, replicates_kv_heads: bool, expert_groups: int | None = None
+) -> Iterator[Finding]:
+    """`expert_groups` is how many sets of GPUs get whole experts, where a split can break their FP8 blocks."""
+    shape, shards = deploy.shape, plan.tensor_parallel
     if shape is None or shards == 1 or not shape.heads:
         return
     stored = deploy.model.quantization if deploy.model else None
     group = stored and (stored.block_size or (stored.group_size if stored.method != "mxfp4" else None))
 
     def problem(count: int) -> str | None:
-        if shape.heads % count:
-            return f"{shape.heads} attention heads cannot be split across {count} GPUs"
-        replicated = shape.kv_heads == 1 or (replicates_kv_heads and count % shape.kv_heads == 0)
-        if shape.kv_heads % count and not (replicated or shape.latent_dim):
-            return f"{shape.kv_heads} KV heads cannot be split across {count} GPUs"
+        ways = max(count * plan.attention_parallel // shards, 1)
+        if shape.heads % ways:
+            return f"{shape.heads} attention heads cannot be split across {ways} GPUs"
+        replicated = shape.kv_heads == 1 or (replicates_kv_heads and ways % shape.kv_heads == 0)
+        if shape.kv_heads % ways and not (replicated or shape.latent_dim):
+            return f"{shape.kv_heads} KV heads cannot be split across {ways} GPUs"
         # Experts have kernels that shrink their groups, or that keep each expert whole.
         widths = () if shape.experts else (shape.intermediate, shape.heads * shape.value_dim)
         for width in widths:
@@ -83,9 +88,9 @@ def shard_objections(deploy: Deploy, shards: int, *, replicates_kv_heads: bool) 
                 return f"A layer {width:,} wide cannot be split across {count} GPUs"
             if group and width % group == 0 and width // count % group:
                 return f"A layer {width:,} wide, split across {count} GPUs, breaks the quantization groups of {group}"
-        if stored and stored.block_size and shape.experts and not deploy.option("expert_parallel"):
+        if stored and stored.block_size and shape.experts and expert_groups:
             whole = shape.expert_intermediate % stored.block_size == 0
-            if whole and shape.expert_intermediate // count % stored.block_size:
+            if whole and shape.expert_intermediate // max(count // expert_groups, 1) % stored.block_size:
                 return f"Experts split across {count} GPUs break the FP8 blocks of {stored.block_size}"
         return None
 

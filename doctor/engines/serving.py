@@ -12,6 +12,7 @@ from doctor.memory.kv_cache import CacheCost, cache_cost
 from doctor.memory.sharding import Stage, stage_of, weights_on
 from doctor.memory.weights import DTYPE_BYTES, Held, Holding, Role, held_weights
 
+FP8_CACHE = ({"kv_cache_dtype": "fp8"},)
 PROCESS_BYTES = 2 * GIB
 CACHE_BYTES = {**DTYPE_BYTES, "bf16": 2, "fp8": 1, "fp8_e4m3": 1, "fp8_e5m2": 1, "fp8_inc": 1, "nvfp4": 9 / 16}
 MXFP4_TILES = (256, 128)  # experts are padded to them, along the hidden and the intermediate width
@@ -53,7 +54,7 @@ def shares(
     drafts = [(draft, draft.shape) for draft in deploy.companions("draft") if draft.shape]
     devices: list[Gpu | None] = [None] if plan.device == "cpu" else [gpu for gpu in plan.gpus if gpu.total_bytes]
     for rank, gpu in enumerate(devices):
-        stage = stage_of(rank, shape, tensor, deploy.option("pipeline", 1), deploy.option("replicas", 1))
+        stage = stage_of(rank, shape, plan, deploy.option("pipeline", 1))
         own = weights_on(stage, held, shape)
         movable = weights_on(stage, [item for item in held if item.group.indices], shape)
         offloaded = min(deploy.option("offload_gib", 0) * GIB, movable) if gpu else 0
@@ -63,13 +64,13 @@ def shares(
             shape,
             cache_element,
             layers=stage.kinds(shape),
-            tensor_parallel=tensor,
+            tensor_parallel=plan.attention_parallel,
             keeps_latents=keeps_latents,
             window_slack=window_slack,
         )
         for draft, figures in drafts if stage.is_last else ():
             stored = Quantization(method=draft.quantization.method) if draft.quantization else None
-            extras += weights_on(stage_of(0, figures, tensor), _held(draft, figures, plan.dtype, stored), figures)
+            extras += weights_on(stage_of(0, figures, plan), _held(draft, figures, plan.dtype, stored), figures)
             cache = cache.with_more(cache_cost(figures, cache_element, tensor_parallel=tensor).per_token)
         yield Share(
             gpu=gpu,

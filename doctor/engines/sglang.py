@@ -44,11 +44,16 @@ BALANCE = 0.9
 class Sglang(Engine):
     name = module = script = "sglang"
     newest = (1, 0, 1)
+    savings = (
+        tuple({"gpu_memory_utilization": share} for share in (0.7, 0.8, 0.85, 0.9)),
+        serving.FP8_CACHE,
+        ({"quantize": "fp8"},),
+    )
 
     def plan(self, deploy: Deploy) -> Plan:
         request = deploy.request
         tensor = request.num_shard or 1
-        shares_gpus = request.launch is not None and "--enable-dp-attention" in request.launch.flags
+        shares_gpus = deploy.option("dp_attention")
         world = tensor * deploy.option("pipeline", 1) * (1 if shares_gpus else deploy.option("replicas", 1))
         plan = self.outline(deploy, deploy.device(serves_on_cpu=False), -(-world // deploy.option("nodes", 1)), tensor)
         tokens = request.max_total_tokens or plan.context_limit or 2048
@@ -56,6 +61,8 @@ class Sglang(Engine):
         may_exceed = deploy.is_on("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN")
         plan = replace(
             plan,
+            attention_parallel=max(tensor // deploy.option("replicas", 1), 1) if shares_gpus else tensor,
+            implied={"load_format": "bitsandbytes"} if request.quantize == "nf4" else {},
             uses_nccl=plan.gpus_needed > 1,
             dtype=_dtype(deploy, plan),
             quantization=rules.quantization_of(deploy, AT_LOAD, Limits(min_capability=FLOORS.get(method or ""))),
@@ -105,7 +112,10 @@ def _launched(plan: Plan) -> Iterator[str]:
 def _objections(deploy: Deploy, plan: Plan) -> Iterator[Finding]:
     yield from rules.length_objections(deploy)
     yield from rules.model_objections(deploy, AT_LOAD, OWN_MODEL_TYPES)
-    yield from rules.shard_objections(deploy, plan.tensor_parallel, replicates_kv_heads=True)
+    groups = deploy.option("expert_ways", 1)
+    yield from rules.shard_objections(deploy, plan, replicates_kv_heads=True, expert_groups=groups)
+    if deploy.request.launch and deploy.request.quantize == "nf4" and deploy.option("load_format") != "bitsandbytes":
+        yield warned("bitsandbytes also needs --load-format bitsandbytes", id="quant.supported")
     yield from rules.adapter_objections(deploy, deploy.option("lora_rank"))
     yield from serving.flashinfer_objections(deploy, plan)
     if (capability := weakest(plan.gpus)) < OLDEST_GPU:

@@ -93,6 +93,9 @@ class Plan(Fact, frozen=True, kw_only=True):
     gpus: tuple[Gpu, ...] = ()  # those of `gpus_needed` that a process can see
     gpus_needed: int = 0
     tensor_parallel: int = 1
+    attention_parallel: int = 1  # the GPUs that share a layer's heads
+    expert_parallel: int = 1  # and those that share its experts
+    spans_machines: bool = False
     uses_nccl: bool = False  # a process for each GPU, and shared memory between them
     cuda_runtime: Level | None = None
     dtype: str

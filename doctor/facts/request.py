@@ -29,6 +29,7 @@ class Launch(Fact, frozen=True, kw_only=True):
     prefix: tuple[str, ...] = ()  # all that precedes the arguments when the command is typed
     env: dict[str, str | None] = {}  # None unsets
     folder: str | None = None
+    activate: str | None = None  # the script that put an environment on PATH
     container: Container | None = None
     model: str | None = None  # the one that it names, where --model-id stands in for it
     flags: tuple[str, ...] = ()  # every one, with those of its config file

@@ -1,9 +1,12 @@
 """What happened when kernels and weights really ran."""
 
+import re
+
 from doctor.facts.base import Fact
 from doctor.facts.finding import Finding, Fix, failed, unanswered
 
 _REPEATS = 6
+_NOISE = re.compile(r"([^\w\s.=*#~`\u2500-\u257f-])\1{5,}\s*$|^(?=.*[^\s.=*#~`_-])\W+$", re.S)
 
 
 class Failure(Fact, frozen=True, kw_only=True):
@@ -79,9 +82,9 @@ class Sample(Fact, frozen=True, kw_only=True):
 
     @property
     def is_garbled(self) -> bool:
-        """A healthy model can get stuck on a word or on blank lines, but not on "!" or on a token with no text."""
-        is_noise = not self.text.isspace() and not any(map(str.isalnum, self.text))
-        return not self.finite or (self.is_stuck and is_noise)
+        """A healthy model can get stuck on a word, on blank lines or on a ruler, but not on "!" or on no text."""
+        is_noise = not self.text or bool(_NOISE.search(self.text))
+        return not self.finite or (self.tokens >= _REPEATS and is_noise)
 
 
 class NonFinite(Fact, frozen=True, kw_only=True):
@@ -117,6 +120,7 @@ class Served(Fact, frozen=True, kw_only=True):
     by: str
     answers: int = 0
     garbled: int = 0
+    embeds: bool = False
 
 
 class Warmup(Fact, frozen=True, kw_only=True):

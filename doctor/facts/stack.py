@@ -36,6 +36,7 @@ class InstalledEngine(Fact, frozen=True, kw_only=True):
     version: str = ""
     program: str | None = None
     flags: tuple[str, ...] = ()
+    choices: dict[str, tuple[str, ...]] = {}  # by flag
     architectures: tuple[str, ...] = ()
     dropped_architectures: tuple[str, ...] = ()
     model_types: tuple[str, ...] = ()  # whose configs it reads without transformers

@@ -30,7 +30,6 @@ class Run(NamedTuple):
 
 
 def is_container_command(words: Sequence[str]) -> bool:
-    words = words[1:] if words and words[0] == "sudo" else words
     return bool(words) and os.path.basename(words[0]) in RUNTIMES and "run" in words[1:3]
 
 

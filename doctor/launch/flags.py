@@ -27,6 +27,10 @@ class FlagTable(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     images: str = "(?!)"
     positional_model: bool = False
     abbreviates: bool = False  # argparse takes any unambiguous start of a flag
+    plain: bool = False  # it takes neither --flag=value nor a value after a switch, but for those in `valued`
+    valued: tuple[str, ...] = ()
+    greedy: tuple[str, ...] = ()  # flags that are not modelled, and take every word that follows
+    versioned_images: str = "(?!)"  # whose tags are the engine's versions
     modelled: dict[str, str]  # name: its kind, then its flags and environment variables
     values: dict[str, dict[str, str]] = {}  # by name, the engine's word: the doctor's
     closed: tuple[str, ...] = ()  # the names whose `values` are all that the engine takes
@@ -116,6 +120,11 @@ def parse(arguments: Sequence[str], env: Mapping[str, str], flags: FlagTable) ->
     loose = [use.values[0] for use in given if not use.flag]
     for use in (*inherited, *(use for use in given if use.flag)):
         parsed.flags += [use.flag] if use.words else []
+        has_value = (
+            flags.kind(use.name) == "switch" and use.values and use.name not in flags.valued if use.name else False
+        )
+        if flags.plain and use.words and ("=" in use.words[0] or has_value):
+            parsed.refused.append(f"it does not read {' '.join(use.words)} in that form")
         if use.name:
             _take(use, use.name, flags, parsed)
         elif _among(use.flag, flags.moves_memory):
@@ -124,7 +133,9 @@ def parse(arguments: Sequence[str], env: Mapping[str, str], flags: FlagTable) ->
             parsed.unmodelled.append(use.flag)
     if flags.positional_model:
         # A flag that is not modelled has no known number of values, and may have taken the model as its last.
-        swallowed = [use.values[-1] for use in given if not use.name and len(use.values) > 1]
+        swallowed = [
+            use.values[-1] for use in given if not use.name and len(use.values) > 1 and use.flag not in flags.greedy
+        ]
         if loose or (swallowed and "model_id" not in parsed.values):
             parsed.values["model_id"] = loose.pop(0) if loose else swallowed[-1]
     parsed.refused += [f"{word!r} belongs to no flag" for word in loose]
@@ -142,7 +153,7 @@ def _take(use: Use, name: str, flags: FlagTable, parsed: Parsed) -> None:
     elif kind == "list":
         parsed.values[name] = [*(earlier or []), *use.values]
     elif use.key and kind == "json":
-        parsed.values[name] = {**(earlier or {}), use.key.replace("-", "_"): use.values[0]}
+        parsed.values[name] = _nested(earlier or {}, use.key.replace("-", "_"), use.values[0])
     elif name in flags.closed and use.values[0] not in flags.values[name]:
         parsed.refused.append(f"{use.flag} takes {', '.join(flags.values[name])}, not {use.values[0]!r}")
     else:
@@ -150,6 +161,14 @@ def _take(use: Use, name: str, flags: FlagTable, parsed: Parsed) -> None:
             parsed.values[name] = READERS[kind][0](flags.values.get(name, {}).get(use.values[0], use.values[0]))
         except ValueError:
             parsed.refused.append(f"{use.flag} takes {READERS[kind][1]}, not {use.values[0]!r}")
+
+
+def _nested(earlier: dict[str, Any], key: str, text: str) -> dict[str, Any]:
+    first, _, rest = key.partition(".")
+    if rest:
+        inner = earlier.get(first)
+        return earlier | {first: _nested(inner if isinstance(inner, dict) else {}, rest, text)}
+    return earlier | {first: json.loads(text) if re.fullmatch(r"(0|[1-9]\d{0,15})(\.\d+)?", text) else text}
 
 
 def scaled_count(text: str) -> int:

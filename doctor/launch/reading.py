@@ -10,10 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from doctor.errors import UsageError
-from doctor.facts import Companion, Launch, Request
+from doctor.facts import Companion, Container, Launch, Request
 from doctor.launch.container import is_container_command, on_host, read_run
 from doctor.launch.flags import ENGINE_NAMES, FlagTable, Parsed, flag_table, parse, uses
-from doctor.launch.shell import unwrap
+from doctor.launch.shell import Unwrapped, unwrap
 
 LONGEST_PROGRAM = 5
 KNOWN = "vllm serve, text-generation-launcher, python -m sglang.launch_server, llama-server or transformers serve"
@@ -36,7 +36,7 @@ def _is_server(words: Sequence[str]) -> bool:
 def read_launch(words: Sequence[str], engine: str | None, env: Mapping[str, str]) -> dict[str, Any]:
     """The Request's fields that the command sets."""
     found = unwrap(words, env, _is_server)
-    launch = Launch(env=found.env, folder=found.folder, skipped=tuple(found.skipped))
+    launch = Launch(env=found.env, folder=found.folder, activate=found.activate, skipped=tuple(found.skipped))
     words, settings = found.words, {}
     if is_container_command(words):
         run = read_run(words, _applied(env, found.env))
@@ -46,9 +46,9 @@ def read_launch(words: Sequence[str], engine: str | None, env: Mapping[str, str]
         launch = Launch(env=run.env | inner.env, container=run.container, skipped=tuple(inner.skipped))
         launch = replace(launch, prefix=(*run.prefix, *run.arguments[: max(len(run.arguments) - len(words), 0)]))
         if inner.words != [*run.entrypoint, *run.arguments][-len(words) :]:
-            launch = replace(launch, prefix=())  # its arguments lie within a shell line
+            launch = replace(launch, prefix=_without_shell(run.container, inner))
         engine = engine or next((name for name in ENGINE_NAMES if re.search(flag_table(name).images, image)), None)
-        if tag := re.search(r":v?(\d+\.\d+(?:\.\d+)?)[^/]*$", image):
+        if engine and (tag := re.search(rf"{flag_table(engine).versioned_images}v?(\d+\.\d+(\.\d+)?)", image)):
             settings["engine_version"] = tag[1]
     engine, length = _program(words, engine, launch)
     flags = flag_table(engine)
@@ -64,6 +64,12 @@ def read_launch(words: Sequence[str], engine: str | None, env: Mapping[str, str]
         refused=tuple(parsed.refused),
     )
     return settings | _as_settings(parsed, launch) | {"engine": engine, "launch": launch}
+
+
+def _without_shell(container: Container, inner: Unwrapped) -> tuple[str, ...]:
+    """The same container, set to take the engine's command itself, so that flags can be added to it."""
+    variables = [word for name, value in inner.env.items() if value is not None for word in ("-e", f"{name}={value}")]
+    return (container.runtime, "run", *container.options, *variables, "--entrypoint", "env", container.image)
 
 
 def read_environment(engine: str, env: Mapping[str, str]) -> dict[str, Any]:
@@ -133,7 +139,7 @@ def _as_words(key: object, value: object) -> list[str]:
 
 
 def _as_settings(parsed: Parsed, launch: Launch) -> dict[str, Any]:
-    values = {name: value for name, value in parsed.values.items() if value is not None and name != "config"}
+    values = {name: value for name, value in parsed.values.items() if value not in (None, "") and name != "config"}
     if repository := values.pop("repository", None):
         file = values.pop("file", None)
         values["model_id"] = f"{repository.partition(':')[0]}:{file}" if file else repository
@@ -146,6 +152,8 @@ def _as_settings(parsed: Parsed, launch: Launch) -> dict[str, Any]:
         values["fits_context"] = values.pop("max_total_tokens") < 0
     if values.get("device", "auto") not in ("auto", "cuda", "cpu", "mps"):
         values["device"] = "cuda" if values["device"].startswith("cuda") else "auto"
+    if "rope_scaling" in values:
+        values["overrides"] = values.get("overrides", {}) | {"rope_scaling": values.pop("rope_scaling")}
     companions = [Companion(found.role, _located(found.id, launch)) for found in _companions(values)]
     settings = {name: value for name, value in values.items() if name in Request.__struct_fields__}
     options = {name: value for name, value in values.items() if name not in settings}

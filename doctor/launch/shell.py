@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from doctor.errors import UsageError
 
 SHELLS = ("sh", "bash", "dash", "zsh", "ash")
-TRANSPARENT = ("exec", "nohup", "time", "command", "tini", "dumb-init", "--")
+TRANSPARENT = ("exec", "nohup", "time", "command", "tini", "dumb-init", "sudo", "--")
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 WORD = r"""(?:[^\s;&|<>'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+"""
 PIECE = re.compile(rf"(?P<skip>#[^\n]*|[\d&]?[<>]+&?\s*{WORD})|(?P<end>[;&|\n]+)|(?P<word>{WORD})|(?P<odd>\S)", re.S)
@@ -24,6 +24,7 @@ class Unwrapped:
     words: list[str]
     env: dict[str, str | None] = field(default_factory=dict)
     folder: str | None = None
+    activate: str | None = None
     skipped: list[str] = field(default_factory=list)
 
 
@@ -33,10 +34,18 @@ def unwrap(words: Sequence[str], env: Mapping[str, str], is_server: Callable[[Se
         found.words = ["sh", "-c", *words]
     while True:
         _strip_prefixes(found)
+        if found.words[:2] == ["uv", "run"]:
+            del found.words[:2]
+            _activate(found, os.path.join(env.get("UV_PROJECT_ENVIRONMENT", ".venv"), "bin/activate"), env)
         script = _script(found.words)
         if script is None:
             return found
         _enter(found, script, env, is_server)
+
+
+def _activate(found: Unwrapped, script: str, env: Mapping[str, str]) -> None:
+    found.activate = os.path.abspath(os.path.join(found.folder or "", os.path.expanduser(script)))
+    found.env["PATH"] = os.path.dirname(found.activate) + os.pathsep + env.get("PATH", "")
 
 
 def _strip_prefixes(found: Unwrapped) -> None:
@@ -67,7 +76,7 @@ def _enter(found: Unwrapped, script: str, env: Mapping[str, str], is_server: Cal
         if step.words[:1] == ["export"]:
             del step.words[0]
         _strip_prefixes(step)
-        if not step.words or is_server(step.words) or _script(step.words):
+        if not step.words or is_server(step.words) or step.words[:2] == ["uv", "run"] or _script(step.words):
             found.env |= step.env
             if step.words:
                 found.words = step.words
@@ -77,8 +86,7 @@ def _enter(found: Unwrapped, script: str, env: Mapping[str, str], is_server: Cal
         elif step.words[0] == "cd" and step.words[1:]:
             found.folder = os.path.join(found.folder or "", os.path.expanduser(step.words[1]))
         elif step.words[0] in ("source", ".") and step.words[-1].endswith("bin/activate"):
-            scripts = os.path.abspath(os.path.join(found.folder or "", os.path.dirname(step.words[-1])))
-            found.env["PATH"] = scripts + os.pathsep + visible.get("PATH", "")
+            _activate(found, step.words[-1], visible)
         elif step.words[0] != "set":
             found.skipped.append(step.words[0])
     raise UsageError("The shell line starts no server that llmdoctor knows. Give the engine's own command after --.")

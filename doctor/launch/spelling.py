@@ -88,7 +88,8 @@ def pasteable(request: Request) -> str:
         return shlex.join(["llmdoctor", "check", *spell(request, changed), *ignores])
     if launch is None:
         return shlex.join([*flag_table(request.engine).command.split(), *server_arguments(request)])
-    set_here = {} if launch.container else launch.env
+    set_here = {} if launch.container else launch.env | ({"PATH": None} if launch.activate else {})
     variables = [f"{name}={shlex.quote(value)}" for name, value in set_here.items() if value is not None]
     move = [f"cd {shlex.quote(launch.folder)} &&"] if launch.folder else []
+    move += [f". {shlex.quote(launch.activate)} &&"] if launch.activate else []
     return " ".join([*move, *variables, shlex.join([*launch.prefix, *server_arguments(request)])])

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from doctor.facts import LayerKind, Shape
+from doctor.facts import LayerKind, Plan, Shape
 from doctor.memory.weights import Held, Role
 
 KEYS_OR_VALUES = re.compile(r"\.[kv]_proj\.")
@@ -16,6 +16,7 @@ class Stage:
 
     layers: range
     tensor_parallel: int = 1
+    attention_parallel: int = 1
     expert_parallel: int = 1
     is_first: bool = True
     is_last: bool = True
@@ -24,13 +25,15 @@ class Stage:
         return shape.layers[self.layers.start : self.layers.stop]
 
 
-def stage_of(rank: int, shape: Shape, tensor_parallel: int, pipeline: int = 1, replicas: int = 1) -> Stage:
+def stage_of(rank: int, shape: Shape, plan: Plan, pipeline: int = 1) -> Stage:
     """Ranks count along a stage first. Spare layers go to the stages before the last, which holds the head."""
-    count, number = len(shape.layers), rank // tensor_parallel % pipeline
+    count, number = len(shape.layers), rank // plan.tensor_parallel % pipeline
     sizes = [count // pipeline + (0 < pipeline - 1 - stage <= count % pipeline) for stage in range(pipeline)]
     start = sum(sizes[:number])
     layers = range(start, start + sizes[number])
-    return Stage(layers, tensor_parallel, tensor_parallel * replicas, number == 0, number == pipeline - 1)
+    return Stage(
+        layers, plan.tensor_parallel, plan.attention_parallel, plan.expert_parallel, number == 0, number == pipeline - 1
+    )
 
 
 def weights_on(stage: Stage, held: list[Held], shape: Shape) -> float:
@@ -51,5 +54,7 @@ def _ways(item: Held, stage: Stage, shape: Shape) -> int:
     if item.role in (Role.SMALL, Role.ROUTER) or len(item.group.shape) < 2 or LATENT_PROJECTION.search(name):
         return 1
     if item.role is Role.LINEAR and KEYS_OR_VALUES.search(name):
-        return min(stage.tensor_parallel, shape.kv_heads or stage.tensor_parallel)
+        return min(stage.attention_parallel, shape.kv_heads or stage.attention_parallel)
+    if item.role is Role.LINEAR and "attn" in name:
+        return stage.attention_parallel
     return stage.expert_parallel if item.role is Role.EXPERT else stage.tensor_parallel

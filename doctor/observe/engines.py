@@ -11,6 +11,7 @@ from doctor.observe.files import text_of
 from doctor.process import Child
 
 ANSWER_SECONDS = 20.0
+BACKENDS = "v1/attention/backends/registry.py"
 FLAG_LITERAL = re.compile(r"""["'](--[\w-]+)["'=]""")
 FIELD = re.compile(r"^    ([a-z]\w*): ", re.M)
 # Fewer would mean that the source has moved, and that a flag's absence proves nothing.
@@ -51,6 +52,11 @@ def _vllm(package: Path, version: str) -> InstalledEngine:
     return InstalledEngine(
         version=version,
         flags=flags if {"--port", "--dtype"} <= set(flags) else (),
+        choices={
+            "--kv-cache-dtype": names("config/cache.py", r"CacheDType = Literal\[\n", r'"(\w+)"'),
+            "--tool-call-parser": names("tool_parsers/__init__.py", "_TOOL_PARSERS_TO_REGISTER =", key),
+            "--attention-backend": tuple(re.findall(r"^    ([A-Z][A-Z\d_]+) = ", text_of(package / BACKENDS), re.M)),
+        },
         architectures=names(registry, r"_(?!PREVIOUSLY|OOT)\w+_MODELS = \{", key),
         dropped_architectures=names(registry, "_PREVIOUSLY_SUPPORTED_MODELS", key),
         model_types=names("transformers_utils/config.py", "_CONFIG_REGISTRY", r'^ +"?([\w-]+)"?[=:]'),
@@ -63,7 +69,7 @@ def native_engine(program: str, env: Mapping[str, str]) -> InstalledEngine:
         asked = [running.enter_context(Child([program, flag], {}, env)) for flag in ("--version", "--help")]
         said, manual = map(_output, asked)
     version = re.search(r"launcher v?(\d[\w.+-]*)|version: b?(\d{3,})", said)
-    flags = sorted(set(re.findall(r"(?<![\w-])--[a-z][\w.-]*\w", manual)))
+    flags = sorted(set(re.findall(r"(?<![\w-])(?:--[a-z][\w.-]*\w|-[A-Za-z][A-Za-z-]*(?=[,\s]))", manual)))
     return InstalledEngine(
         version=(version[1] or version[2]) if version else "",
         program=program,

@@ -41,7 +41,7 @@ def _table(path: Path, is_named: bool) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(LIMIT_BYTES + 1)
-        if path.name == "pyproject.toml" and not is_named and b"tool.llmdoctor" not in content:
+        if path.name == "pyproject.toml" and not is_named and b"llmdoctor" not in content:
             return {}  # another tool's file, whatever state it is in
         if len(content) > LIMIT_BYTES:
             raise UsageError(f"{path} is too large for a config: the limit is {LIMIT_BYTES:,} bytes.")
@@ -54,6 +54,8 @@ def _table(path: Path, is_named: bool) -> dict[str, Any]:
         raise UsageError(f"{path} is not valid TOML: {error}.") from error
     tools = document.get("tool")
     found = tools.get("llmdoctor") if isinstance(tools, dict) else None if path.name == "pyproject.toml" else document
+    if found is None and not is_named:
+        return {}
     if not isinstance(found, dict):
         raise UsageError(f"{path} has no [tool.llmdoctor] table.")
     return found

@@ -87,7 +87,7 @@ def imagined(gpus: str, driver: str | None) -> Machine:
         cpu=Cpu(arch="x86_64", name=""),
         ram=Ram(total_bytes=0, available_bytes=0),
         gpus=tuple(_gpu(index, card) for index, card in enumerate(cards)),
-        nvidia=NvidiaDriver(version=driver, cuda=_cuda_of(driver) if driver else None, has_libcuda=True),
+        nvidia=driver_named(driver),
     )
 
 
@@ -96,6 +96,10 @@ def _gpu(index: int, card: _Card) -> Gpu:
     return Gpu(
         index=index, ordinal=index, name=card.model, capability=card.capability, total_bytes=total, free_bytes=total
     )
+
+
+def driver_named(version: str | None) -> NvidiaDriver:
+    return NvidiaDriver(version=version, cuda=_cuda_of(version) if version else None, has_libcuda=True)
 
 
 def _cuda_of(driver: str) -> Level:

@@ -37,7 +37,7 @@ def explain(log: io.BufferedReader, name: str) -> Explanation:
             outcome=reading.outcome, hardware=reading.hardware, misleading=reading.misleading, command=reading.command
         ),
     )
-    return redacted(report)
+    return redacted(report, context=reading.opening)
 
 
 def _findings(reading: LogReading) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from doctor.launch.container import on_host
 from doctor.observe.engines import llama_implementation, native_engine
 from doctor.observe.libraries import observe_program
 from doctor.observe.machine import DRIVER_SECONDS, MASKS, ask_driver, observe_machine
-from doctor.observe.model import observe_companion, observe_model
+from doctor.observe.model import observe_companion, observe_model, with_overrides
 from doctor.observe.programs import choose_python, find_program
 from doctor.observe.stack import allowed_variables, observe_stack
 from doctor.pipeline.elsewhere import as_in_container, imagined
@@ -110,6 +110,8 @@ def observe_weights(model_id: str, request: Request, stack: Stack) -> Model:
     )
     if wants_gguf and model.shape:
         model = replace(model, implementation=llama_implementation(model.shape.model_type, stack.libraries))
+    elif model.shape and (overrides := request.options.get("overrides")):
+        model = with_overrides(model, overrides, stack)
     companions = {
         each.id: _unseen(each.id, request) or observe_companion(each, stack, wants_gguf) for each in request.companions
     }

@@ -8,8 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from doctor.engines import ENGINES
 from doctor.facts import Facts, Finding, Fix, Request
-from doctor.launch.spelling import can_spell, pasteable, spell, with_changes
+from doctor.launch.spelling import can_spell, pasteable, speaks_engine, spell, with_changes
 from doctor.pipeline.judging import run_checks, with_plan
 from doctor.plugin import Check
 
@@ -80,7 +81,7 @@ class _Search:
 
     def _is_usable(self, changes: Changes) -> bool:
         is_known = all(can_spell(self.request, name) for name in changes)
-        takes_options = self.request.engine != "transformers" or changes.keys() <= set(Request.__struct_fields__)
+        takes_options = speaks_engine(self.request) or changes.keys() <= set(Request.__struct_fields__)
         return is_known and takes_options and changed(self.request, changes) != self.request
 
     def _smaller(self) -> Iterator[Changes]:
@@ -94,28 +95,23 @@ class _Search:
             rest = [kind for kind, found in zip(kinds, enough, strict=True) if not found]
             yield from filter(None, (next(filter(None, map(self._shortened, kind)), None) for kind in rest))
         if not shorter and not any(enough):
-            both = [more | less for more in kinds[0][-1:] for less in kinds[3]]
+            both = [more | less for more in kinds[0][-1:] for kind in kinds for less in kind if "quantize" in less]
             yield from filter(None, (changes if self.passes(changes) else self._shortened(changes) for changes in both))
 
     def _savings(self) -> list[list[Changes]]:
         plan, request = self.plan, self.request
         at_hand = sum(gpu.ordinal is not None for gpu in self.facts.machine.gpus) if plan.gpus else 0
         per_shard = max(plan.gpus_needed // (request.num_shard or 1), 1) if plan.uses_nccl else 1
-        caches = [{"kv_cache_dtype": "fp8"}, {"kv_cache_dtype": "q8_0", "value_cache_dtype": "q8_0"}]
-        methods = ("fp8", "int8", "nf4") if request.engine != "transformers" else ("int8", "nf4")
         is_stored = plan.quantization is not None and not plan.quantization.at_load
-        layers = len(self.facts.shape.layers) if self.facts.shape else 0
+        own = [list(kind) for kind in ENGINES[request.engine].savings if not (is_stored and "quantize" in kind[0])]
         return [
             [{"num_shard": n} for n in range(plan.gpus_needed // per_shard + 1, at_hand // per_shard + 1)],
-            [] if request.engine == "transformers" else [*caches],
-            [{"gpu_memory_utilization": n / 100} for n in (95, *range(85, 0, -5)) if request.engine == "vllm"],
-            [] if is_stored else [{"quantize": method} for method in methods],
-            [{"gpu_layers": count} for count in range(layers, -1, -max(layers // 16, 1))],
+            *own,
             [{"batch_size": plan.batch_size >> n} for n in range(1, plan.batch_size.bit_length())],
         ]
 
     def _length(self, tokens: int) -> Changes:
-        limits_prompt = self.request.max_input_tokens or self.request.engine == "tgi"
+        limits_prompt = self.request.max_input_tokens or self.plan.max_input_tokens < self.plan.max_total_tokens
         prompt = min(self.request.max_input_tokens or tokens, tokens - 1)
         return {"max_total_tokens": tokens} | ({"max_input_tokens": prompt} if limits_prompt else {})
 

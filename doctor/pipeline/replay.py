@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from doctor.errors import UsageError
 from doctor.facts import Facts, Finding, Fix, Report, Request, unanswered
 from doctor.launch.spelling import own_flag
+from doctor.pipeline.elsewhere import driver_named
 from doctor.pipeline.judging import run_checks, validate_ignores, with_plan
 from doctor.pipeline.observing import as_launched, machine_elsewhere
 from doctor.pipeline.plugins import load_checks
@@ -33,7 +34,18 @@ def replay(path: Path, settings: Mapping[str, Any]) -> Report:
     validate_ignores(request.ignore, checks)
     seen = old.facts
     if (settings.get("machine") or settings.get("gpu")) and (machine := machine_elsewhere(request)):
+        if request.gpu:  # other GPUs, in the same machine
+            has_driver = seen.machine.nvidia.has_libcuda
+            machine = replace(
+                seen.machine,
+                gpus=machine.gpus,
+                masks={},
+                origin="what-if",
+                nvidia=(seen.machine if has_driver else machine).nvidia,
+            )
         seen = replace(seen, machine=as_launched(machine, request))
+    if settings.get("driver"):
+        seen = replace(seen, machine=replace(seen.machine, nvidia=driver_named(request.driver)))
     before = replace(with_plan(old.request, old.facts), warmup=old.warmup)
     facts = with_plan(request, seen)
     findings = static_findings(facts, checks)
@@ -66,10 +78,16 @@ def _request(old: Report, settings: Mapping[str, Any]) -> Request:
     if engine != base.engine:
         base = replace(base, engine=engine, engine_version=None, launch=None, options={}, companions=())
     if given.keys() & {"machine", "gpu"}:
-        given = {"machine": None, "gpu": None, "driver": None, "assume_idle": True} | given
+        given = {"machine": None, "gpu": None, "assume_idle": True} | given
     given["ignore"] = [*base.ignore, *given.get("ignore", ())]
-    checked = validated(msgspec.to_builtins(base) | given | {"depth": "warmup" if base.url else "static"})
-    return replace(changed(base, {name: getattr(checked, name) for name in given}), depth=checked.depth)
+    driver = given.pop("driver", None if given.get("machine") else base.driver)  # here, it needs no --gpu
+    fixed = {"depth": "warmup" if base.url else "static", "driver": None, "url": base.url and "http://recorded"}
+    checked = validated(msgspec.to_builtins(base) | given | fixed)
+    return replace(
+        changed(base, {name: getattr(checked, name) for name in given.keys() - set(FIXED)}),
+        depth=checked.depth,
+        driver=driver,
+    )
 
 
 def _deeper_findings(facts: Facts, checks: list[Check]) -> list[Finding]:

@@ -62,6 +62,7 @@ GGUF_ID = re.compile(r"\.gguf$|^[\w.-]+/[\w.-]+(:[\w.-]+|[-_]gguf)$", re.I)
 DERIVED = ("launch", "options", "companions")
 SETTINGS = tuple(name for name in Request.__struct_fields__ if name not in DERIVED)
 TEXTS = ("python", "revision", "engine_version", "machine", "gpu", "driver", "url", "api_key_env")
+PLACES = ("machine", "gpu", "url")
 NEEDS = {"driver": "gpu", "api_key_env": "url", "revision": "model_id"}
 
 
@@ -79,6 +80,8 @@ def make_request(
     fallback, given = tidied(defaults or {}, started["engine"]), tidied(settings, started["engine"])
     if command:
         started = _reconciled(started, given)
+    if given.keys() & set(PLACES):  # another place, so the config's own, and what goes with it, give way
+        fallback = {name: value for name, value in fallback.items() if name not in (*PLACES, "driver", "depth")}
     merged = fallback | started | given
     merged["ignore"] = [*fallback.get("ignore", ()), *given.get("ignore", ())]
     is_elsewhere = "machine" in merged or "gpu" in merged
@@ -110,15 +113,15 @@ def validated(settings: dict[str, Any]) -> Request:
             raise UsageError(f"{flag(name)} needs {flag(needed)}.")
     if settings["depth"] == "warmup" and not (settings.get("model_id") or settings.get("url")):
         raise UsageError("--depth warmup needs --model-id.")
-    places = [flag(name) for name in ("machine", "gpu", "url") if settings.get(name)]
+    places = [flag(name) for name in PLACES if settings.get(name)]
     if len(places) > 1:
         raise UsageError(f"{places[0]} and {places[1]} contradict each other.")
     if places and settings["depth"] != (depth := "warmup" if settings.get("url") else "static"):
         raise UsageError(f"{places[0]} works at depth {depth} only.")
     if settings.get("url") and not re.fullmatch(
-        r"https?://([^/\s]*@)?([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[!-~]*)?", settings["url"]
+        r"https?://([^/\s]*@)?([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./%~-]*)?", settings["url"]
     ):
-        raise UsageError("--url must be an address such as http://localhost:8000.")
+        raise UsageError("--url must be an address such as http://localhost:8000, with no query.")
     if settings.get("url") and settings.get("launch"):
         raise UsageError("--url questions a server that is running, so it takes no launch command.")
     try:

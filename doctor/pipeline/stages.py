@@ -132,12 +132,11 @@ def _not_checked(facts: Facts, reached: Depth) -> Iterator[str]:
     yield from facts.probes.not_checked if facts.probes else ()
     yield from facts.warmup.not_checked if facts.warmup else ()
     if facts.request.url:
-        yield "Only the server's answers were judged, not its machine or its packages."
+        yield "Only the server's answers were judged, not its machine, its packages or its settings."
         return
-    if facts.request.gpu:
-        yield "The machine's CPU, RAM, shared memory and disk are unknown" + (
-            "." if facts.request.driver else ", and so is its driver."
-        )
+    if not facts.machine.ram.total_bytes:
+        driver = "" if facts.request.driver else ", and so is its driver"
+        yield f"The machine's CPU, RAM, shared memory and disk are unknown{driver}."
     if facts.request.container:
         yield f"The contents of the image {facts.request.container.image} were not seen."
     elif not plan.engine_installed:

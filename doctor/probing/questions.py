@@ -7,7 +7,8 @@ import time
 from msgspec.structs import replace
 
 from doctor.facts import Likelihood, Served, Warmup
-from doctor.probing.client import Answer, Client, ServerError
+from doctor.probing.client import Client, ServerError
+from doctor.probing.replies import EMBEDDING, Answer
 from doctor.progress import Progress
 from doctor.threads import in_parallel
 from kernels_probe.prompts import NEW_TOKENS, PASSAGE, PROMPTS, QUESTION, shortened
@@ -33,7 +34,7 @@ def question(client: Client, by: str, rounds: int, length: int | None, vocabular
     samples = [replace(answer.sample, prompt=shortened(answer.sample.prompt)) for answer in answers]
     garbled = [sample for sample in samples if sample.is_garbled]
     return Warmup(
-        served=Served(by=by, answers=len(samples), garbled=len(garbled)),
+        served=Served(by=by, answers=len(samples), garbled=len(garbled), embeds=client.form is EMBEDDING),
         samples=tuple(dict.fromkeys([*garbled[:2], *samples]))[:SAMPLES_KEPT],
         likelihood=likelihood,
         first_token_seconds=round(first_token, 3),
@@ -47,7 +48,7 @@ def _likelihood(client: Client, answers: list[Answer], vocabulary: int) -> Likel
     """Of plain text, where the server will score it. Otherwise of its own answers, which is a weaker test."""
     echoed = client.score(PASSAGE)
     scores = echoed if len(echoed) > NEW_TOKENS else [score for answer in answers for score in answer.logprobs]
-    if not scores or any(map(math.isnan, scores)):
+    if not scores:
         return None
     loss = -statistics.fmean(max(score, -100) for score in scores)
     return Likelihood(loss=round(loss, 3), chance=round(math.log(vocabulary), 3), of_own_answers=scores is not echoed)

@@ -41,14 +41,20 @@ def question_running_server(request: Request, progress: Progress) -> Warmup:
         raise UsageError("--api-key-env takes the name of a variable that holds the key, and that one holds none.")
     client = Client(request.url, key, request.timeout or ANSWER_SECONDS)
     try:
-        client.choose_model(request.model_id)
+        listed = client.models()
     except ServerError as error:
         return _unreachable(error)
+    client.model = request.model_id or next(iter(listed), None)
+    if listed and client.model not in listed:
+        summary = f"The server has no model called {client.model}. It lists {', '.join(listed[:8])}"
+        return not_run(summary, "Name one of those with --model-id.")
     try:
         length = request.max_input_tokens or request.max_total_tokens
-        return question(client, "The server", request.repeat, length, 0, progress)
+        return question(client, client.model or "The server", request.repeat, length, 0, progress)
     except ServerError as error:
-        is_its_fault = error.status is None or error.status in (500, 424)
+        # Before its first answer, a gateway's error may only mean that it is still loading.
+        broke_off = client.form is not None and (error.status or 500) >= 500
+        is_its_fault = broke_off or error.status in (None, 500, 424) or recognise(str(error))
         return Warmup(failure=_bad_answer(error)) if is_its_fault else _unreachable(error)
 
 
@@ -69,7 +75,7 @@ def start_and_question(facts: Facts, timeout: float, progress: Progress) -> Warm
     request, launch, engine = facts.request, facts.request.launch, facts.plan.engine
     if launch and launch.model:
         return not_run(f"{engine} was not started on a stand-in model", "Pass --depth probe, or leave out --model-id.")
-    if request.options.get("nodes", 1) > 1:
+    if facts.plan.spans_machines:
         return not_run("A deploy across several machines was not started", "Pass --depth probe, or use --url.")
     port = free_port()
     if (command := _command(facts, port)) is None:
@@ -86,9 +92,8 @@ def start_and_question(facts: Facts, timeout: float, progress: Progress) -> Warm
             return Warmup(failure=failure)
         ready = round(time.monotonic() - server.started, 2)
         try:
-            client.choose_model(request.model_id)
-            if engine == "transformers":  # it lists its whole cache, and would load any of those
-                client.model = request.model_id
+            # transformers lists its whole cache. The others list what they serve, perhaps under another name.
+            client.model = request.model_id if engine == "transformers" else next(iter(client.models()), None)
             vocabulary, length = facts.shape.vocab if facts.shape else 0, asked_length(facts)
             warmup = question(client, engine, request.repeat, length, vocabulary, progress)
         except ServerError as error:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from doctor.facts import SCHEMA_VERSION, Fact, Machine, Report, dotted, release, size
+from doctor.launch.flags import flag_table, uses
 
 # A topic's weight when nothing points at it, and the root causes that do.
 TOPICS = {
@@ -109,12 +110,9 @@ def _features(source: Report | Machine, whole: bool) -> Iterator[tuple[str, str,
     settings = {name: getattr(request, name) for name in request.__struct_fields__ if name not in NOT_THE_DEPLOY}
     for name, value in (settings | request.options).items():
         yield "model" if name in ("model_id", "revision") else "setting", name.replace("_", "-"), value
-    if request.launch:
-        yield (
-            "setting",
-            "other flags",
-            " ".join((*request.launch.unmodelled_memory, *request.launch.unmodelled)) or None,
-        )
+    for use in uses(request.launch.arguments if request.launch else (), flag_table(request.engine)):
+        if use.flag and not use.name:
+            yield "setting", ".".join(filter(None, (use.flag, use.key))), " ".join(use.values) or "on"
     for name, setting in (stack.env | (request.launch.env if request.launch else {})).items():
         yield "variable", name, setting
     versions = stack.packages | ({"torch": stack.torch.version} if stack.torch else {})

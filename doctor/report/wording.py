@@ -11,12 +11,18 @@ LOG_HEADLINES = {
     "cause": "The log shows the cause",
     "symptom": "The log proves only a symptom, so these are suspects",
     "healthy": "The log shows a healthy start",
-    "unknown": "The log does not show what went wrong",
+    "unknown": "The log shows no cause that llmdoctor knows",
+}
+SERVER_HEADLINES = {
+    "pass": "The server answered sanely",
+    "warn": "The server answered, but its answers are suspect",
+    "fail": "This server does not answer sanely",
+    "incomplete": "The server was not judged",
 }
 PROVEN_AT = {
     "static": "The static checks passed",
     "probe": "The checks passed and the chosen kernels ran",
-    "warmup": "The model loaded, ran and answered sanely",
+    "warmup": "The model loaded, ran and answered",
 }
 
 
@@ -31,9 +37,7 @@ def headline(report: Judgement) -> str:
         return LOG_HEADLINES[report.facts.outcome]
     assert isinstance(report, Report)
     if report.request.url:
-        return {"fail": "This server does not answer sanely", "incomplete": "The server was not judged"}.get(
-            report.verdict, "The server answered sanely"
-        )
+        return SERVER_HEADLINES[report.verdict]
     if report.verdict == "fail":
         return "This deploy will not work"
     if report.verdict == "incomplete":

@@ -13,6 +13,7 @@ from doctor.engines.llama_cpp.memory import CACHE_BYTES, cache_types, with_memor
 from doctor.engines.loading import loaded_by
 from doctor.engines.rules import refusal
 from doctor.facts import Device, Finding, Gpu, Level, Plan, Quantization, passed
+from doctor.launch.flags import flag_table, uses
 
 BACKENDS = {"cuda": ("cuda", "vulkan"), "rocm": ("hip", "vulkan")}
 QUANTIZED_BLOCK = 32
@@ -22,6 +23,10 @@ class LlamaCpp(Engine):
     name = "llama.cpp"
     module = None
     program = "llama-server"
+    savings = (
+        ({"kv_cache_dtype": "q8_0", "value_cache_dtype": "q8_0"},),
+        tuple({"gpu_layers": count} for count in (*range(128, 40, -8), *range(40, -1, -2))),
+    )
 
     def plan(self, deploy: Deploy) -> Plan:
         request, shape = deploy.request, deploy.shape
@@ -35,7 +40,7 @@ class LlamaCpp(Engine):
             self.outline(deploy, device, request.num_shard or max(len(gpus), 1)),
             uses_torch=False,
             chooses_cpu=stays_on_cpu,
-            gpus=gpus,
+            gpus=gpus or deploy.gpus(device)[:1],
             cuda_runtime=_cuda_runtime(deploy),
             quantization=Quantization(method=deploy.stored_method) if deploy.stored_method else None,
             kv_cache_dtype="/".join(dict.fromkeys(cache_types(deploy))),
@@ -95,6 +100,15 @@ def _objections(deploy: Deploy, plan: Plan) -> Iterator[Finding]:
     if plan.gpus and not _has_backend(deploy, plan.device):
         summary = "This build of llama.cpp has no back end for the GPU, and will run on the CPU without a word"
         yield refusal("gpu.visible", summary, fix="Install a GPU build, or pass --n-gpu-layers 0 if the CPU is meant.")
+    if len(re.findall(r"\d+", deploy.option("devices", ""))) > len(_chosen_gpus(deploy, plan.device)) and plan.gpus:
+        yield refusal(
+            "engine.flags", f"--device {deploy.option('devices')} names a GPU that is not here", fix="Correct it."
+        )
+    arguments = deploy.request.launch.arguments if deploy.request.launch else ()
+    if "--fit" in deploy.installed.flags and any(
+        use.name == "flash" and not use.values for use in uses(arguments, flag_table("llama.cpp"))
+    ):
+        yield refusal("engine.flags", "--flash-attn needs a value in this build", fix="Write `--flash-attn on`.")
     keys, values = cache_types(deploy)
     if unknown := [name for name in (keys, values) if name not in CACHE_BYTES]:
         yield refusal("engine.flags", f"llama.cpp has no {unknown[0]} cache", fix="Use q8_0, or leave it out.")

@@ -31,6 +31,7 @@ class Tgi(Engine):
     program = "text-generation-launcher"
     script = "text-generation-server"
     newest = (3, 3, 7)
+    savings = (serving.FP8_CACHE, tuple({"quantize": method} for method in ("fp8", "int8", "nf4")))
 
     def plan(self, deploy: Deploy) -> Plan:
         method = deploy.stored_method or deploy.request.quantize

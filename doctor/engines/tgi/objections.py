@@ -31,7 +31,7 @@ def objections(deploy: Deploy, plan: Plan) -> Iterator[Finding]:
     yield from _settings(deploy, plan)
     yield from _attention(deploy, plan)
     yield from rules.model_objections(deploy, choices.AT_LOAD, own)
-    yield from rules.shard_objections(deploy, plan.tensor_parallel, replicates_kv_heads=False)
+    yield from rules.shard_objections(deploy, plan, replicates_kv_heads=False)
 
 
 def _lengths(deploy: Deploy, plan: Plan) -> Iterator[Finding]:

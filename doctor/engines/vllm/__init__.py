@@ -21,24 +21,31 @@ FALLBACK_CONTEXT = 2048
 class Vllm(Engine):
     name = module = script = "vllm"
     newest = (0, 35, 0)
+    savings = (
+        serving.FP8_CACHE,
+        tuple({"gpu_memory_utilization": percent / 100} for percent in (95, *range(85, 0, -5))),
+        ({"quantize": "fp8"}, {"quantize": "nf4"}),
+    )
 
     def plan(self, deploy: Deploy) -> Plan:
-        request, shape = deploy.request, deploy.shape
+        request = deploy.request
         tensor = request.num_shard or 1
         world = tensor * deploy.option("pipeline", 1) * deploy.option("replicas", 1)
         device = deploy.device(serves_on_cpu=choices.is_cpu_build(deploy))
-        plan = self.outline(
-            deploy, "cpu" if device == "mps" else device, -(-world // deploy.option("nodes", 1)), tensor
-        )
+        at_hand, needed = len(deploy.gpus(device)), -(-world // deploy.option("nodes", 1))
+        uses_cluster = deploy.option("executor") == "ray" and 0 < at_hand < needed
+        plan = self.outline(deploy, "cpu" if device == "mps" else device, at_hand if uses_cluster else needed, tensor)
+        plan = replace(plan, context_limit=choices.context_limit(deploy, plan))
         tokens = request.max_total_tokens or choices.default_context(deploy, plan) or FALLBACK_CONTEXT
         plan = replace(
             plan,
+            expert_parallel=tensor * deploy.option("replicas", 1),  # its replicas share one set of experts
+            spans_machines=plan.spans_machines or uses_cluster,
             uses_nccl=plan.gpus_needed > 1,
             dtype=choices.dtype(deploy, plan),
             kv_cache_dtype=serving.cache_dtype(deploy),
             max_total_tokens=tokens,
             max_input_tokens=request.max_input_tokens or tokens,
-            context_limit=plan.context_limit or (FALLBACK_CONTEXT if shape and deploy.version >= (0, 11) else None),
             context_enforced=plan.context_enforced or not deploy.is_on("VLLM_ALLOW_LONG_MAX_MODEL_LEN"),
             implied={"load_format": "bitsandbytes"} if request.quantize == "nf4" else {},
             host_ram_bytes=serving.PROCESS_BYTES * plan.gpus_needed,

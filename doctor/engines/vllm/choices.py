@@ -1,5 +1,6 @@
 """What vLLM chooses when it is not told."""
 
+from msgspec.structs import replace
 from packaging.specifiers import SpecifierSet
 
 from doctor.data import table
@@ -54,6 +55,16 @@ def is_pooling(deploy: Deploy) -> bool:
     return deploy.shape is not None and deploy.shape.task == "encoder"
 
 
+def context_limit(deploy: Deploy, plan: Plan) -> int | None:
+    """0.35 takes a YaRN config's length to be the one after scaling."""
+    shape = deploy.shape
+    return (
+        shape.context
+        if shape and "yarn" in (shape.rope_type or "") and deploy.is_known_from((0, 35))
+        else plan.context_limit
+    )
+
+
 def default_context(deploy: Deploy, plan: Plan) -> int | None:
     shape = deploy.shape
     return shape.rope_original_context if shape and shape.rope_type in ("longrope", "su") else plan.context_limit
@@ -83,13 +94,18 @@ def attention(deploy: Deploy, plan: Plan) -> Attention:
             name = "sdpa" if plan.device == "cpu" else "triton"
         elif not flash_runs and not is_v1(deploy, plan):
             name = "xformers"
+        elif flash_runs and (plan.kv_cache_dtype or "").startswith("fp8") and capability[0] != 9:
+            is_old = deploy.version < (0, 12)  # only Hopper's flash attention reads an FP8 cache
+            name = "xformers" if not is_v1(deploy, plan) else "triton" if is_old else "flashinfer"
         elif not flash_runs or (shape and shape.latent_dim):
             name = "flex_attention" if deploy.version < (0, 12) and not flash_runs else "triton"
         else:
             name = "flash_attention_2"
     if name == "flash_attention_2" and capability[0] == 9 and deploy.version >= (0, 7):
         name = "flash_attention_2" if deploy.env("VLLM_FLASH_ATTN_VERSION") == "2" else "flash_attention_3"
-    return Attention(name, ATTENTION.get(name, Limits()))
+    limits = ATTENTION.get(name, Limits())
+    # A back end that it chose for a head size that it lacks would have been passed over for the next.
+    return Attention(name, replace(limits, head_dims=()) if deploy.request.attention == "auto" else limits)
 
 
 def batch_limits(deploy: Deploy, plan: Plan) -> tuple[int, int, bool]:

@@ -24,7 +24,10 @@ def objections(deploy: Deploy, plan: Plan) -> Iterator[Finding]:
         yield from refused
     found = rules.model_objections(deploy, choices.AT_LOAD, deploy.installed.model_types or OWN_MODEL_TYPES)
     yield from (each for each in found if not (refused and each.status == "pass"))
-    yield from rules.shard_objections(deploy, plan.tensor_parallel, replicates_kv_heads=True)
+    keeps_blocks = deploy.option("expert_parallel") or deploy.version >= (0, 20)  # later releases refine them
+    yield from rules.shard_objections(deploy, plan, replicates_kv_heads=True, expert_groups=None if keeps_blocks else 1)
+    if plan.spans_machines:
+        yield warned("This deploy needs GPUs on other machines, which were not seen", id="gpu.visible")
     yield from _quantization(deploy, plan)
     yield from serving.flashinfer_objections(deploy, plan)
 
@@ -42,6 +45,10 @@ def _flags(deploy: Deploy, plan: Plan) -> Iterator[Finding]:
         yield refusal("engine.flags", summary, fix="Raise the first, or lower the second.")
     if deploy.option("fits_context") is False:
         yield refusal("engine.flags", "--max-model-len must be above zero", fix="Give a length, or leave it out.")
+    if deploy.option("chooses_tools") and not deploy.option("tool_parser"):
+        yield refusal(
+            "engine.flags", "--enable-auto-tool-choice needs --tool-call-parser", fix="Name the model's parser."
+        )
     if request.attention == "eager":
         yield refusal("attention.supported", "vLLM has no attention back end called eager", fix="Leave it to vLLM.")
     old_gpu = weakest(plan.gpus) < NATIVE_FP8 and plan.attention and plan.attention.name in ("triton", "flex_attention")
@@ -82,13 +89,13 @@ def _quantization(deploy: Deploy, plan: Plan) -> Iterator[Finding]:
     method, known = plan.quantization.method, deploy.installed.quantizations
     name = "bitsandbytes" if method in BITSANDBYTES_METHODS else method
     has_plugin = any(re.match(r"vllm-.*(bnb|bitsandbytes|quant)", package) for package in deploy.stack.packages)
-    lacks_it = name not in known if known else name == "bitsandbytes" and deploy.version >= (0, 35)
+    lacks_it = name not in known if known else name == "bitsandbytes" and deploy.is_known_from((0, 35))
     if lacks_it and not has_plugin and name not in ("auto-round", "undeclared", "gguf"):
         summary = f"vLLM {dotted(deploy.version)} has no {name} quantization"
         yield refusal("quant.supported", summary, fix="Use a checkpoint in AWQ, GPTQ or FP8, or another release.")
     elif name == "bitsandbytes":
         yield from _bitsandbytes(deploy, plan)
-    if method == "fbgemm_fp8" and deploy.version >= (0, 35) and not deploy.option("deprecated_quantization"):
+    if method == "fbgemm_fp8" and deploy.is_known_from((0, 35)) and not deploy.option("deprecated_quantization"):
         yield refusal("quant.supported", "fbgemm_fp8 is deprecated", fix="Pass --allow-deprecated-quantization.")
     # Dense layers fall back to Marlin. Experts did not until 0.9 (vllm-project/vllm#18182).
     has_experts = deploy.shape is not None and deploy.shape.experts > 0

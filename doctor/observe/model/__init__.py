@@ -1,5 +1,6 @@
 """The model: its config and tensor headers, from a folder or the Hub."""
 
+import copy
 import os
 import re
 from collections.abc import Callable
@@ -46,6 +47,19 @@ def observe_companion(companion: Companion, stack: Stack, wants_gguf: bool) -> M
         return Model(id=source.id, adapter=adapter, config=config or {}, problems=tuple(reader.problems))
 
     return _observed(companion.id, lambda: _from_best_source(companion.id, None, read))
+
+
+def with_overrides(model: Model, overrides: shape.Config, stack: Stack) -> Model:
+    """As an engine's flag changes the config. Without a section of their own, they are meant for the text model."""
+    config = copy.deepcopy(model.config)
+    for key, value in overrides.items():
+        section = config if key in config else shape.text_section(config)
+        is_partial = key.endswith("_config") and isinstance(value, dict) and isinstance(section.get(key), dict)
+        section[key] = section[key] | value if is_partial else value
+    try:
+        return _described(model, config, stack)
+    except shape.BadConfig as error:
+        raise UsageError(f"The launch command overrides the config so that {error}.") from error
 
 
 def _observed(model_id: str, read: Callable[[], Model]) -> Model:
