@@ -213,6 +213,7 @@ def test_this_machines_name_is_taken_out(monkeypatch):
         "{{'secretKey': '{}'}}",
         "Authorization: Token {}",
         "token: {}",
+        "cut short: api_key='{}",
         "apiKey: {}",
         "'Cookie': 'id={}'",
         "?X-Amz-Signature={}",

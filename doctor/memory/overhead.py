@@ -1,5 +1,7 @@
 """What a serving engine holds beside the checkpoint and the cache. docs/engines.md has the sources and the errors."""
 
+import re
+
 from doctor.facts import GIB, MIB, Gpu, Shape
 
 
@@ -29,6 +31,8 @@ def rotary_table(shape: Shape, element: int) -> float:
     if shape.learned_positions or shape.task == "encoder":
         return 0
     positions = (shape.context or 0) * (shape.rope_factor if shape.rope_type == "linear" else 1)
+    if re.match(r"qwen\w+_vl", shape.model_type):  # video takes positions past the text's
+        positions *= 4
     return positions * shape.head_dim * element
 
 

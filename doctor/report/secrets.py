@@ -11,7 +11,7 @@ SHAPES = re.compile(
     r"|(?:(?<=\bBearer )|(?<=\bBasic ))(?![a-z]+\b)[\w.~+/=-]{8,}"
 )
 LABEL = re.compile(r"""(?<![\w-])(?:(--?[A-Za-z][\w-]{0,60}) +(?!-)|(-{0,2}[A-Za-z][\w-]{0,60})['"]? ?(?:=|: ?) ?)""")
-VALUE = re.compile(r"""(?:Some\(\s*)?((?:(?:Bearer|Basic|Token) )?(?:'[^']*'|"[^"]*"|\[[^\]]*\]|[^\s'",;&)}]+))""")
+VALUE = re.compile(r"""(?:Some\(\s*)?((?:(?:Bearer|Basic|Token) )?(?:'[^']*'?|"[^"]*"?|\[[^\]]*\]|[^\s'",;&)}]+))""")
 NOT_A_VALUE = re.compile(r"""['"]?(None|null|[Tt]rue|[Ff]alse|<.*>|\[redacted\])?['"]?""")
 ALWAYS = re.compile(r"(passw(or)?d|passphrase|secret|credentials?|authorization|cookie|apikey|\bhft)( id)?$")
 # These words also have innocent uses, in tokenizers and dictionaries.

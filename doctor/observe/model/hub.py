@@ -163,6 +163,8 @@ def _as_access_problem(repo: str, revision: str | None) -> Iterator[None]:
 
 
 def _classify(error: Exception, revision: str | None) -> tuple[AccessKind, str]:
+    if isinstance(error, UnicodeEncodeError) and not (get_token() or "").isascii():
+        return "bad-token", "The token holds a character that no token has, perhaps from pasting it."
     if not isinstance(error, errors.HfHubHTTPError):
         reason = "gave no answer in time" if "time" in type(error).__name__.lower() else f"could not be read: {error}"
         return "unreachable", f"{constants.ENDPOINT} {reason}"
