@@ -101,7 +101,7 @@ def test_a_broken_command_and_its_healthy_twin(llama_8b, engine, cards, broken, 
     [
         ("vllm 0.11.0", "H100", "llama", "bfloat16", "flash_attention_3"),
         ("vllm 0.19.0", "T4", "llama", "float16", "triton"),
-        ("vllm 0.8.5", "T4", "llama", "float16", "xformers"),
+        ("vllm 0.8.5", "T4", "llama", "bfloat16", "xformers"),
         ("vllm 0.35.0", "T4", "gemma2", "float32", "triton"),
         ("tgi 3.3.7", "A100", "llama", "float16", "flashinfer"),
         ("tgi 2.0.3", "T4", "llama", "float16", "flash_attention_1"),
@@ -144,6 +144,10 @@ def test_a_split_must_keep_quantization_groups_whole(tmp_path):
 def test_a_release_newer_than_the_rules_warns_but_arithmetic_still_fails(llama_8b):
     assert deploy("vllm 0.99.0", "V100", llama_8b, "--dtype bfloat16").verdict == "warn"
     assert deploy("vllm 0.99.0", "A100 " * 3, llama_8b, "-tp 3").root_cause == "parallel.shape"
+
+
+def test_a_build_from_an_untagged_checkout_is_not_taken_for_an_ancient_release(llama_8b):
+    assert deploy("vllm 0.1.dev9000+gabc", "V100", llama_8b).facts.plan.dtype == "float16"
 
 
 def test_the_installed_source_answers_for_flags_methods_and_architectures(tmp_path, llama_8b):

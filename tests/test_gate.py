@@ -114,6 +114,7 @@ def test_the_launch_command_wins_over_the_config():
         (b"quantise = 'nf4'", "no setting called quantise. Did you mean quantize"),
         (b"model = 'a'\nmodel-id = 'b'", "set twice"),
         (b"engine-version = 0.10", "in quotes"),
+        (b"engine = 'vlm'", "c.toml: engine: 'vlm' is not one of"),
         (b"dtype = ", "not valid TOML"),
         ("dtype = 'auto'".encode("utf-16"), "not UTF-8"),
         (b"#" * 1_000_001, "too large"),

@@ -15,6 +15,7 @@ from doctor.launch.container import doctor_inside
 
 # The checks whose rules a later release may well have lifted. Arithmetic and the checkpoint do not change.
 RULES_THAT_AGE = ("engine.flags", "dtype.supported", "attention.supported", "quant.supported")
+UNTAGGED = re.compile(r"0\.[01]\.dev|0\.0\.0")  # what a build from a shallow checkout calls itself
 
 
 class Engine(ABC):
@@ -23,7 +24,6 @@ class Engine(ABC):
     program: str | None = None  # a native one, which knows the version
     script: str | None = None  # its first line names the interpreter that serves
     newest: tuple[int, ...] = ()  # the last release whose source was read; empty where the installed one is read
-
     # Settings that save memory, by kind, each kind from its mildest. Those that would not pass drop out when tried.
     savings: tuple[tuple[dict[str, Any], ...], ...] = ()
 
@@ -34,7 +34,8 @@ class Engine(ABC):
         """Pure, so that a replay, a what-if and the search for a fix are all just another call."""
         installed = stack.engines.get(self.name)
         stated = request.engine_version or (installed.version if installed else None) or None
-        deploy = Deploy(request, machine, stack, model, release(stated and stated.removeprefix("b")) or self.newest)
+        version = () if UNTAGGED.match(stated or "") else release(stated and stated.removeprefix("b"))
+        deploy = Deploy(request, machine, stack, model, version or self.newest)
         plan = self.plan(deploy)
         is_current = not self.newest or deploy.version[:2] <= self.newest[:2]
         objections = plan.objections if is_current else tuple(self._aged(plan, deploy))
@@ -47,7 +48,7 @@ class Engine(ABC):
             cpu_baselines=cpu_baselines(machine, stack, plan.bitsandbytes) if plan.uses_torch else (),
             objections=(*objections, *command_objections(deploy, is_current)),
             memory_doubts=(*plan.memory_doubts, *_memory_doubts(request)),
-            not_checked=(*plan.not_checked, *_unchecked(request), *self._guessed(stated)),
+            not_checked=(*plan.not_checked, *_unchecked(request), *self._guessed(version)),
         )
 
     def outline(self, deploy: Deploy, device: Device, gpus_needed: int, tensor_parallel: int = 1) -> Plan:
@@ -70,8 +71,8 @@ class Engine(ABC):
             context_enforced=shape is not None and shape.learned_positions,
         )
 
-    def _guessed(self, stated: str | None) -> Iterator[str]:
-        if self.newest and not stated:
+    def _guessed(self, version: tuple[int, ...]) -> Iterator[str]:
+        if self.newest and not version:
             yield f"Its version is unknown, so {self.name} {dotted(self.newest)} is assumed. Set --engine-version."
 
     def _aged(self, plan: Plan, deploy: Deploy) -> Iterator[Finding]:

@@ -120,10 +120,7 @@ def parse(arguments: Sequence[str], env: Mapping[str, str], flags: FlagTable) ->
     loose = [use.values[0] for use in given if not use.flag]
     for use in (*inherited, *(use for use in given if use.flag)):
         parsed.flags += [use.flag] if use.words else []
-        has_value = (
-            flags.kind(use.name) == "switch" and use.values and use.name not in flags.valued if use.name else False
-        )
-        if flags.plain and use.words and ("=" in use.words[0] or has_value):
+        if flags.plain and use.words and not _is_plain(use, flags):
             parsed.refused.append(f"it does not read {' '.join(use.words)} in that form")
         if use.name:
             _take(use, use.name, flags, parsed)
@@ -140,6 +137,11 @@ def parse(arguments: Sequence[str], env: Mapping[str, str], flags: FlagTable) ->
             parsed.values["model_id"] = loose.pop(0) if loose else swallowed[-1]
     parsed.refused += [f"{word!r} belongs to no flag" for word in loose]
     return parsed
+
+
+def _is_plain(use: Use, flags: FlagTable) -> bool:
+    is_bare_switch = use.name is not None and flags.kind(use.name) == "switch" and use.name not in flags.valued
+    return "=" not in use.words[0] and not (is_bare_switch and use.values)
 
 
 def _take(use: Use, name: str, flags: FlagTable, parsed: Parsed) -> None:

@@ -7,10 +7,11 @@ from typing import Any
 import msgspec
 
 from doctor.errors import UsageError, did_you_mean
-from doctor.pipeline.settings import SETTINGS
+from doctor.pipeline.settings import SETTINGS, tidied
 
 LIMIT_BYTES = 1_000_000
 OUTPUT_SETTINGS = ("format", "output", "verbose", "yes")
+ENGINES_OWN = ("quantize", "attention", "dtype", "kv_cache_dtype")  # whose words depend on the engine
 OTHER_NAMES = {
     "model": "model_id",
     "quantization": "quantize",
@@ -34,6 +35,13 @@ def read_config(named: Path | None) -> dict[str, Any]:
         if name in settings:
             raise UsageError(f"{path}: {key} is set twice, under two spellings.")
         settings[name] = _value(name, value, path)
+    try:
+        tidied(
+            {name: value for name, value in settings.items() if name in SETTINGS and name not in ENGINES_OWN},
+            "transformers",
+        )
+    except UsageError as error:
+        raise UsageError(f"{path}: {str(error).removeprefix('--')}") from error
     return settings
 
 

@@ -44,7 +44,7 @@ def _read(path: Path) -> dict[str, Any]:
             content = file.read(LIMIT_BYTES + 1)
         if len(content) > LIMIT_BYTES:
             raise UsageError(f"{path} is too large for a report or a snapshot: the limit is {LIMIT_BYTES:,} bytes.")
-        document = json.loads(content)
+        document = json.loads(content, parse_constant=str)  # so that NaN is refused where a number belongs
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -15,7 +15,7 @@ from doctor.memory import overhead
 from doctor.memory.budget import budget
 from doctor.memory.weights import DTYPE_BYTES
 
-FLOORS = {"marlin": AMPERE, "exl2": AMPERE, "fp8": AMPERE, "fbgemm_fp8": AMPERE, "awq": (7, 5), "eetq": (7, 0)}
+FLOORS = {"marlin": AMPERE, "exl2": AMPERE, "fp8": AMPERE, "fbgemm_fp8": AMPERE}
 ATTENTION_LIBRARIES = {
     "flash_attention_1": "flash_attn_cuda.*",
     "flash_attention_2": "flash_attn_2_cuda.*",

@@ -43,10 +43,10 @@ def dtype(deploy: Deploy, plan: Plan) -> str:
     if deploy.request.dtype != "auto":
         return deploy.request.dtype
     stored = deploy.shape.dtype if deploy.shape else "float32"
-    if deploy.version < (0, 8, 5):  # no regard for the GPU yet
+    if deploy.version < (0, 9):  # no regard for the GPU yet
         return stored if stored != "float32" else "bfloat16" if plan.float16_unsafe else "float16"
     usable = ["bfloat16"] * (weakest(plan.gpus) >= AMPERE) + ["float16"] * (not plan.float16_unsafe) + ["float32"]
-    if stored == "float32" and "float16" in usable and (deploy.version < (0, 9) or is_pooling(deploy)):
+    if stored == "float32" and "float16" in usable and is_pooling(deploy):
         return "float16"
     return stored if stored in usable and stored != "float32" else usable[0]
 
