@@ -24,7 +24,7 @@ from doctor.plugin import check
 NEAR_CHANCE, SUSPICIOUS = 0.8, 0.65
 FLOAT16_MAX = 65504
 TIGHT_HEADROOM = 1.1
-COMMON_WORD = re.compile(r"\b(the|a|an|is|are|of|and|to|in|it|they|you|i|what|paris|sea|dinner|evening)\b", re.I)
+COMMON_WORD = re.compile(r"\b(the|a|an|is|are|of|and|to|in|it|they|you|i|what|paris|was|dinner|evening)\b", re.I)
 TRY_OTHERS = Fix("Verify the weight files, then try another dtype, attention kernel or quantization.")
 
 
@@ -102,8 +102,9 @@ def _repetition(warmup: Warmup) -> Iterator[Finding]:
     stuck = [sample for sample in warmup.samples if sample.is_stuck]
     evidence = [f"{sample.prompt!r} gave {sample.text!r}" for sample in stuck[:2]]
     summary = f"{len(stuck)} of {len(warmup.samples)} answers are one token over and over"
-    # A healthy base model, decoding greedily, can get stuck on blank lines.
-    if stuck and len(stuck) == len(warmup.samples):
+    # A healthy base model, decoding greedily, can get stuck on blank lines. Its likelihood then decides.
+    is_blank = all(sample.text.isspace() for sample in stuck) and warmup.likelihood is not None
+    if stuck and len(stuck) == len(warmup.samples) and not is_blank:
         yield failed(summary, *evidence, fix=TRY_OTHERS)
     elif warmup.samples and all(sample.is_garbled for sample in warmup.samples):
         yield failed("Every answer is garbled", *_answers(warmup), fix=TRY_OTHERS)

@@ -6,7 +6,8 @@ PASSAGE = (
     " is dark outside, they turn off the lights and go to sleep."
 )
 QUESTION = "What is the capital of France?"
-PROMPTS = (QUESTION, "Write one sentence about the sea.", f"{PASSAGE} When do people have dinner?")
+UNFINISHED = "Go on with this story. Once upon a time, there was a"  # a base model answers a question with blank lines
+PROMPTS = (QUESTION, UNFINISHED, f"{PASSAGE} When do people have dinner?")
 NEW_TOKENS = 12
 PROMPT_SHOWN = 60
 

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from doctor.facts import GIB, Download, Holder, Ram, Space
+from doctor.facts import GIB, Download, Holder, Likelihood, Ram, Sample, Space, Warmup
 from tests.support import checkpoints
 from tests.support.deploys import IVY_BRIDGE, facts_of, gpu, judge, judge_facts, machine, stack
 
@@ -180,5 +180,16 @@ def test_the_download_must_fit_in_the_cache(llama_8b, disk, status):
     facts = facts_of(machine("A10G", disk=disk), llama_8b)
     remote = replace(facts.model.checkpoint, source="hub", download=Download("acme/8b", None, (), 15 * GIB))
     assert judge_facts(replace(facts, model=replace(facts.model, checkpoint=remote))).statuses("memory.disk") == {
+        status
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "loss", "status"), [("\n" * 12, 3.0, "pass"), ("\n" * 12, 10.0, "fail"), (" the" * 12, 3.0, "fail")]
+)
+def test_blank_lines_are_left_to_the_likelihood(tiny, text, loss, status):
+    samples = (Sample(prompt="?", text=text, tokens=12, distinct_tokens=1),) * 3
+    warmup = Warmup(samples=samples, likelihood=Likelihood(loss=loss, chance=10.8))
+    assert judge_facts(replace(facts_of(machine(), tiny), warmup=warmup), "warmup").statuses("warmup.output") == {
         status
     }

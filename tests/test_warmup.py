@@ -41,6 +41,7 @@ def test_nf4_really_runs_in_nf4():
     ("model", "settings", "loaded_as"),
     [
         ("openai-community/gpt2", {"attention": "eager"}, "GPT2LMHeadModel"),
+        ("distilbert/distilgpt2", {"quantize": "fp4"}, "GPT2LMHeadModel"),
         ("google/flan-t5-small", {"quantize": "int8"}, "T5ForConditionalGeneration"),
         ("distilbert/distilbert-base-uncased", {}, "DistilBertForMaskedLM"),
         ("HuggingFaceTB/SmolVLM-256M-Instruct", {}, "Idefics3ForConditionalGeneration"),
