@@ -63,7 +63,7 @@ def test_llama_server_is_started_questioned_and_stopped(smol_gguf):
 @needs_llama
 @pytest.mark.live
 def test_a_gguf_that_starts_and_answers_nonsense_fails(tmp_path):
-    path = ggufs.smol(tmp_path / "m.gguf", lambda name, values: values * (1e9 if "7.mlp.down" in name else 1))
+    path = ggufs.smol(tmp_path / "m.gguf", lambda name, values: values * (float("nan") if "7.mlp.down" in name else 1))
     report = doctor.check(path, device="cpu", max_total_tokens=256)
     assert (report.verdict, report.root_cause[:7]) == ("fail", "warmup."), report.findings
 
