@@ -100,7 +100,7 @@ def test_exit_codes_and_the_command_that_would_confirm_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "words"),
-    [(CRASH.encode("utf-16"), "UTF-16"), (gzip.compress(b"x"), "compressed"), (None, "cannot be read")],
+    [(CRASH.encode("utf-16"), "UTF-16"), (gzip.compress(b"x", mtime=0), "compressed"), (None, "cannot be read")],
 )
 def test_a_file_that_is_not_a_text_log_says_why(tmp_path, content, words):
     if content:

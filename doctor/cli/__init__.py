@@ -52,3 +52,5 @@ def main() -> None:
         print(redacted(traceback.format_exc()), file=sys.stderr)
         print(f"llmdoctor: this is a bug in llmdoctor ({type(error).__name__}), not a verdict.", file=sys.stderr)
         sys.exit(INCOMPLETE_EXIT)
+    finally:
+        gc.freeze()  # the collection at exit would walk every object, to free what the system frees anyway

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,12 +15,15 @@ from doctor.launch.container import on_host
 from doctor.observe.engines import llama_implementation, native_engine
 from doctor.observe.libraries import observe_program
 from doctor.observe.machine import DRIVER_SECONDS, MASKS, ask_driver, observe_machine
+from doctor.observe.machine.host import hub_cache
 from doctor.observe.model import observe_companion, observe_model, with_overrides
 from doctor.observe.programs import choose_python, find_program
 from doctor.observe.stack import allowed_variables, observe_stack
 from doctor.pipeline.elsewhere import as_in_container, imagined
+from doctor.process import Child
 from doctor.progress import Progress
 from doctor.report.documents import read_machine
+from doctor.threads import started
 
 SHORTEST_WAIT = 2.0  # for the driver: any less would blame it for the time that Python takes to start
 
@@ -66,22 +70,26 @@ def as_launched(machine: Machine, request: Request) -> Machine:
 
 
 def observe(request: Request, progress: Progress) -> Observations:
-    env, machine = os.environ, machine_elsewhere(request)
+    env, elsewhere = os.environ, machine_elsewhere(request)
     with contextlib.ExitStack() as running:
-        driver = None if machine else running.enter_context(ask_driver(env))
+        machine = elsewhere or _start_on_this_machine(running.enter_context(ask_driver(env)), request)
         progress.step("reading the installed packages")
         stack = _stack(request, env)
         model = None
         if request.model_id:
             progress.step(f"reading the headers of {request.model_id}")
             model = observe_weights(request.model_id, request, stack)
-        if driver:
+        if isinstance(machine, Future):
             progress.step("asking the GPU driver")
-            machine = observe_machine(
-                driver, env, min(max(request.timeout or DRIVER_SECONDS, SHORTEST_WAIT), DRIVER_SECONDS)
-            )
-    assert machine
+            machine = machine.result()
     return Observations(machine=as_launched(machine, request), stack=stack, model=model)
+
+
+def _start_on_this_machine(driver: Child, request: Request) -> Future[Machine]:
+    """Beside the rest, which begins by waiting for the target interpreter."""
+    hub_cache()  # here, so that two threads do not import the Hub's client at once
+    patience = min(max(request.timeout or DRIVER_SECONDS, SHORTEST_WAIT), DRIVER_SECONDS)
+    return started(lambda: observe_machine(driver, os.environ, patience))
 
 
 def _stack(request: Request, env: Mapping[str, str]) -> Stack:
