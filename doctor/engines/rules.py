@@ -53,7 +53,7 @@ def model_objections(deploy: Deploy, at_load: Collection[str], own_types: Collec
     model = deploy.model
     if model is None or model.shape is None:
         return
-    if model.checkpoint and model.checkpoint.format == "gguf":
+    if model.is_gguf:
         fix = Fix("Pass --engine llama.cpp, or name the checkpoint that it was converted from.")
         yield unanswered("GGUF files are judged for llama.cpp alone", fix=fix, id="quant.checkpoint")
         return

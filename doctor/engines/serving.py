@@ -46,7 +46,7 @@ def shares(
 ) -> Iterator[Share]:
     """`lora` is the highest rank and the number of slots."""
     model, shape, idle = deploy.model, deploy.shape, deploy.request.assume_idle
-    if model is None or shape is None or not model.tensors or (model.checkpoint and model.checkpoint.format == "gguf"):
+    if model is None or shape is None or not model.tensors or model.is_gguf:
         return
     element, tensor = DTYPE_BYTES[plan.dtype], plan.tensor_parallel
     cache_element = CACHE_BYTES.get(plan.kv_cache_dtype or "", element)

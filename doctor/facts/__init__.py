@@ -17,6 +17,7 @@ from doctor.facts.machine import (
     Ram,
     Space,
     masked,
+    numbered,
 )
 from doctor.facts.model import (
     AccessKind,
@@ -158,6 +159,7 @@ __all__ = [
     "dotted",
     "failed",
     "masked",
+    "numbered",
     "passed",
     "release",
     "size",

@@ -1,6 +1,9 @@
 """The hardware, its drivers and the limits that a process meets on it."""
 
+from collections.abc import Iterable
 from typing import Literal
+
+from msgspec.structs import replace
 
 from doctor.facts.base import Fact, Level
 
@@ -129,3 +132,8 @@ def masked(gpus: list[Gpu], mask: str | None) -> list[Gpu]:
             break
         chosen.append(names[entry.strip()])
     return chosen
+
+
+def numbered(gpus: Iterable[Gpu], visible: list[Gpu]) -> tuple[Gpu, ...]:
+    """Each with the ordinal that a process which sees `visible` gives it."""
+    return tuple(replace(gpu, ordinal=visible.index(gpu) if gpu in visible else None) for gpu in gpus)

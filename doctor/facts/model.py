@@ -157,6 +157,10 @@ class Model(Fact, frozen=True, kw_only=True):
         return self.checkpoint.tensors if self.checkpoint else ()
 
     @property
+    def is_gguf(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint.format == "gguf"
+
+    @property
     def download_bytes(self) -> int:
         own = sum(part.download.bytes for part in self.parts if part.download)
         return own + sum(companion.download_bytes for companion in self.companions.values())

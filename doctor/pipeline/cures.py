@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from doctor.engines.deploy import AMPERE, weakest
 from doctor.facts import Facts, Finding, Trial, Warmup
 from doctor.launch.spelling import can_spell, pasteable, spell
 from doctor.pipeline.judging import run_checks, with_plan
@@ -45,7 +46,7 @@ def try_cures(
 def _changes(facts: Facts, cause: str) -> list[Changes]:
     plan = facts.plan
     wider = {"float16": ("bfloat16", "float32"), "bfloat16": ("float32",)}.get(plan.dtype, ())
-    has_bfloat16 = all(not gpu.capability or gpu.capability >= (8, 0) for gpu in plan.gpus)
+    has_bfloat16 = weakest(plan.gpus) >= AMPERE
     dtypes: list[Changes] = [{"dtype": dtype} for dtype in wider if has_bfloat16 or dtype != "bfloat16"][:1]
     kernels: list[Changes] = [{"attention": "eager"}] if plan.attention and plan.attention.name != "eager" else []
     plain: list[Changes] = [{"quantize": None}] if plan.quantization and plan.quantization.at_load else []

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from doctor.data import table
 from doctor.errors import UsageError, did_you_mean
-from doctor.facts import MIB, Container, Cpu, Fact, Gpu, Level, Machine, NvidiaDriver, Ram, Space, masked
+from doctor.facts import MIB, Container, Cpu, Fact, Gpu, Level, Machine, NvidiaDriver, Ram, Space, masked, numbered
 
 DRIVER_RESERVE_BYTES = 480 * MIB
 # The newest CUDA that each driver branch supports, from NVIDIA's release notes.
@@ -125,7 +125,7 @@ def as_in_container(host: Machine, container: Container, mask: str | None) -> Ma
     return replace(
         host,
         container=container.runtime,
-        gpus=tuple(replace(gpu, ordinal=visible.index(gpu) if gpu in visible else None) for gpu in given),
+        gpus=numbered(given, visible),
         nvidia=host.nvidia if container.gpus else NvidiaDriver(pci_gpus=len(usable) or host.nvidia.pci_gpus),
         masks={} if mask is None else {"CUDA_VISIBLE_DEVICES": mask},
         ram=ram,

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from doctor.engines import ENGINES
-from doctor.facts import AccessProblem, Machine, Model, Observations, Request, Stack, masked
+from doctor.facts import AccessProblem, Machine, Model, Observations, Request, Stack, masked, numbered
 from doctor.launch.container import on_host
 from doctor.observe.engines import llama_implementation, native_engine
 from doctor.observe.libraries import observe_program
@@ -65,7 +65,7 @@ def as_launched(machine: Machine, request: Request) -> Machine:
     if mask is None or machine.origin == "here":  # here, the driver itself applied it
         return machine
     visible = masked([gpu for gpu in machine.gpus if not gpu.error], mask)
-    gpus = tuple(replace(gpu, ordinal=visible.index(gpu) if gpu in visible else None) for gpu in machine.gpus)
+    gpus = numbered(machine.gpus, visible)
     return replace(machine, gpus=gpus, masks=machine.masks | {"CUDA_VISIBLE_DEVICES": mask})
 
 

@@ -74,10 +74,11 @@ class _Search:
             candidates.append({"num_shard": 1, "pipeline": self.plan.gpus_needed})
         if cause == "model.context" and self.plan.context_limit:
             candidates = [self._length(self.plan.context_limit)]
-        usable = [changes for changes in candidates if self._is_usable(changes)]
-        yield from (
-            cure for changes in usable if (cure := changes if self.passes(changes) else self._shortened(changes))
-        )
+        yield from filter(None, map(self._passing, filter(self._is_usable, candidates)))
+
+    def _passing(self, changes: Changes) -> Changes | None:
+        """The changes by themselves, or else with a shorter context."""
+        return changes if self.passes(changes) else self._shortened(changes)
 
     def _is_usable(self, changes: Changes) -> bool:
         is_known = all(can_spell(self.request, name) for name in changes)
@@ -96,7 +97,7 @@ class _Search:
             yield from filter(None, (next(filter(None, map(self._shortened, kind)), None) for kind in rest))
         if not shorter and not any(enough):
             both = [more | less for more in kinds[0][-1:] for kind in kinds for less in kind if "quantize" in less]
-            yield from filter(None, (changes if self.passes(changes) else self._shortened(changes) for changes in both))
+            yield from filter(None, map(self._passing, both))
 
     def _savings(self) -> list[list[Changes]]:
         plan, request = self.plan, self.request

@@ -53,17 +53,13 @@ class LlamaCpp(Engine):
             launched=loaded,
         )
         plan = replace(plan, objections=tuple(_objections(deploy, plan)))
-        return with_memory(deploy, plan) if _is_gguf(deploy) else plan
+        return with_memory(deploy, plan) if deploy.model and deploy.model.is_gguf else plan
 
 
 def _implied(deploy: Deploy) -> dict[str, Any]:
     keys, values = cache_types(deploy)
     types = {"kv_cache_dtype": keys, "value_cache_dtype": values} if deploy.request.kv_cache_dtype != "auto" else {}
     return types | ({"gpu_layers": 0} if deploy.request.device == "cpu" else {})
-
-
-def _is_gguf(deploy: Deploy) -> bool:
-    return bool(deploy.model and deploy.model.checkpoint and deploy.model.checkpoint.format == "gguf")
 
 
 def _is_cuda_build(deploy: Deploy) -> bool:
@@ -119,7 +115,7 @@ def _objections(deploy: Deploy, plan: Plan) -> Iterator[Finding]:
             f"A quantized cache needs heads in blocks of {QUANTIZED_BLOCK}, and these have {shape.head_dim} values"
         )
         yield refusal("engine.flags", summary, fix="Leave the cache types at f16.")
-    if model and model.tensors and not _is_gguf(deploy):
+    if model and model.tensors and not model.is_gguf:
         fix = "Name a GGUF file, or convert this checkpoint with llama.cpp's convert_hf_to_gguf.py."
         yield refusal("quant.checkpoint", "llama.cpp loads GGUF files only", fix=fix)
     elif shape and model and model.implementation:

@@ -35,7 +35,7 @@ def objections(deploy: Deploy, plan: Plan) -> Iterator[Finding]:
     if (
         method
         and stack.transformers_quantizers
-        and not (model.checkpoint and model.checkpoint.format == "gguf")
+        and not model.is_gguf
         and method not in (*stack.transformers_quantizers, *BITSANDBYTES_METHODS)
     ):
         yield failed(

@@ -3,9 +3,7 @@
 import os
 from pathlib import Path
 
-from msgspec.structs import replace
-
-from doctor.facts import GIB, Cpu, Gpu, Ram, masked
+from doctor.facts import GIB, Cpu, Gpu, Ram, masked, numbered
 from doctor.observe.files import counters_in, number_in, text_of
 
 # An APU's own memory is a small carve-out, and it works from the host's RAM.
@@ -24,7 +22,7 @@ def amd_gpus(root: Path, masks: dict[str, str]) -> tuple[Gpu, ...]:
         masks.get("HIP_VISIBLE_DEVICES", masks.get("CUDA_VISIBLE_DEVICES")),
     ):
         visible = masked(visible, mask)
-    return tuple(replace(gpu, ordinal=visible.index(gpu)) if gpu in visible else gpu for gpu in gpus)
+    return numbered(gpus, visible)
 
 
 def _amd_gpu(index: int, properties: dict[str, int], root: Path) -> Gpu:
