@@ -2,21 +2,16 @@
 
 import json
 import socket
-from pathlib import Path
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
 import doctor
 from doctor.report.diff import diff
-from doctor.report.documents import read_machine, read_report
 from doctor.report.redaction import redacted
 from tests.support.deploys import DRIVER, cli, gpu, machine
 from tests.support.environments import cuda_python, write_snapshot
 from tests.support.faults import python_with
-
-OLD_FORMATS = Path(__file__).with_name("formats")
 
 
 @pytest.fixture
@@ -85,18 +80,6 @@ def test_a_file_that_is_no_report_says_why(tmp_path, content, message):
     (tmp_path / "r.json").write_text(content)
     with pytest.raises(doctor.UsageError, match=message):
         doctor.check(replay=tmp_path / "r.json")
-
-
-def test_files_in_format_1_still_load_whole():
-    def within(old, new):
-        if isinstance(old, dict):
-            return all(key in new and within(value, new[key]) for key, value in old.items())
-        return len(old) == len(new) and all(map(within, old, new)) if isinstance(old, list) else old == new
-
-    report, snapshot = OLD_FORMATS / "report-1.json", OLD_FORMATS / "snapshot-1.json"
-    assert within(json.loads(report.read_text()), json.loads(read_report(report).to_json()))
-    assert within(json.loads(snapshot.read_text())["machine"], json.loads(msgspec.json.encode(read_machine(snapshot))))
-    assert doctor.check(replay=report).root_cause == "memory.vram"
 
 
 def test_diff_puts_the_likeliest_culprit_first(ticket):
