@@ -51,6 +51,10 @@ CONTAINER_FIXES = {
     "podman": Fix("Start the container with `--device nvidia.com/gpu=all`."),
     "apptainer": Fix("Start the container with `--nv`."),
 }
+NVIDIA_DEVICES = Fix("Give the process the GPU's device files. If it has them, look for errors in `dmesg`.")
+AMD_DEVICES = Fix(
+    "Start a container with `--device /dev/kfd --device /dev/dri`. On a host, join the groups render and video."
+)
 
 
 @check("gpu.driver")
@@ -188,7 +192,7 @@ def _shortage(facts: Facts) -> Finding:
         fix = Fix("Create a MIG instance with `nvidia-smi mig`, or turn MIG off.")
         return failed(f"The process sees {seen}: MIG is on, with no instance", *listing, fix=fix)
     if any(gpu.error for gpu in present):
-        fix = Fix("Give the process the GPU's device files. If it has them, look for errors in `dmesg`.")
+        fix = AMD_DEVICES if plan.device == "rocm" else NVIDIA_DEVICES
         return failed(f"The process sees {seen}: a device cannot be opened", *listing, fix=fix)
     if masks and any(gpu.ordinal is None for gpu in present):
         setting = ", ".join(f"{name}={machine.masks[name]!r}" for name in masks)
@@ -198,6 +202,8 @@ def _shortage(facts: Facts) -> Finding:
         return failed(f"{setting} leaves the process {seen}", *listing, rule, fix=fix, subject=masks[0])
     if plan.gpus:
         return failed(f"The process sees {seen}", *listing, fix=Fix("Use fewer shards, or attach more GPUs."))
+    if plan.device == "rocm":
+        return failed("There is no AMD GPU or driver on this machine", fix=AMD_DEVICES)
     return failed("The driver is here, but it has no GPU to offer", *listing, fix=_attach(machine))
 
 

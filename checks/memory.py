@@ -81,9 +81,10 @@ def check_model_fits_on_gpus(facts: Facts) -> Iterator[Finding]:
     plan = facts.plan
     if facts.shape is None or plan.device == "cpu":
         return
-    gpus = {gpu.label: gpu for gpu in plan.gpus}
+    gpus = {gpu.id: gpu for gpu in plan.gpus}
+    labels = {gpu.label: gpu for gpu in plan.gpus}
     objections = [
-        _naming_holders(each, gpus.get(each.subject or ""), facts) for each in plan.objections_to("memory.vram")
+        _naming_holders(each, labels.get(each.subject or ""), facts) for each in plan.objections_to("memory.vram")
     ]
     yield from objections
     if not plan.memory:
@@ -91,7 +92,7 @@ def check_model_fits_on_gpus(facts: Facts) -> Iterator[Finding]:
         return
     findings = []
     for budget in sorted(plan.memory, key=lambda budget: budget.spare_bytes):
-        gpu = gpus[budget.device]
+        gpu = gpus[budget.gpu or ""]
         occupied = None if gpu.free_bytes is None else gpu.total_bytes - gpu.free_bytes
         notes = ["This GPU shares the host's RAM."] if gpu.unified else []
         findings.append(

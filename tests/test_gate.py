@@ -10,8 +10,8 @@ from msgspec.structs import replace
 import doctor
 from doctor.errors import UsageError
 from doctor.pipeline.config import read_config
-from doctor.pipeline.elsewhere import imagined, known_gpus
 from doctor.pipeline.settings import make_request
+from doctor.pipeline.what_if import known_gpus, what_if_machine
 from tests.support import driver
 from tests.support.compiled import PLAIN, SUFFIX, library
 from tests.support.deploys import DRIVER, IVY_BRIDGE, cli, cli_report, finding, gpu, judge, machine, stack
@@ -67,15 +67,15 @@ def test_the_images_demand_counts_against_the_snapshots_driver(card, version, cu
     ],
 )
 def test_gpu_names_are_forgiving(name, model, count):
-    assert [card.name for card in imagined(name, None).gpus] == [model] * count
+    assert [card.name for card in what_if_machine(name, None).gpus] == [model] * count
 
 
 def test_every_listed_gpu_is_found_by_its_own_names():
     for name, card in known_gpus().items():
-        assert {imagined(each, None).gpus[0].name for each in (name, card.model)} == {card.model}
+        assert {what_if_machine(each, None).gpus[0].name for each in (name, card.model)} == {card.model}
     assert "A10G" in cli("check", "--gpu", "list").stdout
     with pytest.raises(UsageError, match=r"Did you mean H100.*Known: "):
-        imagined("H1000", None)
+        what_if_machine("H1000", None)
 
 
 def test_a_what_if_needs_no_engine_and_judges_one_that_is_installed(tmp_path, llama_70b):

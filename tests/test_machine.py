@@ -3,12 +3,14 @@
 import pytest
 from msgspec.structs import replace
 
-from doctor.facts import GIB, Cpu, Gpu, NvidiaDriver, TorchBuild
+import doctor
+from doctor.facts import GIB, Cpu, Gpu, NvidiaDriver, Stack, TorchBuild
 from doctor.observe.machine import host
 from doctor.observe.machine.cpu import from_kernel, observe_cpu, usable
 from doctor.observe.machine.other_gpus import amd_gpus, apple_gpu
 from doctor.observe.machine.ram import observe_ram
-from tests.support.deploys import judge, machine, stack
+from tests.support.deploys import facts_of, gpu, judge, judged, machine, stack
+from tests.support.environments import write_snapshot
 
 
 def tree(root, files):
@@ -113,6 +115,38 @@ def test_amd_gets_memory_checks_and_no_nvidia_rules(tmp_path, llama_8b):
     )
     assert result.facts.plan.bitsandbytes.file == "libbitsandbytes_rocm71.so"
     assert "ROCm" in judge(machine(*gpus), llama_8b).text("gpu.visible")
+
+
+@pytest.mark.parametrize("variable", ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"])
+def test_each_of_amds_masks_counts_against_a_snapshot_and_is_shown(tmp_path, tiny, variable):
+    snapshot = write_snapshot(tmp_path / "amd.json", machine(*amd_gpus(amd_tree(tmp_path), {})))
+    one, both = (
+        doctor.check(machine=snapshot, command=f"{variable}={mask} vllm serve {tiny} -tp 2") for mask in ("0", "0,1")
+    )
+    assert (len(one.plan.gpus), len(both.plan.gpus)) == (1, 2)
+    assert f"{variable}='0' leaves the process 1 of the 2" in judged(one).text("gpu.visible")
+    assert one.request.launch.env == {variable: "0"}
+
+
+def test_amds_masks_leave_nvidias_gpus_alone(tiny):
+    hardware = machine("L4", "L4", origin="snapshot")
+    assert len(facts_of(hardware, command=f"HIP_VISIBLE_DEVICES=0 vllm serve {tiny} -tp 2").plan.gpus) == 2
+
+
+@pytest.mark.parametrize(("options", "cause"), [("", "gpu.visible"), ("--device /dev/kfd --device /dev/dri", None)])
+def test_a_container_on_an_amd_host_is_told_of_amds_devices(tmp_path, tiny, options, cause):
+    command = f"docker run {options} -v {tiny}:/m rocm/vllm vllm serve /m"
+    result = judge(machine(*amd_gpus(amd_tree(tmp_path), {})), None, Stack(), command=command)
+    assert result.root_cause == cause
+    assert ("--device /dev/kfd" in result.text("gpu.visible")) == bool(cause)
+    assert "NVIDIA" not in result.text("gpu.visible")
+
+
+def test_mig_instances_with_one_label_keep_their_own_budgets(llama_8b):
+    slices = [gpu("A100", mig="instance", uuid=f"MIG-aaaaaaaa-{n}", ordinal=n, used_mib=70000 * n) for n in (0, 1)]
+    memory = facts_of(machine(*slices), llama_8b, num_shard=2).plan.memory
+    assert slices[0].label == slices[1].label
+    assert [each.available_bytes for each in memory] == [each.free_bytes for each in slices]
 
 
 def test_a_laptops_integrated_radeon_is_not_a_missing_gpu(tmp_path, tiny):

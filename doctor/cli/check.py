@@ -78,7 +78,7 @@ def check(command: tuple[str, ...], config: Path | None, json: bool, **given: An
 
 def _list_gpus() -> None:
     from doctor.facts import dotted
-    from doctor.pipeline.elsewhere import known_gpus
+    from doctor.pipeline.what_if import known_gpus
 
     for name, card in known_gpus().items():
         print(f"{name:<16} {card.mib / 1024:4.0f} GiB  compute capability {dotted(card.capability):<5} {card.model}")

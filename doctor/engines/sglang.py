@@ -171,7 +171,7 @@ def _budget(deploy: Deploy, plan: Plan, share: Share) -> MemoryBudget:
     runtime = overhead.cuda_context(share.gpu) + (overhead.libraries(share.gpu, True) / 2 if plan.uses_nccl else 0)
     kept = max(share.free - runtime, 0) * (1 - _fraction(deploy, plan, share)) if share.gpu else 0
     return budget(
-        share.label,
+        share.gpu,
         available=share.free,
         weights=share.weights,
         cache=share.cache,

@@ -1,5 +1,6 @@
 """The frozen, serialisable types that observers produce and checks read."""
 
+from doctor.facts.architecture import ADA, AMPERE, HOPPER, TURING, AmdArchitecture, Architecture, CudaArchitecture
 from doctor.facts.base import DEPTHS, GIB, MIB, Depth, Fact, Level, counted, dotted, release, size
 from doctor.facts.finding import Finding, Fix, Status, failed, passed, skipped, unanswered, warned
 from doctor.facts.library import GpuCode, InstructionNeed, Library, LinkKind, LinkProblem
@@ -18,6 +19,7 @@ from doctor.facts.machine import (
     Space,
     masked,
     numbered,
+    weakest,
 )
 from doctor.facts.model import (
     AccessKind,
@@ -75,16 +77,22 @@ from doctor.facts.runs import (
 from doctor.facts.stack import InstalledEngine, Requirement, Stack, Toolchain, TorchBuild
 
 __all__ = [
+    "ADA",
+    "AMPERE",
     "BITSANDBYTES_METHODS",
     "CUDA_NO_DEVICE",
     "CUDA_STUB",
     "DEPTHS",
     "GIB",
+    "HOPPER",
     "MIB",
     "NVML_NOT_FOUND",
     "SCHEMA_VERSION",
+    "TURING",
     "AccessKind",
     "AccessProblem",
+    "AmdArchitecture",
+    "Architecture",
     "Attention",
     "BitsandbytesLibrary",
     "Checkpoint",
@@ -94,6 +102,7 @@ __all__ = [
     "Count",
     "Cpu",
     "CpuBaseline",
+    "CudaArchitecture",
     "Damage",
     "Depth",
     "Device",
@@ -166,4 +175,5 @@ __all__ = [
     "skipped",
     "unanswered",
     "warned",
+    "weakest",
 ]

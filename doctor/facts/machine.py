@@ -1,10 +1,11 @@
 """The hardware, its drivers and the limits that a process meets on it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
 
+from doctor.facts.architecture import AmdArchitecture, Architecture, CudaArchitecture
 from doctor.facts.base import Fact, Level
 
 NVML_NOT_FOUND = 12
@@ -46,6 +47,7 @@ class Gpu(Fact, frozen=True, kw_only=True):
     uuid: str | None = None
     ordinal: int | None = None  # its number inside a process; None when a process cannot see it
     capability: Level | None = None  # NVIDIA only
+    gfx_target: str | None = None  # AMD only
     total_bytes: int = 0  # what a process can address: the driver's reserve is already taken off
     free_bytes: int | None = None
     unified: bool = False  # shares the host's RAM
@@ -53,6 +55,20 @@ class Gpu(Fact, frozen=True, kw_only=True):
     holders: tuple[Holder, ...] = ()
     health: Health = Health()
     error: str | None = None
+
+    @property
+    def id(self) -> str:
+        """Tells it from the machine's other GPUs, whose labels may be the same."""
+        instance = f":{self.uuid or self.ordinal}" if self.mig == "instance" else ""
+        return f"{self.vendor}:{self.index}{instance}"
+
+    @property
+    def architecture(self) -> Architecture:
+        if self.vendor == "nvidia" and self.capability:
+            return CudaArchitecture(self.capability)
+        if self.vendor == "amd" and self.gfx_target:
+            return AmdArchitecture(self.gfx_target)
+        return Architecture()
 
     @property
     def label(self) -> str:
@@ -119,6 +135,14 @@ class Machine(Fact, frozen=True, kw_only=True):
         """In the order in which a process numbers them."""
         seen = (gpu for gpu in self.gpus if gpu.vendor == vendor and gpu.ordinal is not None)
         return tuple(sorted(seen, key=lambda gpu: gpu.ordinal or 0))
+
+
+def weakest(gpus: Sequence[Gpu]) -> Architecture:
+    """Gives the architecture that limits a group of one vendor's GPUs."""
+    if capabilities := [gpu.capability for gpu in gpus if gpu.capability]:
+        return CudaArchitecture(min(capabilities))
+    kinds = {gpu.architecture for gpu in gpus}
+    return kinds.pop() if len(kinds) == 1 else Architecture()
 
 
 def masked(gpus: list[Gpu], mask: str | None) -> list[Gpu]:

@@ -61,7 +61,8 @@ class CpuBaseline(Fact, frozen=True, kw_only=True):
 class MemoryBudget(Fact, frozen=True, kw_only=True):
     """One device's memory under this plan."""
 
-    device: str
+    device: str  # a label for people
+    gpu: str | None = None  # the GPU's id; None for RAM
     weights_bytes: int
     kv_bytes_per_token: int
     kv_bytes: int

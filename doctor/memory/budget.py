@@ -13,7 +13,7 @@ def free_ram(ram: Ram, assume_idle: bool) -> int:
 
 
 def budget(
-    device: str,
+    gpu: Gpu | None,
     *,
     available: float,
     weights: float,
@@ -25,11 +25,13 @@ def budget(
     context_limit: int | None,
     yielding: float = 0,
 ) -> MemoryBudget:
+    """`gpu` is None for the host's RAM."""
     parts = {name: round(amount) for name, amount in overhead.items() if amount}
     capacity = round(available) - round(weights) - sum(parts.values())
     longest = cache.longest_within(capacity / sequences)
     return MemoryBudget(
-        device=device,
+        device=gpu.label if gpu else "RAM",
+        gpu=gpu.id if gpu else None,
         weights_bytes=round(weights),
         kv_bytes_per_token=cache.per_token,
         kv_bytes=cache.of_sequence(tokens) * sequences,

@@ -10,16 +10,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from doctor.engines import ENGINES
-from doctor.facts import AccessProblem, Machine, Model, Observations, Request, Stack, masked, numbered
+from doctor.facts import AccessProblem, Machine, Model, Observations, Request, Stack
 from doctor.launch.container import on_host
 from doctor.observe.engines import llama_implementation, native_engine
 from doctor.observe.libraries import observe_program
 from doctor.observe.machine import DRIVER_SECONDS, MASKS, ask_driver, observe_machine
 from doctor.observe.machine.host import hub_cache
+from doctor.observe.machine.visibility import GPU_MASKS, in_container, with_masks
 from doctor.observe.model import observe_companion, observe_model, with_overrides
 from doctor.observe.programs import choose_python, find_program
 from doctor.observe.stack import allowed_variables, observe_stack
-from doctor.pipeline.elsewhere import as_in_container, imagined
+from doctor.pipeline.what_if import what_if_machine
 from doctor.process import Child
 from doctor.progress import Progress
 from doctor.report.documents import read_machine
@@ -52,27 +53,24 @@ def _set_variables(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
-def machine_elsewhere(request: Request) -> Machine | None:
+def named_machine(request: Request) -> Machine | None:
     if request.gpu:
-        return imagined(request.gpu, request.driver)
+        return what_if_machine(request.gpu, request.driver)
     return replace(read_machine(Path(request.machine)), origin="snapshot") if request.machine else None
 
 
 def as_launched(machine: Machine, request: Request) -> Machine:
-    mask = request.launch.env.get("CUDA_VISIBLE_DEVICES") if request.launch else None
+    stated = request.launch.env if request.launch else {}
+    masks = {name: value for name, value in stated.items() if name in GPU_MASKS and value is not None}
     if request.container:
-        return as_in_container(machine, request.container, mask)
-    if mask is None or machine.origin == "here":  # here, the driver itself applied it
-        return machine
-    visible = masked([gpu for gpu in machine.gpus if not gpu.error], mask)
-    gpus = numbered(machine.gpus, visible)
-    return replace(machine, gpus=gpus, masks=machine.masks | {"CUDA_VISIBLE_DEVICES": mask})
+        return in_container(machine, request.container, masks)
+    return machine if machine.origin == "here" else with_masks(machine, masks)  # here, the driver applied them
 
 
 def observe(request: Request, progress: Progress) -> Observations:
-    env, elsewhere = os.environ, machine_elsewhere(request)
+    env, named = os.environ, named_machine(request)
     with contextlib.ExitStack() as running:
-        machine = elsewhere or _start_on_this_machine(running.enter_context(ask_driver(env)), request)
+        machine = named or _start_on_this_machine(running.enter_context(ask_driver(env)), request)
         progress.step("reading the installed packages")
         stack = _stack(request, env)
         model = None

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from doctor.errors import UsageError
 from doctor.facts import Facts, Finding, Fix, Report, Request, unanswered
 from doctor.launch.spelling import own_flag
-from doctor.pipeline.elsewhere import driver_named
 from doctor.pipeline.judging import run_checks, validate_ignores, with_plan
-from doctor.pipeline.observing import as_launched, machine_elsewhere
+from doctor.pipeline.observing import as_launched, named_machine
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.remedies import changed
 from doctor.pipeline.settings import tidied, validated
 from doctor.pipeline.stages import may_go_deeper, report_of, static_findings
+from doctor.pipeline.what_if import driver_named
 from doctor.plugin import Check
 from doctor.report.documents import read_report
 
@@ -33,7 +33,7 @@ def replay(path: Path, settings: Mapping[str, Any]) -> Report:
     request = _request(old, settings)
     validate_ignores(request.ignore, checks)
     seen = old.facts
-    if (settings.get("machine") or settings.get("gpu")) and (machine := machine_elsewhere(request)):
+    if (settings.get("machine") or settings.get("gpu")) and (machine := named_machine(request)):
         if request.gpu:  # other GPUs, in the same machine
             has_driver = seen.machine.nvidia.has_libcuda
             machine = replace(

@@ -79,7 +79,7 @@ def _examine_server(request: Request, checks: Sequence[Check], progress: Progres
 def _go_deeper(
     facts: Facts, checks: Sequence[Check], findings: list[Finding], progress: Progress
 ) -> tuple[Facts, Depth]:
-    from doctor.pipeline.cures import try_cures
+    from doctor.pipeline.trials import run_trials
     from doctor.probing.kernels import probe_kernels
     from doctor.probing.warmup import warm_up
     from doctor.probing.worker import Worker, torch_devices
@@ -99,7 +99,7 @@ def _go_deeper(
 
         warmup = warm_up(facts, model, worker, progress)
         facts = replace(facts, warmup=warmup)
-        trials = tuple(try_cures(facts, run_checks(checks, facts, "warmup"), checks, again))
+        trials = tuple(run_trials(facts, run_checks(checks, facts, "warmup"), checks, again))
     facts = replace(facts, warmup=replace(warmup, trials=trials))
     findings += run_checks(checks, facts, "warmup")
     return facts, "probe" if warmup.failure and warmup.failure.inconclusive else "warmup"

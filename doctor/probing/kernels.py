@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from doctor.facts import Facts, Plan, ProbeResults
+from doctor.facts import Facts, Plan, ProbeResults, weakest
 from doctor.probing.peers import probe_peers
 from doctor.probing.rehearsal import NOT_PROVEN, rehearse
 from doctor.probing.worker import DEFAULT_SECONDS, Worker, torch_devices
 
 DEFAULT_HEAD_DIM = 64
 SDPA_BACKENDS = {"flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}
-NATIVE_FP8 = (8, 9)
 # By a pattern for the library that the plan launches: the probe's name, its kind and its options.
 EXTENSIONS: tuple[tuple[str, str, str, dict[str, Any]], ...] = (
     ("rotary_emb", "rotary_emb", "layers.rotary", {"module": "rotary_emb"}),
@@ -101,7 +100,7 @@ def _quantization(plan: Plan) -> Iterator[Probe]:
     if plan.quantization and plan.bitsandbytes:
         options = {"method": plan.quantization.method, "double_quant": plan.quantization.double_quant}
         yield Probe(f"bitsandbytes {plan.quantization.method}", "bitsandbytes.build", "quantized.bitsandbytes", options)
-    elif method == "fp8" and plan.gpus and all((gpu.capability or (0, 0)) >= NATIVE_FP8 for gpu in plan.gpus):
+    elif method == "fp8" and weakest(plan.gpus).has_fp8:
         yield Probe("fp8 matmul", owner, "quantized.fp8")
     elif method == "awq" and _launches(plan, "awq_ext"):
         yield Probe("awq", owner, "quantized.awq", {"function": "awq_ext.gemm_forward_cuda"})

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 # Of the variables that a launch command sets, those whose values may be shown.
 ORDINARY_VARIABLE = re.compile(
-    r"(CUDA|NVIDIA|NCCL|OMP|(PY)?TORCH|VLLM|SGL(ANG)?|LLAMA_ARG|GGML|BNB|TRITON|HF|MAX|TGI)_\w+|\w*PATH"
+    r"(CUDA|NVIDIA|HIP|ROCR|HSA|NCCL|OMP|(PY)?TORCH|VLLM|SGL(ANG)?|LLAMA_ARG|GGML|BNB|TRITON|HF|MAX|TGI)_\w+|\w*PATH"
     r"|MODEL_ID|QUANTIZE|DTYPE|NUM_SHARD|ATTENTION|PORT|USE_FLASH_ATTENTION|DISABLE_EXLLAMA|PREFILL_CHUNKING"
 )
 # Their values are the doctor's own words, which a replay depends on.

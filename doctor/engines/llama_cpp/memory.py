@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from doctor.engines.deploy import Deploy
-from doctor.facts import MIB, Fix, MemoryBudget, Plan, Shape, TensorGroup, warned
+from doctor.facts import MIB, Fix, Gpu, MemoryBudget, Plan, Shape, TensorGroup, warned
 from doctor.memory import overhead
 from doctor.memory.budget import budget, free_on, free_ram
 from doctor.memory.kv_cache import CacheCost, cache_cost
@@ -92,12 +92,14 @@ class _Layout:
         weights = self.weights(places)
         scores = 4 * batch * tokens * (shape.heads if deploy.option("flash") is False else 1)
         compute = max(4 * batch * (shape.vocab + 2 * shape.hidden), overhead.prefill(shape, batch, 4, 1) + scores)
-        rooms = {n: (gpu.label, free_on(gpu, idle), overhead.cuda_context(gpu)) for n, gpu in enumerate(self.plan.gpus)}
-        rooms[RAM] = ("RAM", free_ram(deploy.machine.ram, idle), PROCESS_BYTES)
+        rooms: dict[int, tuple[Gpu | None, int, float]] = {
+            n: (gpu, free_on(gpu, idle), overhead.cuda_context(gpu)) for n, gpu in enumerate(self.plan.gpus)
+        }
+        rooms[RAM] = (None, free_ram(deploy.machine.ram, idle), PROCESS_BYTES)
         pages = deploy.option("mmap", True) and not deploy.option("mlock")
         return {
             place: budget(
-                label,
+                gpu,
                 available=free,
                 weights=weights[place],
                 cache=self.cache(places, place),
@@ -108,7 +110,7 @@ class _Layout:
                 context_limit=self.plan.context_limit,
                 yielding=weights[place] if place == RAM and pages else 0,
             )
-            for place, (label, free, runtime) in rooms.items()
+            for place, (gpu, free, runtime) in rooms.items()
         }
 
 

@@ -107,7 +107,7 @@ def _with_memory(deploy: Deploy, plan: Plan) -> Plan:
         for share in shares:
             runtime = overhead.cuda_context(share.gpu) + overhead.libraries(share.gpu, plan.uses_nccl)
             yield budget(
-                share.label,
+                share.gpu,
                 available=max(share.free - (share.total * (1 - fraction) if share.gpu else 0), 0),
                 weights=share.weights,
                 cache=share.cache,

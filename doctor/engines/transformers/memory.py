@@ -4,6 +4,7 @@ from doctor.engines.deploy import Deploy
 from doctor.engines.transformers import choices
 from doctor.facts import (
     MIB,
+    Gpu,
     Implementation,
     MemoryBudget,
     Model,
@@ -53,9 +54,9 @@ def budgets(deploy: Deploy, plan: Plan, model: Model, shape: Shape) -> tuple[Mem
     held = held_weights(model.tensors, shape, _holding(plan, stack, model))
     adapter = sum(group.elements * group.count * 4 for group in model.adapter.tensors) if model.adapter else 0
     weights = total_bytes(held) + adapter  # PEFT keeps adapters in float32
-    room = {gpu.label: free_on(gpu, request.assume_idle) for gpu in plan.gpus if gpu.total_bytes}
+    room: dict[Gpu | None, int] = {gpu: free_on(gpu, request.assume_idle) for gpu in plan.gpus if gpu.total_bytes}
     if plan.device == "cpu":
-        room = {"RAM": free_ram(machine.ram, request.assume_idle)}
+        room = {None: free_ram(machine.ram, request.assume_idle)}
     runtime = CUDA_CONTEXT_BYTES if plan.device in ("cuda", "rocm") else PROCESS_BYTES
     overhead = {"runtime": runtime, "activations": _activations(plan, shape, held)}
     keeps_latents = model.implementation is not None and model.implementation.latent_cache

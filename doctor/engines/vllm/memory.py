@@ -80,7 +80,7 @@ def _budget(deploy: Deploy, plan: Plan, shape: Shape, share: Share) -> MemoryBud
     if fixed := deploy.option("cache_bytes"):
         available, doubt = min(usable, round(share.weights) + sum(parts.values()) + fixed), 0
     return budget(
-        share.label,
+        share.gpu,
         available=max(available, 0),
         weights=share.weights,
         cache=share.cache,

@@ -10,15 +10,14 @@ from doctor.observe.machine.cpu import observe_cpu
 from doctor.observe.machine.nvidia import observe_nvidia
 from doctor.observe.machine.other_gpus import amd_gpus, apple_gpu
 from doctor.observe.machine.ram import observe_ram
+from doctor.observe.machine.visibility import GPU_MASKS
 from doctor.process import Child
 
 MASKS = (
-    "CUDA_VISIBLE_DEVICES",
+    *GPU_MASKS,
     "NVIDIA_VISIBLE_DEVICES",
     "NVIDIA_DRIVER_CAPABILITIES",
     "CUDA_DEVICE_ORDER",
-    "HIP_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
 )
 # Without persistence mode, a healthy eight-GPU machine can take over ten seconds to start its driver.
 DRIVER_SECONDS = 30.0

@@ -3,8 +3,9 @@
 import os
 from pathlib import Path
 
-from doctor.facts import GIB, Cpu, Gpu, Ram, masked, numbered
+from doctor.facts import GIB, Cpu, Gpu, Ram
 from doctor.observe.files import counters_in, number_in, text_of
+from doctor.observe.machine.visibility import under_masks
 
 # An APU's own memory is a small carve-out, and it works from the host's RAM.
 CARVE_OUT_BYTES = 4 * GIB
@@ -16,13 +17,7 @@ def amd_gpus(root: Path, masks: dict[str, str]) -> tuple[Gpu, ...]:
     nodes = sorted(root.glob("sys/class/kfd/kfd/topology/nodes/[0-9]*"), key=lambda node: int(node.name))
     described = (counters_in(node / "properties") for node in nodes)
     gpus = [_amd_gpu(index, found, root) for index, found in enumerate(p for p in described if p.get("simd_count"))]
-    visible = [gpu for gpu in gpus if not gpu.error]
-    for mask in (
-        masks.get("ROCR_VISIBLE_DEVICES"),
-        masks.get("HIP_VISIBLE_DEVICES", masks.get("CUDA_VISIBLE_DEVICES")),
-    ):
-        visible = masked(visible, mask)
-    return numbered(gpus, visible)
+    return under_masks(gpus, masks)
 
 
 def _amd_gpu(index: int, properties: dict[str, int], root: Path) -> Gpu:
@@ -34,11 +29,13 @@ def _amd_gpu(index: int, properties: dict[str, int], root: Path) -> Gpu:
         pools.append("gtt")
     total, used = (sum(number_in(device / f"mem_info_{p}_{what}") or 0 for p in pools) for what in ("total", "used"))
     version = properties.get("gfx_target_version", 0)
+    target = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
     closed = [node for node in ("dev/kfd", f"dev/dri/{render}") if not os.access(root / node, os.R_OK | os.W_OK)]
     return Gpu(
         index=index,
         vendor="amd",
-        name=text_of(device / "product_name") or f"AMD gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}",
+        name=text_of(device / "product_name") or f"AMD {target}",
+        gfx_target=target if version else None,
         uuid=f"GPU-{properties.get('unique_id', 0):016x}",
         total_bytes=total,
         free_bytes=total - used if total else None,

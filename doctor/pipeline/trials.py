@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from doctor.engines.deploy import AMPERE, weakest
-from doctor.facts import Facts, Finding, Trial, Warmup
+from doctor.facts import Facts, Finding, Trial, Warmup, weakest
 from doctor.launch.spelling import can_spell, pasteable, spell
 from doctor.pipeline.judging import run_checks, with_plan
 from doctor.pipeline.remedies import Changes, changed
@@ -17,7 +16,7 @@ from doctor.plugin import Check
 CURABLE = re.compile(r"(warmup|dtype|attention|quant|bitsandbytes|triton)\.|gpu.kernels|cpu.instructions")
 
 
-def try_cures(
+def run_trials(
     facts: Facts, findings: list[Finding], checks: Sequence[Check], warm_up: Callable[[Facts], Warmup]
 ) -> Iterator[Trial]:
     """It stops at the first cure, and passes over a change that fails a static check."""
@@ -46,7 +45,7 @@ def try_cures(
 def _changes(facts: Facts, cause: str) -> list[Changes]:
     plan = facts.plan
     wider = {"float16": ("bfloat16", "float32"), "bfloat16": ("float32",)}.get(plan.dtype, ())
-    has_bfloat16 = weakest(plan.gpus) >= AMPERE
+    has_bfloat16 = weakest(plan.gpus).has_bfloat16 is not False
     dtypes: list[Changes] = [{"dtype": dtype} for dtype in wider if has_bfloat16 or dtype != "bfloat16"][:1]
     kernels: list[Changes] = [{"attention": "eager"}] if plan.attention and plan.attention.name != "eager" else []
     plain: list[Changes] = [{"quantize": None}] if plan.quantization and plan.quantization.at_load else []

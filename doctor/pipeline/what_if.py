@@ -1,41 +1,12 @@
-"""Machines other than this one as it stands: hardware that is only named, and the inside of a container."""
+"""Hardware that is only named, with --gpu and --driver."""
 
 import re
 
-from msgspec.structs import replace
-
 from doctor.data import table
 from doctor.errors import UsageError, did_you_mean
-from doctor.facts import MIB, Container, Cpu, Fact, Gpu, Level, Machine, NvidiaDriver, Ram, Space, masked, numbered
+from doctor.facts import MIB, Cpu, Fact, Gpu, Level, Machine, NvidiaDriver, Ram
 
 DRIVER_RESERVE_BYTES = 480 * MIB
-# The newest CUDA that each driver branch supports, from NVIDIA's release notes.
-CUDA_OF_DRIVER = {
-    450: (11, 0),
-    455: (11, 1),
-    460: (11, 2),
-    465: (11, 3),
-    470: (11, 4),
-    495: (11, 5),
-    510: (11, 6),
-    515: (11, 7),
-    520: (11, 8),
-    525: (12, 0),
-    530: (12, 1),
-    535: (12, 2),
-    545: (12, 3),
-    550: (12, 4),
-    555: (12, 5),
-    560: (12, 6),
-    565: (12, 7),
-    570: (12, 8),
-    575: (12, 9),
-    580: (13, 0),
-    590: (13, 1),
-    595: (13, 2),
-    610: (13, 3),
-    620: (13, 5),
-}
 MOST_GPUS = 64
 
 
@@ -48,6 +19,7 @@ class _Card(Fact, frozen=True):
 
 class _Cards(Fact, frozen=True):
     gpu: tuple[_Card, ...]
+    cuda_of_driver: dict[int, Level]
 
 
 def known_gpus() -> dict[str, _Card]:
@@ -69,8 +41,8 @@ def _card(name: str) -> _Card:
     raise UsageError(f"--gpu: {name!r} is not known.{did_you_mean(name.upper(), known)} Known: {', '.join(known)}.")
 
 
-def imagined(gpus: str, driver: str | None) -> Machine:
-    """`2xA10G`, `A10G x2`, `h100:8` or `A10G,T4`. What it does not state is unknown, and is not judged."""
+def what_if_machine(gpus: str, driver: str | None) -> Machine:
+    """Reads `2xA10G`, `A10G x2`, `h100:8` or `A10G,T4`. What is not stated is unknown, and is not judged."""
     cards: list[_Card] = []
     for part in re.split("[,+]", gpus):
         found = re.fullmatch(
@@ -106,29 +78,5 @@ def _cuda_of(driver: str) -> Level:
     branch = re.fullmatch(r"[rR]?(\d{3})(\.\d+)*", driver.strip())
     if not branch:
         raise UsageError(f"--driver: {driver!r} is not a driver's version, such as 535 or 570.133.20.")
-    return max((cuda for first, cuda in CUDA_OF_DRIVER.items() if first <= int(branch[1])), default=(10, 2))
-
-
-def as_in_container(host: Machine, container: Container, mask: str | None) -> Machine:
-    """The host's own masks do not reach a container, and `mask` is the one that it is given."""
-    usable = [gpu for gpu in host.gpus if not gpu.error and gpu.mig != "unpartitioned"]
-    wanted = container.gpus or "0"
-    given = usable if wanted == "all" else usable[: int(wanted)] if wanted.isdigit() else []
-    if wanted.startswith("device="):
-        names = wanted.removeprefix("device=").split(",")
-        given = [gpu for gpu in usable if str(gpu.index) in names or gpu.uuid in names or "all" in names]
-    visible = masked(given, mask)
-    ram, limit = host.ram, container.memory_bytes
-    if limit and (limit < ram.total_bytes or not ram.total_bytes):
-        ram = Ram(total_bytes=limit, available_bytes=min(limit, ram.available_bytes or limit), limited_by="--memory")
-    shm = container.shm_bytes
-    return replace(
-        host,
-        container=container.runtime,
-        gpus=numbered(given, visible),
-        nvidia=host.nvidia if container.gpus else NvidiaDriver(pci_gpus=len(usable) or host.nvidia.pci_gpus),
-        masks={} if mask is None else {"CUDA_VISIBLE_DEVICES": mask},
-        ram=ram,
-        shm=Space("/dev/shm", shm, shm) if shm else host.shm,
-        disk=None,
-    )
+    branches = table("gpus", _Cards).cuda_of_driver
+    return max((cuda for first, cuda in branches.items() if first <= int(branch[1])), default=(10, 2))

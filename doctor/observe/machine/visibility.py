@@ -1,0 +1,77 @@
+"""What a process sees of a machine, once its masks and its container have had their say."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from doctor.facts import Container, Gpu, Machine, NvidiaDriver, Ram, Space, masked, numbered
+
+GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+AMD_DEVICE_WITHHELD = "/dev/kfd is not given to the container"
+
+
+def under_masks(gpus: Iterable[Gpu], masks: Mapping[str, str]) -> tuple[Gpu, ...]:
+    """Numbers the GPUs as their vendor's runtime would under these variables."""
+    by_vendor: dict[str, list[Gpu]] = {}
+    for gpu in gpus:
+        by_vendor.setdefault(gpu.vendor, []).append(gpu)
+    result: list[Gpu] = []
+    for vendor, own in by_vendor.items():
+        visible = [gpu for gpu in own if not gpu.error]
+        for mask in _masks_of(vendor, masks):
+            visible = masked(visible, mask)
+        result += numbered(own, visible)
+    return tuple(result)
+
+
+def _masks_of(vendor: str, masks: Mapping[str, str]) -> list[str | None]:
+    """Lists the masks that a vendor obeys, in the order in which they are applied."""
+    cuda = masks.get("CUDA_VISIBLE_DEVICES")
+    if vendor == "amd":
+        return [masks.get("ROCR_VISIBLE_DEVICES"), masks.get("HIP_VISIBLE_DEVICES", cuda)]
+    return [cuda] if vendor == "nvidia" else []
+
+
+def with_masks(machine: Machine, masks: Mapping[str, str]) -> Machine:
+    """Applies a command's masks to a machine that was described without them."""
+    merged = {**machine.masks, **masks}
+    vendors = {gpu.vendor for gpu in machine.gpus if any(mask is not None for mask in _masks_of(gpu.vendor, masks))}
+    renumbered = {gpu.id: gpu for gpu in under_masks(machine.gpus, merged) if gpu.vendor in vendors}
+    return replace(machine, gpus=tuple(renumbered.get(gpu.id, gpu) for gpu in machine.gpus), masks=merged)
+
+
+def in_container(host: Machine, container: Container, masks: Mapping[str, str]) -> Machine:
+    """Gives the machine as a container sees it. The host's own masks do not reach it."""
+    usable = [gpu for gpu in host.gpus if not gpu.error and gpu.mig != "unpartitioned"]
+    given = _given(usable, container.gpus)
+    driver = host.nvidia
+    if not container.gpus:
+        # The bus and AMD's topology files show from inside any container.
+        driver = NvidiaDriver(pci_gpus=sum(gpu.vendor == "nvidia" for gpu in usable) or host.nvidia.pci_gpus)
+        given = [replace(gpu, error=AMD_DEVICE_WITHHELD) for gpu in usable if gpu.vendor == "amd"]
+    shm = container.shm_bytes
+    return replace(
+        host,
+        container=container.runtime,
+        gpus=under_masks(given, masks),
+        nvidia=driver,
+        masks=dict(masks),
+        ram=_limited(host.ram, container.memory_bytes),
+        shm=Space("/dev/shm", shm, shm) if shm else host.shm,
+        disk=None,
+    )
+
+
+def _given(usable: list[Gpu], wanted: str | None) -> list[Gpu]:
+    if wanted is None:
+        return []
+    if wanted.isdigit():
+        return usable[: int(wanted)]
+    names = wanted.removeprefix("device=").split(",")
+    return [gpu for gpu in usable if "all" in names or str(gpu.index) in names or gpu.uuid in names]
+
+
+def _limited(ram: Ram, limit: int | None) -> Ram:
+    if not limit or limit >= ram.total_bytes > 0:
+        return ram
+    return Ram(total_bytes=limit, available_bytes=min(limit, ram.available_bytes or limit), limited_by="--memory")
