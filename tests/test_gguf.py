@@ -3,11 +3,13 @@
 import os
 import subprocess
 
+import gguf
 import pytest
 from msgspec.structs import replace
 
 import doctor
 from doctor.facts import GIB, Library
+from doctor.observe.model.ggml_types import FILE_TYPES, TENSOR_TYPES
 from tests.support import checkpoints, ggufs, llama
 from tests.support.deploys import cli_report, engine_stack, finding, judge, judged, machine
 from tests.support.ggufs import needs_llama
@@ -134,3 +136,9 @@ def test_what_the_real_program_refuses_is_refused(hollow_8b, flags):
     command = ["llama-server", "-m", str(hollow_8b), *flags.split()]
     assert subprocess.run(command, capture_output=True, timeout=60).returncode == 1
     assert doctor.check(command=command, depth="static").root_cause == "engine.flags"
+
+
+def test_the_tables_of_types_are_the_gguf_packages():
+    assert {kind.value: (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()} == TENSOR_TYPES
+    named = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+    assert {code: name for code, name in named.items() if name} == FILE_TYPES

@@ -14,6 +14,7 @@ from doctor.observe import transformers_source
 from doctor.observe.machine.host import hub_cache
 from doctor.observe.model import consistency, shape
 from doctor.observe.model.checkpoint import ADAPTER_FILES, MODEL_FILES, CheckpointReader
+from doctor.observe.model.gguf_model import read_gguf_model
 from doctor.observe.model.source import AccessError, Source
 
 OBJECT_STORE = re.compile(r"(s3|gs|gcs|az|abfss?|oss|oci|redis|instance)://", re.I)
@@ -26,8 +27,6 @@ def observe_model(model_id: str, revision: str | None, stack: Stack, wants_gguf:
     def read(source: Source) -> Model:
         has_gguf = any(name.endswith(".gguf") for name in source.names)
         if tag or (has_gguf and (wants_gguf or not source.names.intersection((*MODEL_FILES, *ADAPTER_FILES)))):
-            from doctor.observe.model.gguf_model import read_gguf_model  # imports numpy
-
             return read_gguf_model(source, tag)
         return _read(source, stack)
 

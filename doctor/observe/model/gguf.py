@@ -4,8 +4,7 @@ import math
 import struct
 from typing import Any, BinaryIO, NamedTuple
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, LlamaFileType
-
+from doctor.observe.model.ggml_types import FILE_TYPES, TENSOR_TYPES
 from doctor.observe.model.headers import HEADER_LIMIT_BYTES, DamagedFile, Tensor
 
 SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
@@ -90,15 +89,11 @@ def _tensor(cursor: _Cursor) -> tuple[Tensor, int]:
     if rank > 4:
         raise ValueError(f"{rank} dimensions")
     *shape, code, offset = cursor.numbers("Q" * rank + "IQ")
-    kind = GGMLQuantizationType(code)
-    block, block_bytes = GGML_QUANT_SIZES[kind]
-    return Tensor(name, kind.name, tuple(reversed(shape)), math.prod(shape) // block * block_bytes), offset
+    kind = TENSOR_TYPES[code]
+    length = math.prod(shape) // kind.block_elements * kind.block_bytes
+    return Tensor(name, kind.name, tuple(reversed(shape)), length), offset
 
 
 def file_type(metadata: dict[str, Any]) -> str:
-    names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}
-    return (
-        names.get(metadata.get("general.file_type", -1), "GGUF")
-        if isinstance(metadata.get("general.file_type"), int)
-        else "GGUF"
-    )
+    code = metadata.get("general.file_type")
+    return FILE_TYPES.get(code, "GGUF") if isinstance(code, int) else "GGUF"
