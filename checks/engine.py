@@ -33,7 +33,7 @@ def check_needed_packages_are_installed(facts: Facts) -> Iterator[Finding]:
         return
     problems = [problem for requirement in plan.requirements if (problem := _unmet(requirement, stack))]
     problems += plan.objections_to("engine.packages")
-    notable = dict.fromkeys(r.package for r in plan.requirements if "importing" not in r.needed_for)
+    notable = dict.fromkeys(r.package for r in plan.requirements if not r.at_import)
     versions = [
         f"{plan.engine} {plan.engine_version or 'is installed'}",
         *(f"{name} {stack.packages.get(name)}" for name in notable),

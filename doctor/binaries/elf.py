@@ -6,6 +6,8 @@ from collections.abc import Container, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from doctor.facts import Defect
+
 X86_64 = 62
 PT_LOAD, PT_DYNAMIC, PT_GNU_EH_FRAME = 1, 2, 0x6474E550
 DT_NEEDED, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_RELA, DT_RELASZ, DT_STRSZ = 1, 4, 5, 6, 7, 8, 10
@@ -20,7 +22,9 @@ LONGEST_CHAIN = 4096
 
 
 class MalformedElf(ValueError):
-    pass
+    def __init__(self, problem: str, defect: Defect | None = None) -> None:
+        super().__init__(problem)
+        self.defect = defect
 
 
 class Segment(NamedTuple):
@@ -44,12 +48,12 @@ class Elf:
         try:
             self.size = os.fstat(self._descriptor).st_size
             if self.read(0, 6) != b"\x7fELF\x02\x01":
-                raise MalformedElf("it is not a 64-bit little-endian ELF file")
+                raise MalformedElf("it is not a 64-bit little-endian ELF file", "foreign")
             self.machine, start, self._sections_at, count, *self._section_counts = self.unpack("<2xH12xQQ8xH2xHH", 16)
             self.segments = [Segment(*row) for row in struct.iter_unpack("<IIQQQQQQ", self.read(start, 56 * count))]
             self._loads = [segment for segment in self.segments if segment.kind == PT_LOAD]
             if any(segment.offset + segment.size > self.size for segment in self._loads):
-                raise MalformedElf("it is truncated")
+                raise MalformedElf("it is truncated", "truncated")
             self._entries = list(self._dynamic_entries())
             self.dynamic = dict(self._entries)
         except BaseException:

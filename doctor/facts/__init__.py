@@ -3,7 +3,7 @@
 from doctor.facts.architecture import ADA, AMPERE, HOPPER, TURING, AmdArchitecture, Architecture, CudaArchitecture
 from doctor.facts.base import DEPTHS, GIB, MIB, Depth, Fact, Level, counted, dotted, release, size
 from doctor.facts.finding import Finding, Fix, Status, failed, passed, skipped, unanswered, warned
-from doctor.facts.library import GpuCode, InstructionNeed, Library, LinkKind, LinkProblem
+from doctor.facts.library import Defect, GpuCode, InstructionNeed, Library, LinkKind, LinkProblem
 from doctor.facts.machine import (
     CUDA_NO_DEVICE,
     CUDA_STUB,
@@ -104,6 +104,7 @@ __all__ = [
     "CpuBaseline",
     "CudaArchitecture",
     "Damage",
+    "Defect",
     "Depth",
     "Device",
     "Download",

@@ -5,6 +5,8 @@ from typing import Literal
 from doctor.facts.base import Fact, Level
 
 LinkKind = Literal["library", "version", "symbol"]
+# What makes the loader fail on a file: it is cut short, or is not for this kind of machine.
+Defect = Literal["truncated", "foreign"]
 
 
 class InstructionNeed(Fact, frozen=True):
@@ -38,6 +40,7 @@ class Library(Fact, frozen=True, kw_only=True, omit_defaults=True):
     gpu_code: tuple[GpuCode, ...] = ()
     link_problems: tuple[LinkProblem, ...] = ()
     unreadable: str | None = None
+    defect: Defect | None = None  # the loader may get past any other reason why it is unreadable
     unscanned: bool = False  # it has no table of functions, so its instructions are unknown
 
     @property

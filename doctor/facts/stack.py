@@ -18,6 +18,7 @@ class Requirement(Fact, frozen=True):
     needed_for: str = ""
     optional: bool = False  # may be absent, but not in another version
     install: str | None = None  # arguments for pip, where the name is not enough
+    at_import: bool = False  # whatever the settings
 
 
 class Toolchain(Fact, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ import msgspec
 import doctor
 from doctor.errors import UsageError
 from doctor.facts import SCHEMA_VERSION, Machine, Report, Snapshot
+from doctor.report.migrations import migrated
 
 T = TypeVar("T")
 LIMIT_BYTES = 50_000_000
@@ -23,14 +24,16 @@ def read_report(path: Path) -> Report:
     document = _read(path)
     if document["kind"] != "check":
         raise UsageError(f"{path} holds a report of kind {document['kind']!r}, not one from `llmdoctor check --json`.")
-    return _as(Report, document, path)
+    return migrated(_as(Report, document, path))
 
 
 def read_report_or_snapshot(path: Path) -> Report | Machine:
     document = _read(path)
     if document["kind"] not in ("check", "snapshot"):
         raise UsageError(f"{path} holds a report of kind {document['kind']!r}, which describes no machine.")
-    return _as(Report, document, path) if document["kind"] == "check" else _as(Snapshot, document, path).machine
+    return (
+        migrated(_as(Report, document, path)) if document["kind"] == "check" else _as(Snapshot, document, path).machine
+    )
 
 
 def read_machine(path: Path) -> Machine:
