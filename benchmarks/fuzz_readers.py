@@ -13,9 +13,11 @@ import atheris
 
 with atheris.instrument_imports(include=["doctor"]):
     from doctor.facts import Stack
-    from doctor.observe.libraries import Interpreter, observe_libraries
+    from doctor.observe.interpreter import Interpreter
+    from doctor.observe.libraries import observe_libraries
     from doctor.observe.model.gguf import read_gguf
     from doctor.observe.model.headers import DamagedFile
+    from doctor.target import Target
 
 SITE = Path(tempfile.mkdtemp())
 
@@ -26,7 +28,7 @@ def read(content: bytes) -> None:
             read_gguf(io.BytesIO(content), len(content))
         return
     (SITE / "extension.so").write_bytes(content)
-    observe_libraries(Stack(), Interpreter(sys.executable, [str(SITE)], [".so"]), {})
+    observe_libraries(Stack(), Interpreter(sys.executable, [str(SITE)], [".so"]), Target.here())
 
 
 atheris.Setup(sys.argv, read)

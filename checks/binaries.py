@@ -38,9 +38,7 @@ def _judge(library: Library, facts: Facts) -> Iterator[Finding]:
     if library.unreadable:
         summary = f"Could not read {library.title}: {library.unreadable}"
         fix = Fix("Reinstall the package that it belongs to.")
-        # The loader maps a file that is cut short, and dies on its missing pages. Other oddities it may get past.
-        certain = library.unreadable == "it is truncated" or "not a 64-bit" in library.unreadable
-        yield (failed if certain else warned)(summary, library.path, fix=fix, subject=library.title)
+        yield (failed if library.defect else warned)(summary, library.path, fix=fix, subject=library.title)
     if library.needs_driver and not facts.machine.nvidia.has_libcuda:
         summary = f"{library.title} needs the NVIDIA driver's libraries, and there are none"
         yield failed(

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from doctor.facts import Depth, Facts, Finding
+from doctor.target import Target
+
+__all__ = ["Check", "CheckFunction", "Target", "check"]
 
 CheckFunction = Callable[[Facts], Iterable[Finding]]
 

@@ -33,11 +33,11 @@ class Child:
     """Starts at once. Use it in a `with` block, whose end kills the whole process tree."""
 
     def __init__(
-        self, command: Sequence[str], job: Mapping[str, Any], env: Mapping[str, str] | None = None, traps: bool = False
+        self, command: Sequence[str], job: Mapping[str, Any], env: Mapping[str, str], traps: bool = False
     ) -> None:
-        """With `traps`, a fatal signal pauses the child and arrives as a "trapped" event."""
+        """`env` is all that it gets. With `traps`, a fatal signal pauses the child and arrives as a "trapped" event."""
         trap_reader, trap_writer = os.pipe() if traps and sys.platform == "linux" else (None, None)
-        env = {**(env or {}), **({TRAP_PIPE: str(trap_writer)} if trap_writer else {})}
+        env = {**env, **({TRAP_PIPE: str(trap_writer)} if trap_writer else {})}
         self.log: deque[str] = deque(maxlen=LOG_LINES)
         self.timed_out = False
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
@@ -48,7 +48,7 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=NEUTRAL_FOLDER,
-            env=_with_absolute_paths({**os.environ, **env}),
+            env=_with_absolute_paths(env),
             start_new_session=True,
             pass_fds=[trap_writer] if trap_writer else [],
         )
@@ -70,7 +70,7 @@ class Child:
         return cls([python, str(Path(kernels_probe.__file__).with_name("__main__.py"))], job, env, traps)
 
     @classmethod
-    def of_module(cls, module: str, job: Mapping[str, Any], env: Mapping[str, str] | None = None) -> "Child":
+    def of_module(cls, module: str, job: Mapping[str, Any], env: Mapping[str, str]) -> "Child":
         """Run one of the doctor's own modules, where a hang or a crash cannot reach the doctor."""
         # Isolated in a bundle, where PYTHONPATH and PYTHONHOME are meant for the target.
         return cls(

@@ -10,7 +10,7 @@ import pytest
 import doctor
 from doctor.report.documents import read_machine, read_report
 from tests.support import checkpoints
-from tests.support.deploys import cli, cli_report, finding
+from tests.support.deploys import cli, cli_report, finding, judged
 from tests.support.plugins import install
 from tests.support.surface import surface
 
@@ -57,6 +57,14 @@ def test_a_report_opens_whole_and_replays_to_the_same_plan_and_cause(path):
     assert old["plan"].keys() <= new["plan"].keys()
     assert within(old["request"], new["request"])
     assert cli("diff", path, path).returncode == 0
+
+
+def test_what_a_report_said_in_prose_still_decides(tmp_path):
+    old = json.loads((FORMATS / "report-1.json").read_text())
+    broken = {"name": "torch/_C.so", "path": "/x", "is_root": True, "unreadable": "it is truncated"}
+    old["facts"]["stack"]["libraries"] = [broken]
+    (tmp_path / "old.json").write_text(json.dumps(old))
+    assert judged(doctor.check(replay=tmp_path / "old.json")).statuses("binary.links") == {"fail"}
 
 
 def test_a_snapshot_opens_whole_and_is_judged(tiny):

@@ -7,6 +7,7 @@ import pytest
 
 from doctor.facts import MIB
 from doctor.observe.machine import ask_driver, observe_machine
+from doctor.target import Target
 from tests.support.deploys import cli_report, finding, judge, stack
 from tests.support.driver import A10G, CRASH, H100, HANG, T4
 
@@ -14,9 +15,9 @@ from tests.support.driver import A10G, CRASH, H100, HANG, T4
 @pytest.fixture
 def observe(standin_driver, tmp_path):
     def run(gpus, env=None, timeout=None, **settings):
-        environment = standin_driver(gpus, **settings) | (env or {})
-        with ask_driver(environment) as query:
-            return observe_machine(query, environment, timeout or 30, root=tmp_path)
+        target = Target(tmp_path, standin_driver(gpus, **settings) | (env or {}), Target.here().platform)
+        with ask_driver(target) as query:
+            return observe_machine(query, target, timeout or 30)
 
     return run
 

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from doctor.binaries.linkage import read_loader_cache
+from doctor.target import Target
 from tests.support.compiled import SUFFIX, library, scanned
 from tests.support.deploys import judge, machine, stack
 
@@ -78,7 +79,7 @@ def test_it_agrees_with_the_real_loader(tmp_path, scene):
 def test_the_cache_reader_agrees_with_ldconfig():
     listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout.splitlines()
     expected = {(line.split()[0], line.split()[-1]) for line in listing if "=>" in line and "hwcap" not in line}
-    assert {(name, path) for name, paths in read_loader_cache().items() for path in paths} == expected
+    assert {(name, path) for name, paths in read_loader_cache(Target.here()).items() for path in paths} == expected
 
 
 def test_the_real_environment_has_no_link_problem():

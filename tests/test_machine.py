@@ -9,6 +9,7 @@ from doctor.observe.machine import host
 from doctor.observe.machine.cpu import from_kernel, observe_cpu, usable
 from doctor.observe.machine.other_gpus import amd_gpus, apple_gpu
 from doctor.observe.machine.ram import observe_ram
+from doctor.target import Target
 from tests.support.deploys import facts_of, gpu, judge, judged, machine, stack
 from tests.support.environments import write_snapshot
 
@@ -21,7 +22,10 @@ def tree(root, files):
 
 
 def test_cpuid_agrees_with_the_kernel(tmp_path):
-    asked, listed = observe_cpu("linux", tmp_path.parents[-1]), from_kernel("x86_64", tmp_path.parents[-1])
+    asked, listed = (
+        observe_cpu(Target.here().platform, tmp_path.parents[-1]),
+        from_kernel("x86_64", tmp_path.parents[-1]),
+    )
     judged = {"ssse3", "sse4_1", "sse4_2", "popcnt", "avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "avx512f"}
     assert judged & set(asked.flags) == judged & set(listed.flags)
 

@@ -1,5 +1,6 @@
 """Kernel probes and the rehearsal, with real torch on the CPU. Packages that need a GPU are stood in for."""
 
+import os
 import sys
 
 import pytest
@@ -45,7 +46,7 @@ def worker(tmp_path_factory):
     site = tmp_path_factory.mktemp("standins")
     for name, source in STANDINS.items():
         (site / name).write_text(source)
-    with Worker(sys.executable, {"PYTHONPATH": str(site)}, Progress()) as shared:
+    with Worker(sys.executable, {**os.environ, "PYTHONPATH": str(site)}, Progress()) as shared:
         yield shared
 
 
@@ -104,7 +105,7 @@ def test_a_faulty_kernel_gets_its_cause_and_the_next_probe_still_runs(tmp_path, 
     ],
 )
 def test_an_all_reduce_through_gloo(tmp_path, patch, healthy):
-    with Worker(str(python_patching(tmp_path, patch)), {}, Progress()) as parent:
+    with Worker(str(python_patching(tmp_path, patch)), os.environ, Progress()) as parent:
         results = all_reduce(["cpu", "cpu"], parent, 20 if "sleep" in patch else 120)
     assert [(each.owner, each.healthy) for each in results] == [("gpu.peers", state) for state in healthy]
 

@@ -12,6 +12,7 @@ from doctor.facts import Sample
 from doctor.probing.peers import free_port
 from doctor.probing.server import start_and_question
 from doctor.progress import Progress
+from doctor.target import Target
 from tests.support import ggufs, standin_server
 from tests.support.deploys import SMOL, cli, engine_stack, facts_of, judged, machine
 from tests.support.ggufs import needs_llama
@@ -82,7 +83,9 @@ def start(folder, tiny, script, timeout=20, **settings):
     program.write_text(f"#!/bin/sh\n{script}\n")
     program.chmod(0o755)
     software = replace(engine_stack("vllm", "0.11.0"), python=str(folder / "python"))
-    return start_and_question(facts_of(machine("L4"), tiny, software, engine="vllm", **settings), timeout, Progress())
+    return start_and_question(
+        facts_of(machine("L4"), tiny, software, engine="vllm", **settings), Target.here(), timeout, Progress()
+    )
 
 
 def test_without_a_command_one_is_built_and_its_whole_tree_is_torn_down(tmp_path, tiny):

@@ -5,10 +5,10 @@ import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from doctor.binaries.elf import DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_SONAME, Elf, MalformedElf, gnu_hash
-from doctor.facts import LinkKind, LinkProblem
+from doctor.facts import Defect, LinkKind, LinkProblem
+from doctor.target import Target
 
 # These come with the machine that serves, which may not be this one.
 DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-ml|nvcuvid|nvidia-encode)\.so")
@@ -24,6 +24,7 @@ class Loaded:
     path: str
     elf: Elf | None = None
     unreadable: str | None = None
+    defect: Defect | None = None
     from_system: bool = False
     needs_driver: bool = False
     rpath: tuple[str, ...] = ()  # its own, then that of whatever loaded it
@@ -37,18 +38,18 @@ class Loaded:
         return found
 
 
-def read_loader_cache(path: Path = Path("/etc/ld.so.cache")) -> dict[str, list[str]]:
+def read_loader_cache(target: Target) -> dict[str, list[str]]:
     try:
-        data = path.read_bytes()
+        data = target.file("/etc/ld.so.cache").read_bytes()
         data = data[data.index(CACHE_MAGIC) :]
         (count,) = struct.unpack_from("<I", data, 20)
         rows = list(struct.iter_unpack("<4xII4xQ", data[48 : 48 + 24 * count]))
     except (OSError, ValueError, struct.error):
         return {}
     cache: dict[str, list[str]] = {}
-    for name, target, needs_hardware in rows:
+    for name, path, needs_hardware in rows:
         if not needs_hardware:
-            key, value = (os.fsdecode(data[index : data.find(b"\0", index)]) for index in (name, target))
+            key, value = (os.fsdecode(data[index : data.find(b"\0", index)]) for index in (name, path))
             cache.setdefault(key, []).append(value)
     return cache
 
@@ -56,9 +57,11 @@ def read_loader_cache(path: Path = Path("/etc/ld.so.cache")) -> dict[str, list[s
 class Loader:
     """One process's view. A library that is already loaded satisfies any later need for its soname."""
 
-    def __init__(self, library_path: str) -> None:
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        library_path = target.env.get("LD_LIBRARY_PATH", "")
         self._library_path = tuple(folder for folder in re.split("[:;]", library_path) if folder)
-        self._cache = read_loader_cache()
+        self._cache = read_loader_cache(target)
         self._by_file: dict[str, Loaded] = {}
         self._resident: dict[str, Loaded] = {}
         self._global_scope: list[Loaded] = []
@@ -71,7 +74,7 @@ class Loader:
 
     def start(self, program: str, name: str) -> Loaded:
         """The program's RPATH also serves what it opens later, which is how conda environments work."""
-        loaded = self.load(os.path.realpath(program), name, keep=True, make_global=True)
+        loaded = self.load(self._target.real_path(program), name, keep=True, make_global=True)
         self._program_rpath = loaded.rpath
         return loaded
 
@@ -92,12 +95,14 @@ class Loader:
         return root
 
     def _open(self, path: str, name: str) -> Loaded:
-        real = os.path.realpath(path)
+        real = self._target.real_path(path)
         if real not in self._by_file:
             try:
-                self._by_file[real] = Loaded(name, path, Elf(path))
-            except (MalformedElf, OSError) as error:
-                self._by_file[real] = Loaded(name, path, unreadable=getattr(error, "strerror", None) or str(error))
+                self._by_file[real] = Loaded(name, path, Elf(str(self._target.file(path))))
+            except MalformedElf as error:
+                self._by_file[real] = Loaded(name, path, unreadable=str(error), defect=error.defect)
+            except OSError as error:
+                self._by_file[real] = Loaded(name, path, unreadable=error.strerror or str(error))
         return self._by_file[real]
 
     def _link(
@@ -130,17 +135,17 @@ class Loader:
         return tuple(entry.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for entry in entries)
 
     def _search(self, name: str, user: Elf, folders: Iterable[str], spares: Iterable[str]) -> Loaded | None:
-        system = [folder.format(os.uname().machine) for folder in SYSTEM_FOLDERS]
+        system = [folder.format(self._target.platform.arch) for folder in SYSTEM_FOLDERS]
         candidates = [
             *(os.path.join(folder, name) for folder in folders),
             *self._cache.get(name, []),
             *(os.path.join(folder, name) for folder in (*system, *spares)),
         ]
         for path in [name] if "/" in name else candidates:
-            if os.path.isfile(path):
+            if os.path.isfile(self._target.file(path)):
                 found = self._open(path, os.path.basename(name))
                 # The loader passes over a library for another architecture.
-                if found.elf.machine == user.machine if found.elf else "64-bit" not in (found.unreadable or ""):
+                if found.elf.machine == user.machine if found.elf else found.defect != "foreign":
                     found.from_system = os.path.dirname(os.path.normpath(path)) in system
                     return found
         return None

@@ -1,6 +1,5 @@
 """llmdoctor snapshot."""
 
-import os
 from pathlib import Path
 
 import click
@@ -18,11 +17,13 @@ def snapshot(output: Path | None) -> None:
     from doctor.observe.machine import ask_driver, observe_machine
     from doctor.report.documents import stamp
     from doctor.report.redaction import redacted
+    from doctor.target import Target
 
     if output:
         ensure_writable(output)
-    with ask_driver(os.environ) as driver:
-        text = as_json(redacted(Snapshot(**stamp(), machine=observe_machine(driver, os.environ))))
+    target = Target.here()
+    with ask_driver(target) as driver:
+        text = as_json(redacted(Snapshot(**stamp(), machine=observe_machine(driver, target))))
     if output:
         write_whole(output, text)
     else:

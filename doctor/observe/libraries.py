@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from doctor.binaries.linkage import Loaded, Loader
 from doctor.data import table
 from doctor.facts import Fact, Library, Stack
 from doctor.observe.files import text_of
+from doctor.observe.interpreter import Interpreter
+from doctor.target import Target
 
 # NVIDIA's libraries choose their CPU code at run time and carry their own compilers, so only their links are read.
 VENDOR_LIBRARY = re.compile(r"lib(cu(blas|dnn|dart|fft|file|rand|solver|sparse|pti)|nccl|nv[A-Za-z])")
@@ -24,12 +26,6 @@ FROM_PYTHON = (b"Py", b"_Py")
 class Extensions(Fact, frozen=True):
     general: dict[str, tuple[str, ...]]
     kernels: dict[str, tuple[str, ...]]
-
-
-class Interpreter(NamedTuple):
-    executable: str
-    path: list[str]
-    extension_suffixes: list[str]
 
 
 class Root(NamedTuple):
@@ -43,14 +39,15 @@ def extension_modules() -> list[str]:
     return [*known.general, *known.kernels]
 
 
-def observe_libraries(stack: Stack, interpreter: Interpreter, env: Mapping[str, str]) -> tuple[Library, ...]:
-    with contextlib.closing(Loader(env.get("LD_LIBRARY_PATH", ""))) as loader:
+def observe_libraries(stack: Stack, interpreter: Interpreter, target: Target) -> tuple[Library, ...]:
+    with contextlib.closing(Loader(target)) as loader:
         loader.start(interpreter.executable, "python")
-        for path in filter(os.path.isfile, re.split("[ :]", env.get("LD_PRELOAD", ""))):
-            loader.load(path, os.path.basename(path), keep=True, make_global=True)
+        for path in re.split("[ :]", target.env.get("LD_PRELOAD", "")):
+            if os.path.isfile(target.file(path)):
+                loader.load(path, os.path.basename(path), keep=True, make_global=True)
         found: dict[Loaded, Library] = {}
-        preloaded = _folders_that_torch_preloads(stack, interpreter)
-        for root in _roots(stack, interpreter):
+        preloaded = _folders_that_torch_preloads(stack, interpreter, target)
+        for root in _roots(stack, interpreter, target):
             # Every other extension is imported after torch, and finds its libraries already there.
             is_torch = root.name.startswith("torch/")
             spares = preloaded.for_torch if is_torch else preloaded.for_all
@@ -61,14 +58,14 @@ def observe_libraries(stack: Stack, interpreter: Interpreter, env: Mapping[str, 
         return tuple(found.values())
 
 
-def observe_program(path: str, env: Mapping[str, str]) -> tuple[Library, ...]:
+def observe_program(path: str, target: Target) -> tuple[Library, ...]:
     """A native server, and what it links to."""
-    with contextlib.closing(Loader(env.get("LD_LIBRARY_PATH", ""))) as loader:
+    with contextlib.closing(Loader(target)) as loader:
         found: dict[Loaded, Library] = {}
         root = Root(os.path.basename(path), path, is_kernel_package=False)
         _describe_closure(loader.start(path, root.name), root, loader, found)
         # Back ends that are opened at run time. Of those for the CPU, it picks one that suits.
-        for plugin in sorted(Path(path).parent.glob("libggml-*.so")):
+        for plugin in map(Path, target.glob(os.path.dirname(path), "libggml-*.so")):
             if re.match("libggml-(cuda|hip|vulkan)", plugin.name) and not any(
                 plugin.stem in each.name for each in found
             ):
@@ -77,25 +74,28 @@ def observe_program(path: str, env: Mapping[str, str]) -> tuple[Library, ...]:
         return tuple(found.values())
 
 
-def _roots(stack: Stack, interpreter: Interpreter) -> Iterator[Root]:
+def _roots(stack: Stack, interpreter: Interpreter, target: Target) -> Iterator[Root]:
     known = table("extensions", Extensions)
+    first = {"torch": ("lib/libtorch_global_deps.so",), "bitsandbytes": _bitsandbytes_builds(stack)}
     for module, patterns in (known.general | known.kernels).items():
         if (place := stack.modules.get(module)) is None:
             continue
-        patterns = {"torch": ("lib/libtorch_global_deps.so",), "bitsandbytes": _bitsandbytes_builds(stack)}.get(
-            module, ()
-        ) + patterns
         if place.endswith(".so"):
             yield Root(os.path.basename(place), place, is_kernel_package=True)
-        for path in (found for pattern in patterns for found in sorted(Path(place).glob(pattern))):
-            if _is_for(path.name, interpreter):
-                yield Root(f"{module}/{path.relative_to(place)}", str(path), module in known.kernels)
-    for folder in interpreter.path:
-        if not folder.endswith("lib-dynload"):
-            for path in sorted(Path(folder).glob("*.so")):
-                module = path.name.partition(".")[0]
-                if module not in stack.modules and _is_for(path.name, interpreter) and "__mypyc" not in module:
-                    yield Root(path.name, str(path), is_kernel_package=True)
+        for pattern in (*first.get(module, ()), *patterns):
+            for path in target.glob(place, pattern):
+                if _is_for(os.path.basename(path), interpreter):
+                    yield Root(f"{module}/{os.path.relpath(path, place)}", path, module in known.kernels)
+    yield from _loose_extensions(stack, interpreter, target)
+
+
+def _loose_extensions(stack: Stack, interpreter: Interpreter, target: Target) -> Iterator[Root]:
+    folders = [folder for folder in interpreter.path if not folder.endswith("lib-dynload")]
+    for path in (found for folder in folders for found in target.glob(folder, "*.so")):
+        name = os.path.basename(path)
+        module = name.partition(".")[0]
+        if module not in stack.modules and _is_for(name, interpreter) and "__mypyc" not in module:
+            yield Root(name, path, is_kernel_package=True)
 
 
 def _is_for(name: str, interpreter: Interpreter) -> bool:
@@ -120,12 +120,12 @@ class _Preloaded(NamedTuple):
     for_all: list[str]
 
 
-def _folders_that_torch_preloads(stack: Stack, interpreter: Interpreter) -> _Preloaded:
+def _folders_that_torch_preloads(stack: Stack, interpreter: Interpreter, target: Target) -> _Preloaded:
     """torch opens NVIDIA's wheels by hand when the loader cannot find them, and newer releases always do."""
     if not (stack.torch and stack.torch.cuda and "torch" in stack.modules):
         return _Preloaded([], [])
-    folders = [str(found) for entry in interpreter.path for found in sorted(Path(entry).glob("nvidia/*/lib"))]
-    always = "_preload_cuda_deps(required=False)" in text_of(Path(stack.modules["torch"], "__init__.py"))
+    folders = [found for entry in interpreter.path for found in target.glob(entry, "nvidia/*/lib")]
+    always = "_preload_cuda_deps(required=False)" in text_of(target.file(f"{stack.modules['torch']}/__init__.py"))
     return _Preloaded(folders, folders if always else [])
 
 
@@ -157,5 +157,6 @@ def _describe(library: Loaded, loaded: Loaded, root: Root, loader: Loader) -> Li
         needs=tuple(need.name for need in library.needs.values() if not need.from_system),
         needs_driver=library.needs_driver,
         unreadable=unreadable,
+        defect=library.defect,
         **values,
     )

@@ -2,21 +2,21 @@
 
 import os
 import re
-import shutil
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
+from packaging.utils import canonicalize_name
 
 from doctor.binaries.linkage import read_loader_cache
-from doctor.errors import UsageError
-from doctor.facts import Stack, Toolchain, TorchBuild
+from doctor.facts import Stack, Toolchain, TorchBuild, release
 from doctor.observe import transformers_source
 from doctor.observe.engines import python_engines
 from doctor.observe.files import text_of
-from doctor.observe.libraries import Interpreter, extension_modules, observe_libraries
-from doctor.process import Child, Event
+from doctor.observe.interpreter import Interpreter, ask_interpreter
+from doctor.observe.libraries import extension_modules, observe_libraries
+from doctor.observe.python_source import Module
+from doctor.target import Target
 
 # Distributions that are also recognised by their module, for installs that leave no metadata.
 MODULES = {
@@ -41,75 +41,63 @@ ENVIRONMENT = (
     *("SGL_DISABLE_TP_MEMORY_INBALANCE_CHECK", "TRITON_LIBCUDA_PATH"),
 )
 ENGINE_MODULES = ("vllm", "sglang", "text_generation_server")
-START_SECONDS = 60.0
 
 
 def allowed_variables(env: Mapping[str, str]) -> dict[str, str]:
     return {name: env[name] for name in ENVIRONMENT if name in env}
 
 
-def observe_stack(python: str, env: Mapping[str, str]) -> Stack:
-    interpreter = _ask_interpreter(python, env)
-    modules: dict[str, str] = interpreter["modules"]
-    packages = {name: "" for name, module in MODULES.items() if module in modules}
-    # Reversed, so that the first folder on the path wins, as it does for an import.
-    for folder in reversed(interpreter["path"]):
-        packages.update(_distributions(Path(folder)))
-    packages = {name: version for name, version in packages.items() if MODULES.get(name, "") in ("", *modules)}
-    transformers = Path(modules["transformers"]) if "transformers" in modules else None
-    bitsandbytes = Path(modules["bitsandbytes"]).glob("libbitsandbytes*") if "bitsandbytes" in modules else ()
+def observe_stack(python: str, target: Target) -> Stack:
+    interpreter = ask_interpreter(python, [*MODULES.values(), *ENGINE_MODULES, *extension_modules()], target)
+    return read_stack(python, interpreter, target)
+
+
+def read_stack(python: str, interpreter: Interpreter, target: Target) -> Stack:
+    """Reads an interpreter's packages from the target's files, and runs nothing."""
+    folders = {module: target.file(place) for module, place in interpreter.modules.items()}
+    packages = _packages(interpreter, target)
+    transformers, is_linux = folders.get("transformers"), target.platform.os == "linux"
+    bitsandbytes = folders["bitsandbytes"].glob("libbitsandbytes*") if "bitsandbytes" in folders else ()
     stack = Stack(
         python=python,
-        python_version=interpreter["version"],
-        packages=dict(sorted(packages.items())),
-        modules=modules,
-        torch=_torch_build(Path(modules["torch"])) if "torch" in modules else None,
+        python_version=interpreter.version,
+        packages=packages,
+        modules=interpreter.modules,
+        torch=_torch_build(folders["torch"]) if "torch" in folders else None,
         transformers_requires=transformers_source.requirements(transformers) if transformers else (),
         transformers_quantizers=transformers_source.quantizers(transformers) if transformers else (),
+        transformers_imports_flash_attn=bool(transformers and transformers_source.imports_flash_attn(transformers)),
         bitsandbytes_libraries=tuple(sorted(path.name for path in bitsandbytes)),
-        transformers_imports_flash_attn=transformers is not None
-        and transformers_source.imports_flash_attn(transformers),
-        env=allowed_variables(env),
-        engines=python_engines(modules, packages),
-        toolchain=_toolchain(interpreter["has_headers"], env) if sys.platform == "linux" else None,
+        env=allowed_variables(target.env),
+        engines=python_engines(interpreter.modules, packages),
+        toolchain=_toolchain(interpreter, target) if is_linux else None,
     )
-    if sys.platform != "linux":
-        return stack
-    target = Interpreter(interpreter["executable"], interpreter["path"], interpreter["extension_suffixes"])
-    return replace(stack, libraries=observe_libraries(stack, target, env))
+    return replace(stack, libraries=observe_libraries(stack, interpreter, target)) if is_linux else stack
 
 
-def _toolchain(has_headers: bool, env: Mapping[str, str]) -> Toolchain:
-    def found(*names: str) -> str | None:
-        return next(filter(None, (shutil.which(name, path=env.get("PATH", os.defpath)) for name in names)), None)
+def _packages(interpreter: Interpreter, target: Target) -> dict[str, str]:
+    versions = dict.fromkeys(MODULES, "")
+    for folder in reversed(interpreter.path):  # so that the first folder on the path wins, as it does for an import
+        versions.update(_distributions(target.file(folder)))
+    gone = {name for name, module in MODULES.items() if module not in interpreter.modules}
+    return {name: version for name, version in sorted(versions.items()) if name not in gone}
 
+
+def _toolchain(interpreter: Interpreter, target: Target) -> Toolchain:
+    env = target.env
+    named = env.get("CC", "").split()
     toolkit = env.get("CUDA_HOME") or env.get("CUDA_PATH") or "/usr/local/cuda"
     return Toolchain(
-        compiler=found(env["CC"].split()[0]) if env.get("CC", "").strip() else found("gcc", "clang"),
+        compiler=target.which(named[0]) if named else target.which("gcc") or target.which("clang"),
         named_compiler=env.get("CC") or None,
-        python_headers=has_headers,
-        nvcc=bool(found("nvcc", f"{toolkit}/bin/nvcc")),
-        libcuda_in_ld_cache=any(name.startswith("libcuda.so") for name in read_loader_cache()),
+        python_headers=interpreter.has_headers,
+        nvcc=bool(target.which("nvcc") or target.which(f"{toolkit}/bin/nvcc")),
+        libcuda_in_ld_cache=any(name.startswith("libcuda.so") for name in read_loader_cache(target)),
     )
-
-
-def _ask_interpreter(python: str, env: Mapping[str, str]) -> Event:
-    try:
-        child = Child.in_target(
-            python, {"job": "interpreter", "modules": [*MODULES.values(), *ENGINE_MODULES, *extension_modules()]}, env
-        )
-    except OSError as error:
-        raise UsageError(f"--python: {python} cannot be run: {error.strerror}.") from error
-    with child:
-        for event in child.events(START_SECONDS):
-            if event["event"] == "interpreter":
-                return event
-    said = f" It said: {child.log[-1]}" if child.log else ""
-    raise UsageError(f"--python: {python} did not answer as Python 3.9 or newer would.{said}")
 
 
 def _distributions(folder: Path) -> Iterator[tuple[str, str]]:
-    """From the metadata folders' names, which is a hundred times quicker than parsing what they hold."""
+    """Reads the metadata folders' names, which is a hundred times quicker than parsing what they hold."""
     for entry in sorted(os.listdir(folder)) if os.path.isdir(folder) and os.access(folder, os.R_OK) else ():
         stem, suffix = os.path.splitext(entry)
         if suffix in (".dist-info", ".egg-info", ".egg") and not stem.startswith("~"):
@@ -117,13 +105,13 @@ def _distributions(folder: Path) -> Iterator[tuple[str, str]]:
             if not version[:1].isdigit():
                 stated = re.search(r"^Version: (\S+)", text_of(folder / entry / "PKG-INFO"), re.M)
                 version = stated[1] if stated else ""
-            yield re.sub(r"[-_.]+", "-", name).lower(), version
+            yield canonicalize_name(name), version
 
 
 def _torch_build(package: Path) -> TorchBuild | None:
     """The metadata omits the CUDA version, and version.py holds it."""
-    values = dict(re.findall(r"""^(\w+)(?::.*?)? = ['"](.+)['"]""", text_of(package / "version.py"), re.M))
-    if "__version__" not in values:
+    source = Module(package / "version.py")
+    version, cuda = source.constant("__version__"), release(source.constant("cuda"))
+    if not isinstance(version, str):
         return None
-    cuda = re.match(r"(\d+)\.(\d+)", values.get("cuda", ""))
-    return TorchBuild(values["__version__"], (int(cuda[1]), int(cuda[2])) if cuda else None, values.get("hip"))
+    return TorchBuild(version, (cuda[0], cuda[1]) if len(cuda) > 1 else None, source.constant("hip"))

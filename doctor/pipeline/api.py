@@ -11,6 +11,7 @@ from doctor.pipeline.settings import make_request
 from doctor.pipeline.stages import examine
 from doctor.progress import Progress
 from doctor.report.redaction import redacted
+from doctor.target import Target
 
 
 def check(
@@ -30,8 +31,9 @@ def check(
     settings["model_id"] = model_id
     words = ["sh", "-c", command] if isinstance(command, str) else [str(word) for word in command]
     if replay is None:
-        request = make_request(settings, words, defaults)
-        return redacted(examine(request, progress or Progress()), request)
+        host = Target.here()
+        request = make_request(settings, words, defaults, host)
+        return redacted(examine(request, host, progress or Progress()), request)
     if words:
         raise UsageError("--replay takes options, not a launch command.")
     from doctor.pipeline import replay as replaying

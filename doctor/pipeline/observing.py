@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import sys
-from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -15,42 +13,28 @@ from doctor.launch.container import on_host
 from doctor.observe.engines import llama_implementation, native_engine
 from doctor.observe.libraries import observe_program
 from doctor.observe.machine import DRIVER_SECONDS, MASKS, ask_driver, observe_machine
-from doctor.observe.machine.host import hub_cache
 from doctor.observe.machine.visibility import GPU_MASKS, in_container, with_masks
-from doctor.observe.model import observe_companion, observe_model, with_overrides
+from doctor.observe.model import ModelReader
 from doctor.observe.programs import choose_python, find_program
 from doctor.observe.stack import allowed_variables, observe_stack
 from doctor.pipeline.what_if import what_if_machine
 from doctor.process import Child
 from doctor.progress import Progress
 from doctor.report.documents import read_machine
+from doctor.target import Target
 from doctor.threads import started
 
 SHORTEST_WAIT = 2.0  # for the driver: any less would blame it for the time that Python takes to start
 
 
-@contextlib.contextmanager
-def launch_environment(request: Request) -> Iterator[None]:
+def target_of(request: Request, host: Target) -> Target:
     """The variables that the launch command sets decide what the driver, the Hub client and the probes see."""
-    changes = dict(request.launch.env) if request.launch else {}
-    if request.container:
+    changes = request.launch.env if request.launch else {}
+    if request.container:  # it is observed from the host, whose files and masks are not its own
         changes = dict.fromkeys(MASKS) | {
             name: changes[name] for name in ("HF_TOKEN", "HF_ENDPOINT") if name in changes
         }
-    before = {name: os.environ.get(name) for name in changes}
-    _set_variables(changes)
-    try:
-        yield
-    finally:
-        _set_variables(before)
-
-
-def _set_variables(values: Mapping[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+    return host.with_variables(changes)
 
 
 def named_machine(request: Request) -> Machine | None:
@@ -67,60 +51,56 @@ def as_launched(machine: Machine, request: Request) -> Machine:
     return machine if machine.origin == "here" else with_masks(machine, masks)  # here, the driver applied them
 
 
-def observe(request: Request, progress: Progress) -> Observations:
-    env, named = os.environ, named_machine(request)
+def observe(request: Request, target: Target, progress: Progress) -> Observations:
+    named = named_machine(request)
     with contextlib.ExitStack() as running:
-        machine = named or _start_on_this_machine(running.enter_context(ask_driver(env)), request)
+        machine = named or _start_on_this_machine(running.enter_context(ask_driver(target)), request, target)
         progress.step("reading the installed packages")
-        stack = _stack(request, env)
+        stack = _stack(request, target)
         model = None
         if request.model_id:
             progress.step(f"reading the headers of {request.model_id}")
-            model = observe_weights(request.model_id, request, stack)
+            model = observe_weights(request.model_id, request, stack, target)
         if isinstance(machine, Future):
             progress.step("asking the GPU driver")
             machine = machine.result()
     return Observations(machine=as_launched(machine, request), stack=stack, model=model)
 
 
-def _start_on_this_machine(driver: Child, request: Request) -> Future[Machine]:
-    """Beside the rest, which begins by waiting for the target interpreter."""
-    hub_cache()  # here, so that two threads do not import the Hub's client at once
+def _start_on_this_machine(driver: Child, request: Request, target: Target) -> Future[Machine]:
+    """Reads the machine in a thread, while the rest waits for the target interpreter."""
     patience = min(max(request.timeout or DRIVER_SECONDS, SHORTEST_WAIT), DRIVER_SECONDS)
-    return started(lambda: observe_machine(driver, os.environ, patience))
+    return started(lambda: observe_machine(driver, target, patience))
 
 
-def _stack(request: Request, env: Mapping[str, str]) -> Stack:
+def _stack(request: Request, target: Target) -> Stack:
     engine = ENGINES[request.engine]
     if request.container:
         return Stack()
-    stack = Stack(env=allowed_variables(env))
+    stack = Stack(env=allowed_variables(target.env))
     if engine.module:
-        stack = observe_stack(choose_python(request, engine.module, engine.script, env), env)
+        stack = observe_stack(choose_python(request, engine.module, engine.script, target), target)
     typed = request.launch.program[0] if request.launch and request.launch.program else ""
     name = typed if os.path.basename(typed).removesuffix(".exe") == engine.program else engine.program
-    if name and (program := find_program(name, request, env, stack.python or request.python)):
-        if not engine.module and sys.platform == "linux":
-            stack = replace(stack, libraries=observe_program(os.path.realpath(program), env))
+    if name and (program := find_program(name, request, target, stack.python or request.python)):
+        if not engine.module and target.platform.os == "linux":
+            stack = replace(stack, libraries=observe_program(target.real_path(program), target))
         if not engine.module or engine.module in stack.modules:
-            stack = replace(stack, engines=stack.engines | {engine.name: native_engine(program, env)})
+            stack = replace(stack, engines=stack.engines | {engine.name: native_engine(program, target.env)})
     # A what-if asks about the hardware. Packages that are not the engine's say nothing of that.
     return Stack() if request.gpu and engine.name not in stack.engines else stack
 
 
-def observe_weights(model_id: str, request: Request, stack: Stack) -> Model:
+def observe_weights(model_id: str, request: Request, stack: Stack, target: Target) -> Model:
     wants_gguf = request.engine == "llama.cpp"
     stands_in = request.launch is not None and request.launch.model is not None
-    model = (None if stands_in else _unseen(model_id, request)) or observe_model(
-        model_id, request.revision, stack, wants_gguf
-    )
-    if wants_gguf and model.shape:
-        model = replace(model, implementation=llama_implementation(model.shape.model_type, stack.libraries))
-    elif model.shape and (overrides := request.options.get("overrides")):
-        model = with_overrides(model, overrides, stack)
-    companions = {
-        each.id: _unseen(each.id, request) or observe_companion(each, stack, wants_gguf) for each in request.companions
-    }
+    with contextlib.closing(ModelReader(target, stack, wants_gguf)) as reader:
+        model = (None if stands_in else _unseen(model_id, request)) or reader.model(model_id, request.revision)
+        if wants_gguf and model.shape:
+            model = replace(model, implementation=llama_implementation(model.shape.model_type, stack.libraries))
+        elif model.shape and (overrides := request.options.get("overrides")):
+            model = reader.with_overrides(model, overrides)
+        companions = {each.id: _unseen(each.id, request) or reader.companion(each) for each in request.companions}
     return replace(model, companions=companions)
 
 

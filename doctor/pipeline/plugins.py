@@ -1,5 +1,6 @@
 """Finds checks and observers through their entry points."""
 
+import inspect
 from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -8,6 +9,7 @@ import msgspec
 
 from doctor.facts import DEPTHS, Facts, Finding, Request
 from doctor.plugin import Check
+from doctor.target import Target
 
 # Causes before consequences. Ids from other packages follow these, in alphabetical order.
 ORDER = (
@@ -44,12 +46,14 @@ def _checks_at(point: EntryPoint) -> list[Check]:
     )
 
 
-def run_observers(request: Request) -> tuple[dict[str, Any], dict[str, str]]:
-    """What each plugin's observer saw, as JSON, and what went wrong in each that crashed."""
+def run_observers(request: Request, target: Target) -> tuple[dict[str, Any], dict[str, str]]:
+    """Gives what each plugin's observer saw, as JSON, and what went wrong in each that crashed."""
     seen, crashes = {}, {}
     for point in entry_points(group="llmdoctor.observers"):
         try:
-            seen[point.name] = msgspec.json.decode(msgspec.json.encode(point.load()(request)))
+            observer = point.load()
+            wanted = {"target": target} if "target" in inspect.signature(observer).parameters else {}
+            seen[point.name] = msgspec.json.decode(msgspec.json.encode(observer(request, **wanted)))
         except Exception as error:
             crashes[point.name] = f"The observer crashed: {type(error).__name__}: {error}"
     return seen, crashes

@@ -14,6 +14,7 @@ from doctor.facts import DEPTHS, Request, release
 from doctor.launch.flags import ENGINE_NAMES, flag_table, scaled_count
 from doctor.launch.reading import engine_of, read_environment, read_launch
 from doctor.launch.spelling import own_flag as flag
+from doctor.target import Target
 
 SPELLINGS = {
     "dtype": {
@@ -67,16 +68,20 @@ NEEDS = {"driver": "gpu", "api_key_env": "url", "revision": "model_id"}
 
 
 def make_request(
-    settings: Mapping[str, Any], command: Sequence[str] = (), defaults: Mapping[str, Any] | None = None
+    settings: Mapping[str, Any],
+    command: Sequence[str] = (),
+    defaults: Mapping[str, Any] | None = None,
+    host: Target | None = None,
 ) -> Request:
     """`defaults` are a config file's, and give way to everything else."""
+    env = (host or Target.here()).env
     engine = settings.get("engine") or (None if command and engine_of(command) else (defaults or {}).get("engine"))
     engine = _choice("engine", str(engine)) if engine else None
     if command:
-        started = read_launch(command, engine, os.environ)
+        started = read_launch(command, engine, env)
     else:
         engine = engine or _engine_for(str(settings.get("model_id") or (defaults or {}).get("model_id") or ""))
-        started = {"engine": engine, **read_environment(engine, os.environ)}
+        started = {"engine": engine, **read_environment(engine, env)}
     fallback, given = tidied(defaults or {}, started["engine"]), tidied(settings, started["engine"])
     if command:
         started = _reconciled(started, given)

@@ -21,12 +21,13 @@ from doctor.facts import (
     unanswered,
 )
 from doctor.pipeline.judging import fold, run_checks, validate_ignores, verdict_of, with_plan
-from doctor.pipeline.observing import launch_environment, observe
+from doctor.pipeline.observing import observe, target_of
 from doctor.pipeline.plugins import load_checks, run_observers
 from doctor.pipeline.remedies import with_remedies
 from doctor.plugin import Check
 from doctor.progress import Progress
 from doctor.report.documents import stamp
+from doctor.target import Target
 
 UNSEEN_AT = {
     "static": "No kernel was run.",
@@ -34,18 +35,17 @@ UNSEEN_AT = {
 }
 
 
-def examine(request: Request, progress: Progress) -> Report:
-    checks = load_checks()
+def examine(request: Request, host: Target, progress: Progress) -> Report:
+    checks, target = load_checks(), target_of(request, host)
     validate_ignores(request.ignore, checks)
     if request.url:
-        return _examine_server(request, checks, progress)
-    with launch_environment(request):
-        extra, crashes = run_observers(request)
-        facts = with_plan(request, replace(observe(request, progress), extra=extra, observer_crashes=crashes))
-        findings = static_findings(facts, checks)
-        reached: Depth = "static"
-        if request.depth != "static" and may_go_deeper(findings):
-            facts, reached = _go_deeper(facts, checks, findings, progress)
+        return _examine_server(request, checks, target, progress)
+    extra, crashes = run_observers(request, target)
+    facts = with_plan(request, replace(observe(request, target, progress), extra=extra, observer_crashes=crashes))
+    findings = static_findings(facts, checks)
+    reached: Depth = "static"
+    if request.depth != "static" and may_go_deeper(findings):
+        facts, reached = _go_deeper(facts, checks, findings, target, progress)
     return report_of(facts, checks, findings, reached)
 
 
@@ -66,18 +66,18 @@ def may_go_deeper(findings: Sequence[Finding]) -> bool:
     return not any(finding.blocks or (finding.incomplete and not finding.ignored) for finding in findings)
 
 
-def _examine_server(request: Request, checks: Sequence[Check], progress: Progress) -> Report:
+def _examine_server(request: Request, checks: Sequence[Check], target: Target, progress: Progress) -> Report:
     """A running server is judged by its answers alone: this machine is not its machine."""
     from doctor.probing.server import question_running_server
 
     unknown = Machine(os="", cpu=Cpu(arch="", name=""), ram=Ram(total_bytes=0, available_bytes=0), origin="what-if")
     facts = with_plan(request, Observations(machine=unknown, stack=Stack()))
-    facts = replace(facts, warmup=question_running_server(request, progress))
+    facts = replace(facts, warmup=question_running_server(request, target, progress))
     return report_of(facts, checks, static_findings(facts, checks) + run_checks(checks, facts, "warmup"), "warmup")
 
 
 def _go_deeper(
-    facts: Facts, checks: Sequence[Check], findings: list[Finding], progress: Progress
+    facts: Facts, checks: Sequence[Check], findings: list[Finding], target: Target, progress: Progress
 ) -> tuple[Facts, Depth]:
     from doctor.pipeline.trials import run_trials
     from doctor.probing.kernels import probe_kernels
@@ -86,7 +86,7 @@ def _go_deeper(
 
     if not torch_devices(facts.plan) or not facts.plan.engine_installed:  # their absence was ignored
         return facts, "static"
-    with Worker(facts.stack.python, {}, progress) as worker:
+    with Worker(facts.stack.python, target.env, progress) as worker:
         facts = replace(facts, probes=probe_kernels(facts, worker))
         findings += run_checks(checks, facts, "probe")
         if facts.request.depth == "probe" or facts.model is None or not may_go_deeper(findings):
@@ -95,9 +95,9 @@ def _go_deeper(
 
         def again(variant: Facts) -> Warmup:
             worker.retire()  # it still holds the last model's memory
-            return warm_up(variant, model, worker, progress)
+            return warm_up(variant, model, worker, target, progress)
 
-        warmup = warm_up(facts, model, worker, progress)
+        warmup = warm_up(facts, model, worker, target, progress)
         facts = replace(facts, warmup=warmup)
         trials = tuple(run_trials(facts, run_checks(checks, facts, "warmup"), checks, again))
     facts = replace(facts, warmup=replace(warmup, trials=trials))

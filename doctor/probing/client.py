@@ -1,18 +1,15 @@
 """Talks to a server, and finds the form of request that it takes."""
 
-import base64
-import http.client
 import json
 import re
-import ssl
-import urllib.error
-import urllib.request
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
-import truststore
+import httpx2
 
 from doctor.probing.replies import ECHO, FORMS, Answer, Form, not_finite
+from doctor.web import http_client
 
 REPLY_LIMIT_BYTES = 20_000_000
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -27,30 +24,30 @@ class ServerError(Exception):
 
 
 class Client:
-    def __init__(self, url: str, key: str | None, timeout: float) -> None:
+    def __init__(self, url: str, key: str | None, env: Mapping[str, str], timeout: float) -> None:
         parts = urlsplit(url)
         path = re.sub(r"/(v1(/chat)?(/completions|/models)?|generate)?/?$", "", parts.path)
-        self.base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
-        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}" if parts.username else None
-        self._credentials = f"Bearer {key}" if key else login and f"Basic {base64.b64encode(login.encode()).decode()}"
-        direct = [urllib.request.ProxyHandler({})] if parts.hostname in LOOPBACK else []
-        secure = urllib.request.HTTPSHandler(context=truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-        self._opener, self.timeout = urllib.request.build_opener(secure, *direct), timeout
+        place = parts.netloc.rpartition("@")[2] if key else parts.netloc  # a key wins over a login in the address
+        self._base, self._timeout = f"{parts.scheme}://{place}{path}", timeout
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._http = http_client({**env, "no_proxy": "*"} if parts.hostname in LOOPBACK else env, timeout)
         self.model: str | None = None
         self.form: Form | None = None
 
+    def close(self) -> None:
+        self._http.close()
+
     def call(self, path: str, body: dict[str, Any] | None = None, timeout: float | None = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.base + path, data, {"Content-Type": "application/json"})
-        if self._credentials:
-            request.add_unredirected_header("Authorization", self._credentials)
+        method, patience = "GET" if body is None else "POST", timeout or self._timeout
         try:
-            with self._opener.open(request, timeout=timeout or self.timeout) as reply:
-                content = reply.read(REPLY_LIMIT_BYTES)
-        except urllib.error.HTTPError as error:
-            raise ServerError(error.code, " ".join(error.read(600).decode(errors="replace").split())) from error
-        except (OSError, http.client.HTTPException) as error:
-            raise ServerError(None, str(getattr(error, "reason", error))) from error
+            with self._http.stream(
+                method, self._base + path, json=body, headers=self._headers, timeout=patience
+            ) as reply:
+                content = _limited(reply)
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError, ImportError) as error:  # the last for SOCKS
+            raise ServerError(None, str(error) or type(error).__name__) from error
+        if reply.is_error:
+            raise ServerError(reply.status_code, " ".join(content[:600].decode(errors="replace").split()))
         try:
             return json.loads(content)
         except ValueError:
@@ -103,3 +100,12 @@ class Client:
             return self._ask(ECHO, text, 1).logprobs
         except ServerError:
             return []
+
+
+def _limited(reply: httpx2.Response) -> bytes:
+    content = bytearray()
+    for chunk in reply.iter_bytes():
+        content += chunk
+        if len(content) > REPLY_LIMIT_BYTES:
+            break
+    return bytes(content)

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -19,14 +19,13 @@ DOING = "downloading the weights"
 RETRY = Fix("Check the network, then run again. Files that are whole stay in the cache.")
 
 
-def fetch(part: Checkpoint, timeout: float | None, progress: Progress) -> Checkpoint | Failure:
+def fetch(part: Checkpoint, env: Mapping[str, str], timeout: float | None, progress: Progress) -> Checkpoint | Failure:
     """The time limit is for a stall: a large download may take as long as it likes while bytes arrive."""
     download, patience = part.download, timeout or STALL_SECONDS
     if download is None or part.folder is None:
         return part
     progress.step(f"downloading {download.repo}")
     job = {"repo": download.repo, "revision": download.revision, "files": download.files}
-    env = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     abandoned = set(_partial_files(Path(part.folder)))
     received, last_change = 0, time.monotonic()
     with Child.of_module("doctor.observe.model.download", job, env) as child:

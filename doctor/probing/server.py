@@ -23,9 +23,10 @@ from doctor.probing import deaths
 from doctor.probing.client import Client, ServerError
 from doctor.probing.peers import free_port
 from doctor.probing.questions import question
-from doctor.probing.warmup import ONLY_SHORT, asked_length, not_run
+from doctor.probing.warmup_terms import ONLY_SHORT, asked_length, not_run
 from doctor.process import Child
 from doctor.progress import Progress
+from doctor.target import Target
 
 ANSWER_SECONDS = 120.0
 DYING_SECONDS = 3.0
@@ -34,12 +35,16 @@ KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "API_KEY")
 TRANSPORT = re.compile(r"--(uds|ssl-.*|api-prefix|api-key-file|root-path|ngrok.*)")
 
 
-def question_running_server(request: Request, progress: Progress) -> Warmup:
+def question_running_server(request: Request, target: Target, progress: Progress) -> Warmup:
     assert request.url
-    key = os.environ.get(request.api_key_env, "").strip() if request.api_key_env else None
+    key = target.env.get(request.api_key_env, "").strip() if request.api_key_env else None
     if request.api_key_env and not (key and key.isascii() and key.isprintable()):
         raise UsageError("--api-key-env takes the name of a variable that holds the key, and that one holds none.")
-    client = Client(request.url, key, request.timeout or ANSWER_SECONDS)
+    with contextlib.closing(Client(request.url, key, target.env, request.timeout or ANSWER_SECONDS)) as client:
+        return _question_running(client, request, progress)
+
+
+def _question_running(client: Client, request: Request, progress: Progress) -> Warmup:
     try:
         listed = client.models()
     except ServerError as error:
@@ -71,23 +76,22 @@ def _bad_answer(error: ServerError) -> Failure:
     return Failure(cause="warmup.run", summary=f"The server failed on a prompt: {error}", fix=fix)
 
 
-def start_and_question(facts: Facts, timeout: float, progress: Progress) -> Warmup:
+def start_and_question(facts: Facts, target: Target, timeout: float, progress: Progress) -> Warmup:
     request, launch, engine = facts.request, facts.request.launch, facts.plan.engine
     if launch and launch.model:
         return not_run(f"{engine} was not started on a stand-in model", "Pass --depth probe, or leave out --model-id.")
     if facts.plan.spans_machines:
         return not_run("A deploy across several machines was not started", "Pass --depth probe, or use --url.")
     port = free_port()
-    if (command := _command(facts, port)) is None:
+    if (command := _command(facts, target, port)) is None:
         return not_run(f"The program that starts {engine} was not found", "Put it on PATH, or give its path after --.")
     folder = os.path.abspath((launch and launch.folder) or os.curdir)
-    job = {"command": command, "folder": folder, "env": {**os.environ, "PYTHONUNBUFFERED": "1"}}
+    job = {"command": command, "folder": folder, "env": {**target.env, "PYTHONUNBUFFERED": "1"}}
     progress.step(f"starting {engine}")
-    with Child.of_module("doctor.probing.supervisor", job) as child:
+    patience = request.timeout or max(timeout / 2, ANSWER_SECONDS)
+    client = Client(f"http://127.0.0.1:{port}", _key(command, request, target), target.env, patience)
+    with Child.of_module("doctor.probing.supervisor", job, target.env) as child, contextlib.closing(client):
         server = _Server(child, engine, timeout)
-        client = Client(
-            f"http://127.0.0.1:{port}", _key(command, request), request.timeout or max(timeout / 2, ANSWER_SECONDS)
-        )
         if failure := server.await_ready(client):
             return Warmup(failure=failure)
         ready = round(time.monotonic() - server.started, 2)
@@ -103,12 +107,12 @@ def start_and_question(facts: Facts, timeout: float, progress: Progress) -> Warm
     return replace(warmup, load_seconds=ready, peak_memory_bytes=peak, not_checked=notes)
 
 
-def _command(facts: Facts, port: int) -> list[str] | None:
+def _command(facts: Facts, target: Target, port: int) -> list[str] | None:
     request, python = facts.request, facts.stack.python
     flags = flag_table(request.engine)
     first, *rest = request.launch.program if request.launch and request.launch.program else flags.command.split()
     is_python = os.path.basename(first).startswith("python")
-    program = python if is_python else find_program(first, request, os.environ, python or request.python)
+    program = python if is_python else find_program(first, request, target, python or request.python)
     arguments = [
         word
         for use in uses(server_arguments(request), flags)
@@ -123,11 +127,11 @@ def _command(facts: Facts, port: int) -> list[str] | None:
     )
 
 
-def _key(command: list[str], request: Request) -> str | None:
+def _key(command: list[str], request: Request, target: Target) -> str | None:
     given = [
         use.values[0] for use in uses(command, flag_table(request.engine)) if use.flag == "--api-key" and use.values
     ]
-    keys = [*given, *(os.environ.get(name) for name in (request.api_key_env or "", *KEY_VARIABLES))]
+    keys = [*given, *(target.env.get(name) for name in (request.api_key_env or "", *KEY_VARIABLES))]
     return next((key.split(",")[0] for key in keys if key), None)
 
 

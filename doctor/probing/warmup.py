@@ -5,18 +5,20 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from doctor.facts import MIB, Checkpoint, Facts, Failure, Fix, Model, Warmup, size
+from doctor.facts import MIB, Checkpoint, Facts, Failure, Model, Warmup, size
 from doctor.launch.spelling import speaks_engine
 from doctor.probing.download import fetch
+from doctor.probing.server import start_and_question
+from doctor.probing.warmup_terms import ONLY_SHORT, asked_length, not_run
 from doctor.probing.worker import Worker, torch_devices
 from doctor.progress import Progress
+from doctor.target import Target
 
-ONLY_SHORT = "Only short prompts were run. Set --max-total-tokens to try a prefill of that length."
 BASE_SECONDS = 600.0
 SLOW_DISK_BYTES_PER_SECOND = 50 * MIB
 
 
-def warm_up(facts: Facts, model: Model, worker: Worker, progress: Progress) -> Warmup:
+def warm_up(facts: Facts, model: Model, worker: Worker, target: Target, progress: Progress) -> Warmup:
     if model.shape is None:
         return not_run("The model's config could not be read, so it was not loaded", "Mend what was ignored.")
     if not progress.allows_download(model.download_bytes):
@@ -24,10 +26,8 @@ def warm_up(facts: Facts, model: Model, worker: Worker, progress: Progress) -> W
     stored = sum(length for part in model.parts for length in part.weight_files.values())
     timeout = facts.request.timeout or BASE_SECONDS + (stored + 5 * model.download_bytes) // SLOW_DISK_BYTES_PER_SECOND
     if speaks_engine(facts.request):
-        from doctor.probing.server import start_and_question
-
         worker.retire()  # its CUDA contexts would count against the engine
-        warmup = start_and_question(facts, timeout, progress)
+        warmup = start_and_question(facts, target, timeout, progress)
     elif model.shape.task == "other":
         return not_run("Only text models can be warmed up", "Pass --depth probe to check the rest.")
     else:
@@ -40,7 +40,7 @@ def _in_transformers(
 ) -> Warmup:
     parts: list[Checkpoint] = []
     for part in model.parts:
-        fetched = fetch(part, facts.request.timeout, progress)
+        fetched = fetch(part, worker.env, facts.request.timeout, progress)
         if isinstance(fetched, Failure):
             return Warmup(failure=fetched)
         parts.append(fetched)
@@ -55,16 +55,6 @@ def _in_transformers(
     outcome = worker.run(job, "starting the warm-up", timeout)
     warmup = replace(msgspec.convert(outcome.values, Warmup), failure=outcome.failure)
     return replace(warmup, not_checked=(*warmup.not_checked, *([] if length else [ONLY_SHORT])))
-
-
-def asked_length(facts: Facts) -> int | None:
-    request, plan = facts.request, facts.plan
-    is_asked = request.max_total_tokens or request.max_input_tokens or (request.batch_size and not request.launch)
-    return max(min(plan.max_input_tokens, plan.max_total_tokens - 1), 1) if is_asked else None
-
-
-def not_run(summary: str, fix: str) -> Warmup:
-    return Warmup(failure=Failure(cause="warmup.run", summary=summary, fix=Fix(fix), inconclusive=True))
 
 
 def loading_job(facts: Facts, task: str) -> dict[str, Any]:

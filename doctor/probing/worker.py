@@ -28,7 +28,7 @@ def torch_devices(plan: Plan) -> list[str]:
 
 class Worker:
     def __init__(self, python: str, env: Mapping[str, str], progress: Progress) -> None:
-        self._python, self._env, self._progress = python, {**env, **QUIET}, progress
+        self._python, self.env, self._progress = python, {**env, **QUIET}, progress
         self._child: Child | None = None
 
     def __enter__(self) -> "Worker":
@@ -43,7 +43,7 @@ class Worker:
         self._child = None
 
     def twin(self, env: Mapping[str, str]) -> "Worker":
-        return Worker(self._python, {**env, **self._env}, self._progress)
+        return Worker(self._python, {**self.env, **env}, self._progress)
 
     def probe(self, name: str, owner: str, job: Mapping[str, Any], timeout: float) -> KernelResult:
         outcome = self.run({"job": "kernels", **job}, f"running {name} on {job['device']}", timeout, owner)
@@ -53,7 +53,7 @@ class Worker:
         """`owner` is the check id for a failure whose cause no other id claims."""
         self._progress.step(doing)
         if self._child is None:
-            self._child = Child.in_target(self._python, job, self._env, traps=True)
+            self._child = Child.in_target(self._python, job, self.env, traps=True)
         else:
             self._child.send(job)
         child, outcome, kills_before = self._child, Outcome(), oom_kills()

@@ -4,10 +4,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from dataclasses import replace
 
 import pytest
 
-from doctor.observe.libraries import Interpreter, observe_libraries
+from doctor.observe.interpreter import Interpreter
+from doctor.observe.libraries import observe_libraries
+from doctor.target import Target
 from tests.support.deploys import stack
 
 SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")
@@ -39,5 +42,7 @@ def scanned(site, env=None, base=None, **modules):
     software = base or stack()
     places = {name: str(place) for name, place in modules.items()}
     interpreter = Interpreter(sys.executable, [str(site)], [SUFFIX, ".abi3.so", ".so"])
-    libraries = observe_libraries(stack(modules=places, torch=software.torch), interpreter, env or {})
+    libraries = observe_libraries(
+        stack(modules=places, torch=software.torch), interpreter, replace(Target.here(), env=env or {})
+    )
     return stack(torch=software.torch, packages=software.packages, libraries=libraries)

@@ -30,6 +30,7 @@ from doctor.pipeline.observing import as_launched, observe_weights
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.settings import make_request
 from doctor.pipeline.stages import static_findings
+from doctor.target import Target
 
 LLMDOCTOR = str(Path(sys.executable).with_name("llmdoctor"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,7 +65,7 @@ def machine(*cards, flags=HASWELL, **changes):
 
 @functools.cache
 def own_stack():
-    return observe_stack(sys.executable, os.environ)
+    return observe_stack(sys.executable, Target.here())
 
 
 def stack(cuda=(12, 8), packages=None, **changes):
@@ -97,7 +98,7 @@ def engine_stack(engine, version, **installed):
 def facts_of(hardware, folder=None, software=None, command="", **settings):
     software = software or stack()
     request = make_request({"model_id": folder and str(folder), "depth": "static", **settings}, shlex.split(command))
-    model = observe_weights(request.model_id, request, software) if request.model_id else None
+    model = observe_weights(request.model_id, request, software, Target.here()) if request.model_id else None
     return with_plan(request, Observations(machine=as_launched(hardware, request), stack=software, model=model))
 
 

@@ -1,10 +1,7 @@
 """The hardware, its drivers and its limits."""
 
-import platform
-from collections.abc import Mapping
-from pathlib import Path
-
 from doctor.facts import Machine
+from doctor.observe.hub_settings import hub_settings
 from doctor.observe.machine import host
 from doctor.observe.machine.cpu import observe_cpu
 from doctor.observe.machine.nvidia import observe_nvidia
@@ -12,6 +9,7 @@ from doctor.observe.machine.other_gpus import amd_gpus, apple_gpu
 from doctor.observe.machine.ram import observe_ram
 from doctor.observe.machine.visibility import GPU_MASKS
 from doctor.process import Child
+from doctor.target import Target
 
 MASKS = (
     *GPU_MASKS,
@@ -23,16 +21,14 @@ MASKS = (
 DRIVER_SECONDS = 30.0
 
 
-def ask_driver(env: Mapping[str, str]) -> Child:
-    """Started first, so that the driver wakes up while everything else is being read."""
-    return Child.of_module("doctor.observe.machine.nvidia_query", {}, env)
+def ask_driver(target: Target) -> Child:
+    """Starts the query. Call it first, so that the driver wakes up while everything else is being read."""
+    return Child.of_module("doctor.observe.machine.nvidia_query", {}, target.env)
 
 
-def observe_machine(
-    driver: Child, env: Mapping[str, str], timeout: float = DRIVER_SECONDS, root: Path = Path("/")
-) -> Machine:
-    system = platform.system().lower()
-    cpu, ram = observe_cpu(system, root), observe_ram(root)
+def observe_machine(driver: Child, target: Target, timeout: float = DRIVER_SECONDS) -> Machine:
+    root, env, system = target.root, target.env, target.platform.os
+    cpu, ram = observe_cpu(target.platform, root), observe_ram(root)
     masks = {name: env[name] for name in MASKS if name in env}
     nvidia, gpus = observe_nvidia(driver, timeout, ram, root)
     return Machine(
@@ -43,7 +39,7 @@ def observe_machine(
         nvidia=nvidia,
         masks=masks,
         shm=host.space(root / "dev/shm") if (root / "dev/shm").is_dir() else None,
-        disk=host.space(host.hub_cache()),
+        disk=host.space(hub_settings(target).cache),
         container=host.container(root, env),
         wsl=host.is_wsl(root),
     )

@@ -1,23 +1,22 @@
 """The processor, and the instruction sets that a program may really use on it."""
 
 import ctypes
-import platform
 import re
 import subprocess
 from pathlib import Path
 
 from doctor.facts import Cpu
 from doctor.observe.files import text_of
+from doctor.target import Platform
 
-ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 READ_XCR0 = [b"\x31\xc9", b"\x0f\x01\xd0", b"\xc3"]  # xor ecx, ecx; xgetbv; ret
 YMM_STATE, ZMM_STATE = 0x06, 0xE6
 HYPERVISORS = re.compile(r"QEMU|KVM|VMware|VirtualBox|Xen|Virtual Machine|Google Compute", re.I)
 
 
-def observe_cpu(system: str, root: Path) -> Cpu:
-    arch = ARCHITECTURES.get(platform.machine().lower(), platform.machine().lower())
-    if system == "darwin":
+def observe_cpu(platform: Platform, root: Path) -> Cpu:
+    arch = platform.arch
+    if platform.os == "darwin":
         brand = subprocess.run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], capture_output=True, text=True)
         return Cpu(arch=arch, name=brand.stdout.strip() or arch)
     return (arch == "x86_64" and _from_cpuid()) or from_kernel(arch, root)

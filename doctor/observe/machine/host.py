@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from doctor.errors import UsageError
 from doctor.facts import Space
 from doctor.observe.files import text_of
 
@@ -25,15 +24,6 @@ def container(root: Path, env: Mapping[str, str]) -> str | None:
 
 def is_wsl(root: Path) -> bool:
     return "microsoft" in text_of(root / "proc/sys/kernel/osrelease").lower()
-
-
-def hub_cache() -> Path:
-    try:
-        from huggingface_hub import constants
-    except ValueError as error:
-        raise UsageError(f"An HF_HUB_ variable must be a whole number, or no engine will start: {error}.") from error
-
-    return Path(constants.HF_HUB_CACHE).absolute()
 
 
 def space(path: Path) -> Space | None:

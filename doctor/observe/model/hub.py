@@ -1,180 +1,188 @@
 """A Hub repository, read in byte ranges: no weights are downloaded, nothing is retried and nothing is cached."""
 
 import contextlib
+import functools
 import io
+import os
 import re
 from collections.abc import Collection, Iterator
+from concurrent import futures
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import BinaryIO
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_url
-from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    build_hf_headers,
-    get_session,
-    hf_raise_for_status,
-    validate_repo_id,
-)
+import httpx2
+import msgspec
+from huggingface_hub import get_token, hf_hub_url
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from doctor.facts import AccessKind, AccessProblem, Download
+from doctor.facts import AccessKind, AccessProblem, Download, Fact
 from doctor.observe.files import text_of
-from doctor.observe.machine.host import hub_cache
+from doctor.observe.hub_settings import hub_settings
+from doctor.observe.model.remote_file import LARGEST_READ_BYTES, RemoteFile
 from doctor.observe.model.source import AccessError, Source
+from doctor.target import Target
 from doctor.threads import within
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
+from doctor.web import http_client
 
 # Two stalls in a row, the listing's and a file's, must still leave an answer within 15 s.
 PATIENCE_SECONDS = 6.0
-FIRST_READ_BYTES = 256 << 10
-LARGEST_READ_BYTES = 8 << 20
+LOGIN_VARIABLES = re.compile(r"HF_(TOKEN|HOME|OIDC|ENDPOINT)\w*|HUGGING_FACE_HUB_TOKEN|XDG_CACHE_HOME|HOME")
+BY_ERROR_CODE: dict[str, AccessKind] = {
+    "GatedRepo": "gated",
+    "RevisionNotFound": "no-revision",
+    "RepoNotFound": "not-found",
+}
+BY_STATUS: dict[int, AccessKind] = {401: "not-found", 403: "forbidden", 404: "not-found", 451: "forbidden"}
 
 
-def open_repository(repo: str, revision: str | None) -> Source:
-    try:
-        validate_repo_id(repo)
-    except errors.HFValidationError as error:
-        detail = "an id is `name` or `owner/name`, in letters, digits, `-`, `_` and `.`"
-        raise AccessError(AccessProblem("bad-id", repo, detail)) from error
-    if constants.HF_HUB_OFFLINE:
-        return cached_repository(repo, revision, AccessProblem("not-cached", repo, f"looked in {hub_cache()}"))
-    with _as_access_problem(repo, revision):
-        info = within(
-            PATIENCE_SECONDS,
-            lambda: HfApi().model_info(repo, revision=revision, files_metadata=True, timeout=PATIENCE_SECONDS),
-        )
-        sizes = {file.rfilename: file.size for file in info.siblings or []}
-        return HubSource(repo, revision, info.sha or revision or "main", sizes, gated=bool(info.gated))
+class _File(Fact, frozen=True):
+    rfilename: str
+    size: int | None = None
 
 
-def cached_repository(repo: str, revision: str | None, otherwise: AccessProblem) -> Source:
-    commit = text_of(_cache_folder(repo) / "refs" / (revision or "main")) or revision or "main"
-    source = Source(repo, _cache_folder(repo) / "snapshots" / commit)
-    if not source.names:
-        raise AccessError(otherwise)
-    source.kind, source.commit = "cache", commit
-    source.hub_trouble = otherwise.detail if otherwise.kind == "unreachable" else None
-    return source
+class _Listing(Fact, frozen=True):
+    sha: str | None = None
+    gated: bool | str | None = None
+    siblings: tuple[_File, ...] | None = None
 
 
-def _cache_folder(repo: str) -> Path:
-    return hub_cache() / f"models--{repo.replace('/', '--')}"
+class Hub:
+    """The Hub and its cache, as a process in the target would reach them."""
+
+    def __init__(self, target: Target) -> None:
+        self._env, self._settings = target.env, hub_settings(target)
+        self._client = http_client(target.env, PATIENCE_SECONDS)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def open(self, repo: str, revision: str | None) -> Source:
+        try:
+            validate_repo_id(repo)
+        except HFValidationError as error:
+            detail = "an id is `name` or `owner/name`, in letters, digits, `-`, `_` and `.`"
+            raise AccessError(AccessProblem("bad-id", repo, detail)) from error
+        if self._settings.offline:
+            return self.cached(repo, revision, AccessProblem("not-cached", repo, f"looked in {self._settings.cache}"))
+        with self._as_access_problem(repo, revision):
+            listing = within(PATIENCE_SECONDS, lambda: self._listing(repo, revision))
+        sizes = {file.rfilename: file.size for file in listing.siblings or ()}
+        source = HubSource(self, repo, revision, listing.sha or revision or "main", sizes)
+        if listing.gated and "config.json" in sizes:
+            self.fetch(source, "config.json", 0, 1)  # the listing is public, and a warm cache would hide a refusal
+        return source
+
+    def cached(self, repo: str, revision: str | None, otherwise: AccessProblem) -> Source:
+        # The library's own look-up is for one named file, and which files there are is the question here.
+        commit = text_of(self._cache_folder(repo) / "refs" / (revision or "main")) or revision or "main"
+        source = Source(repo, self.snapshot_folder(repo, commit))
+        if not source.names:
+            raise AccessError(otherwise)
+        source.kind, source.commit = "cache", commit
+        source.hub_trouble = otherwise.detail if otherwise.kind == "unreachable" else None
+        return source
+
+    def snapshot_folder(self, repo: str, commit: str) -> Path:
+        return self._cache_folder(repo) / "snapshots" / commit
+
+    def fetch(self, source: "HubSource", name: str, start: int, length: int) -> tuple[bytes, int]:
+        """Gives those bytes of a file, and the size of all of it."""
+        url = hf_hub_url(source.id, name, revision=source.commit, endpoint=self._settings.endpoint)
+        asked = {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
+        with (
+            self._as_access_problem(source.id, source.revision),
+            self._client.stream("GET", url, headers=self._credentials | asked) as response,
+        ):
+            if response.status_code == 416:
+                return b"", start
+            if response.status_code == 404:
+                raise FileNotFoundError(name)
+            response.raise_for_status()
+            return _range_of(response, start, length, source.sizes.get(name))
+
+    def _cache_folder(self, repo: str) -> Path:
+        return self._settings.cache / repo_folder_name(repo_id=repo, repo_type="model")
+
+    def _listing(self, repo: str, revision: str | None) -> _Listing:
+        at_revision = f"/revision/{quote(revision, safe='')}" if revision else ""
+        url = f"{self._settings.endpoint}/api/models/{repo}{at_revision}"
+        response = self._client.get(url, params={"blobs": True}, headers=self._credentials)
+        return msgspec.json.decode(response.raise_for_status().content, type=_Listing)
+
+    @functools.cached_property
+    def _token(self) -> str:
+        if not self._settings.sends_token:
+            return ""
+        names = filter(LOGIN_VARIABLES.fullmatch, {*self._env, *os.environ})
+        stated = self._env.get("HF_TOKEN", "").strip() or self._env.get("HUGGING_FACE_HUB_TOKEN", "").strip()
+        if not stated and all(self._env.get(name) == os.environ.get(name) for name in names):
+            return get_token() or ""  # the same login as the doctor's, which only the library can renew
+        return stated or text_of(self._settings.token_file)
+
+    @property
+    def _credentials(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._token}"} if self._token else {}
+
+    @contextlib.contextmanager
+    def _as_access_problem(self, repo: str, revision: str | None) -> Iterator[None]:
+        try:
+            yield
+        except (AccessError, FileNotFoundError):
+            raise
+        except Exception as error:  # a proxy's page is no JSON, and a bad address or certificate has its own error
+            kind, detail = self._classify(error)
+            detail = (revision or "main") if kind == "no-revision" else detail
+            raise AccessError(
+                AccessProblem(kind, repo, detail, had_token=kind != "unreachable" and bool(self._token))
+            ) from error
+
+    def _classify(self, error: Exception) -> tuple[AccessKind, str]:
+        endpoint = self._settings.endpoint
+        if isinstance(error, UnicodeEncodeError) and not self._token.isascii():
+            return "bad-token", "The token holds a character that no token has, perhaps from pasting it."
+        if isinstance(error, httpx2.TimeoutException | futures.TimeoutError):
+            return "unreachable", f"{endpoint} gave no answer in time"
+        if not isinstance(error, httpx2.HTTPStatusError):
+            return "unreachable", f"{endpoint} could not be read: {error}"
+        status, headers = error.response.status_code, error.response.headers
+        message = headers.get("X-Error-Message", "")
+        detail = f"{endpoint} answered HTTP {status}" + (f": {message}" if message else "")
+        if status == 401 and message.startswith("Invalid credentials"):
+            return "bad-token", detail
+        kind = BY_ERROR_CODE.get(headers.get("X-Error-Code", "")) or BY_STATUS.get(status, "unreachable")
+        return kind, detail + (" (rate limited)" if status == 429 else "")
+
+
+def _range_of(response: httpx2.Response, start: int, length: int, listed_size: int | None) -> tuple[bytes, int]:
+    ranged = re.search(r"/(\d+)$", response.headers.get("Content-Range", ""))
+    if not ranged and start > LARGEST_READ_BYTES:
+        raise ConnectionError("the server does not serve byte ranges")
+    skip, body = 0 if ranged else start, bytearray()
+    for chunk in response.iter_bytes():
+        body += chunk
+        if len(body) > skip + length:  # a mirror that ignores the range would send all the weights
+            break
+    total = ranged[1] if ranged else response.headers.get("Content-Length", listed_size or len(body))
+    return bytes(body[skip : skip + length]), int(total)
 
 
 class HubSource(Source):
     """A cached file is read from the cache, because that copy is the one that will be loaded."""
 
-    def __init__(self, repo: str, revision: str | None, commit: str, sizes: dict[str, int | None], gated: bool) -> None:
-        super().__init__(repo, _cache_folder(repo) / "snapshots" / commit)
+    def __init__(self, hub: Hub, repo: str, revision: str | None, commit: str, sizes: dict[str, int | None]) -> None:
+        super().__init__(repo, hub.snapshot_folder(repo, commit))
         self.kind, self.commit, self.revision, self.sizes = "hub", commit, revision, sizes
-        self.names = set(sizes)
-        if gated and "config.json" in sizes:
-            self.fetch("config.json", 0, 1)  # the listing is public, and a warm cache would hide a refusal
+        self.names, self._hub = set(sizes), hub
 
     def open(self, name: str) -> BinaryIO:
-        return super().open(name) if self.is_local(name) else io.BufferedReader(RemoteFile(self, name))
+        if self.is_local(name):
+            return super().open(name)
+        return io.BufferedReader(RemoteFile(functools.partial(self._hub.fetch, self, name)))
 
     def download(self, weights: dict[str, int], support: Collection[str]) -> Download | None:
         wanted = {name: self.sizes.get(name) or 0 for name in support} | weights
         absent = {name: size for name, size in wanted.items() if not self.is_local(name)}
         return Download(self.id, self.revision, tuple(sorted(absent)), sum(absent.values())) if absent else None
-
-    def fetch(self, name: str, start: int, length: int) -> tuple[bytes, int]:
-        """The bytes, and the size of the whole file."""
-        url = hf_hub_url(self.id, name, revision=self.commit)
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + length - 1}", "Accept-Encoding": "identity"}
-        with _as_access_problem(self.id, self.revision), _streamed(url, headers) as (response, chunks):
-            if response.status_code == 416:
-                return b"", start
-            if response.status_code == 404:
-                raise FileNotFoundError(name)
-            hf_raise_for_status(response)
-            ranged = re.search(r"/(\d+)$", response.headers.get("Content-Range", ""))
-            if not ranged and start > LARGEST_READ_BYTES:
-                raise ConnectionError("the server does not serve byte ranges")
-            skip, body = 0 if ranged else start, bytearray()
-            for chunk in chunks:
-                body += chunk
-                if len(body) > skip + length:  # a mirror that ignores the range would send all the weights
-                    break
-            total = ranged[1] if ranged else response.headers.get("Content-Length", self.sizes.get(name) or len(body))
-            return bytes(body[skip : skip + length]), int(total)
-
-
-@contextlib.contextmanager
-def _streamed(url: str, headers: dict[str, str]) -> Iterator[tuple[Any, Iterator[bytes]]]:
-    """huggingface-hub's session is from requests before 1.0, which transformers 4 pins, and from httpx since."""
-    session: Any = get_session()
-    if callable(session.stream):
-        with session.stream("GET", url, headers=headers, timeout=PATIENCE_SECONDS) as response:
-            if response.status_code >= 400:
-                response.read()
-            yield response, response.iter_bytes()
-    else:
-        with session.get(url, headers=headers, timeout=PATIENCE_SECONDS, stream=True) as response:
-            yield response, response.iter_content(1 << 16)
-
-
-class RemoteFile(io.RawIOBase):
-    """Reads ahead in growing steps, so that a long header takes few round trips."""
-
-    def __init__(self, source: HubSource, name: str) -> None:
-        self._source, self._name, self._step = source, name, FIRST_READ_BYTES
-        self._window, self._size = source.fetch(name, 0, self._step)
-        self._start = self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
-        if position < 0:
-            raise OSError("cannot seek before the start of the file")
-        self._position = position
-        return position
-
-    def readinto(self, buffer: "WriteableBuffer") -> int:
-        view = memoryview(buffer)
-        if self._position >= self._size:
-            return 0
-        if not self._start <= self._position < self._start + len(self._window):
-            if self._position == self._start + len(self._window):
-                self._step = min(self._step * 4, LARGEST_READ_BYTES)
-            self._window, _ = self._source.fetch(self._name, self._position, max(self._step, len(view)))
-            self._start = self._position
-        piece = self._window[self._position - self._start :][: len(view)]
-        view[: len(piece)] = piece
-        self._position += len(piece)
-        return len(piece)
-
-
-@contextlib.contextmanager
-def _as_access_problem(repo: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except (AccessError, FileNotFoundError):
-        raise
-    except Exception as error:  # each HTTP library has its own family, and a proxy's page is no JSON
-        kind, detail = _classify(error, revision)
-        raise AccessError(AccessProblem(kind, repo, detail, had_token=get_token() is not None)) from error
-
-
-def _classify(error: Exception, revision: str | None) -> tuple[AccessKind, str]:
-    if isinstance(error, UnicodeEncodeError) and not (get_token() or "").isascii():
-        return "bad-token", "The token holds a character that no token has, perhaps from pasting it."
-    if not isinstance(error, errors.HfHubHTTPError):
-        reason = "gave no answer in time" if "time" in type(error).__name__.lower() else f"could not be read: {error}"
-        return "unreachable", f"{constants.ENDPOINT} {reason}"
-    status = error.response.status_code
-    detail = f"{constants.ENDPOINT} answered HTTP {status}" + (f": {m}" if (m := error.server_message) else "")
-    if isinstance(error, errors.GatedRepoError):  # a kind of RepositoryNotFoundError, so it comes first
-        return "gated", detail
-    if isinstance(error, errors.RevisionNotFoundError):
-        return "no-revision", revision or "main"
-    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
-        return "not-found", detail
-    kinds: dict[int, AccessKind] = {401: "bad-token", 403: "forbidden", 451: "forbidden"}
-    return kinds.get(status, "unreachable"), detail + (" (rate limited)" if status == 429 else "")

@@ -1,0 +1,80 @@
+"""Where a deploy will run. Observers are handed one, and never read the doctor's own process."""
+
+import os
+import platform
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
+
+HOST_ROOT = Path("/")
+ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+MOST_LINKS = 40  # where Linux gives up on a path
+
+
+@dataclass(frozen=True)
+class Platform:
+    os: str  # linux, darwin, windows
+    arch: str  # x86_64, aarch64, ...
+
+
+@dataclass(frozen=True)
+class Target:
+    """A root file system, an environment and a platform. Its methods take paths as the target spells them."""
+
+    root: Path
+    env: Mapping[str, str]
+    platform: Platform
+
+    @classmethod
+    def here(cls) -> "Target":
+        """Describes this process as it is now. Later changes to its environment do not show."""
+        arch = platform.machine().lower()
+        return cls(HOST_ROOT, dict(os.environ), Platform(platform.system().lower(), ARCHITECTURES.get(arch, arch)))
+
+    def with_variables(self, changes: Mapping[str, str | None]) -> "Target":
+        return replace(self, env=changed_variables(self.env, changes))
+
+    def file(self, path: str) -> Path:
+        """Gives the place at which the doctor can open that path."""
+        if self.root == HOST_ROOT:
+            return Path(path)
+        return self.root / self.real_path(path).lstrip("/")
+
+    def real_path(self, path: str) -> str:
+        """Follows links as a process inside the root would, so that none leads out of it."""
+        if self.root == HOST_ROOT:
+            return os.path.realpath(path)
+        done, pending, links = PurePosixPath("/"), list(PurePosixPath(path).parts), 0
+        while pending:
+            part = pending.pop(0)
+            step = done.parent if part == ".." else done / part
+            on_host = self.root / str(step).lstrip("/")
+            if not os.path.islink(on_host):
+                done = step
+            elif (links := links + 1) > MOST_LINKS:
+                return "/(a loop of links)"
+            else:
+                pending[:0] = PurePosixPath(os.readlink(on_host)).parts
+        return str(done)
+
+    def glob(self, folder: str, pattern: str) -> list[str]:
+        base = self.file(folder)
+        return [os.path.join(folder, found.relative_to(base)) for found in sorted(base.glob(pattern))]
+
+    def expand_user(self, path: str) -> str:
+        home = self.env.get("HOME")
+        return home.rstrip("/") + path[1:] if home and path.partition("/")[0] == "~" else os.path.expanduser(path)
+
+    def which(self, name: str, search_path: str | None = None) -> str | None:
+        """Finds a program on `search_path`, which is the target's PATH unless it is given."""
+        folders = self.env.get("PATH", os.defpath) if search_path is None else search_path
+        if self.root == HOST_ROOT:
+            return shutil.which(name, path=folders)
+        candidates = [name] if "/" in name else [os.path.join(folder, name) for folder in folders.split(":")]
+        return next((path for path in candidates if shutil.which(self.file(path))), None)
+
+
+def changed_variables(env: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
+    """Applies the changes, in which None unsets a variable."""
+    return {name: value for name, value in {**env, **changes}.items() if value is not None}
