@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 from doctor.errors import UsageError
-from doctor.launch.container import doctor_inside
+from doctor.launch.inside_image import doctor_inside
 from doctor.launch.spelling import pasteable, server_arguments
 from doctor.pipeline.settings import make_request
 

@@ -11,7 +11,7 @@ from doctor.engines.baselines import cpu_baselines
 from doctor.engines.commands import command_objections
 from doctor.engines.deploy import FLOAT16_UNSAFE, Deploy, scaled_context
 from doctor.facts import Device, Finding, Fix, Machine, Model, Plan, Request, Stack, dotted, release, warned
-from doctor.launch.container import doctor_inside
+from doctor.launch.inside_image import doctor_inside
 
 # The checks whose rules a later release may well have lifted. Arithmetic and the checkpoint do not change.
 RULES_THAT_AGE = ("engine.flags", "dtype.supported", "attention.supported", "quant.supported")

@@ -10,10 +10,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from doctor.errors import UsageError
-from doctor.facts import Companion, Container, Launch, Request
-from doctor.launch.container import is_container_command, on_host, read_run
+from doctor.facts import Companion, Launch, Request
 from doctor.launch.flags import ENGINE_NAMES, FlagTable, Parsed, flag_table, parse, uses
-from doctor.launch.shell import Unwrapped, unwrap
+from doctor.workloads.command import read_command
+from doctor.workloads.docker import on_host
 
 LONGEST_PROGRAM = 5
 KNOWN = "vllm serve, text-generation-launcher, python -m sglang.launch_server, llama-server or transformers serve"
@@ -29,25 +29,29 @@ def engine_of(words: Sequence[str]) -> tuple[str, int] | None:
     return None
 
 
-def _is_server(words: Sequence[str]) -> bool:
-    return engine_of(words) is not None or is_container_command(words)
+def _engine_of_image(image: str) -> str | None:
+    return next((name for name in ENGINE_NAMES if re.search(flag_table(name).images, image)), None)
 
 
 def read_launch(words: Sequence[str], engine: str | None, env: Mapping[str, str]) -> dict[str, Any]:
     """The Request's fields that the command sets."""
-    found = unwrap(words, env, _is_server)
-    launch = Launch(env=found.env, folder=found.folder, activate=found.activate, skipped=tuple(found.skipped))
-    words, settings = found.words, {}
-    if is_container_command(words):
-        run = read_run(words, _applied(env, found.env))
-        env = {}
-        inner = unwrap([*run.entrypoint, *run.arguments], _applied(env, run.env), _is_server)
-        words, image = inner.words, run.container.image
-        launch = Launch(env=run.env | inner.env, container=run.container, skipped=tuple(inner.skipped))
-        launch = replace(launch, prefix=(*run.prefix, *run.arguments[: max(len(run.arguments) - len(words), 0)]))
-        if inner.words != [*run.entrypoint, *run.arguments][-len(words) :]:
-            launch = replace(launch, prefix=_without_shell(run.container, inner))
-        engine = engine or next((name for name in ENGINE_NAMES if re.search(flag_table(name).images, image)), None)
+    workload, *others = read_command(
+        words, env, lambda command, image: bool(engine_of(command) or (image and (engine or _engine_of_image(image))))
+    )
+    if others:
+        raise UsageError(f"The shell line starts {len(others) + 1} servers. Check each by itself.")
+    words, settings = workload.command, {}
+    launch = Launch(
+        env=dict(workload.env),
+        folder=workload.folder,
+        activate=workload.activate,
+        container=workload.container,
+        prefix=workload.prefix,
+        skipped=workload.skipped,
+    )
+    if workload.container:
+        image = workload.container.image
+        engine = engine or _engine_of_image(image)
         if engine and (tag := re.search(rf"{flag_table(engine).versioned_images}v?(\d+\.\d+(\.\d+)?)", image)):
             settings["engine_version"] = tag[1]
     engine, length = _program(words, engine, launch)
@@ -55,7 +59,7 @@ def read_launch(words: Sequence[str], engine: str | None, env: Mapping[str, str]
     prefix = (*launch.prefix, *words[:length]) if launch.prefix or length else tuple(flags.command.split())
     launch = replace(launch, program=tuple(words[:length]), arguments=tuple(words[length:]), prefix=prefix)
     arguments, unread = _with_config_file(launch, flags)
-    parsed = parse(arguments, _applied(env, launch.env), flags)
+    parsed = parse(arguments, workload.environment(env), flags)
     launch = replace(
         launch,
         flags=tuple(dict.fromkeys(parsed.flags)),
@@ -66,22 +70,12 @@ def read_launch(words: Sequence[str], engine: str | None, env: Mapping[str, str]
     return settings | _as_settings(parsed, launch) | {"engine": engine, "launch": launch}
 
 
-def _without_shell(container: Container, inner: Unwrapped) -> tuple[str, ...]:
-    """The same container, set to take the engine's command itself, so that flags can be added to it."""
-    variables = [word for name, value in inner.env.items() if value is not None for word in ("-e", f"{name}={value}")]
-    return (container.runtime, "run", *container.options, *variables, "--entrypoint", "env", container.image)
-
-
 def read_environment(engine: str, env: Mapping[str, str]) -> dict[str, Any]:
     """TGI and llama.cpp also take their flags from variables."""
     parsed = parse([], env, flag_table(engine))
     if parsed.refused:
         raise UsageError(f"{engine} reads the environment, where {parsed.refused[0]}.")
     return _as_settings(parsed, Launch())
-
-
-def _applied(env: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
-    return {name: value for name, value in {**env, **changes}.items() if value is not None}
 
 
 def _program(words: Sequence[str], engine: str | None, launch: Launch) -> tuple[str, int]:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from doctor.engines import ENGINES
 from doctor.facts import AccessProblem, Machine, Model, Observations, Request, Stack
-from doctor.launch.container import on_host
 from doctor.observe.engines import llama_implementation, native_engine
 from doctor.observe.libraries import observe_program
 from doctor.observe.machine import DRIVER_SECONDS, MASKS, ask_driver, observe_machine
@@ -23,6 +22,7 @@ from doctor.progress import Progress
 from doctor.report.documents import read_machine
 from doctor.target import Target
 from doctor.threads import started
+from doctor.workloads.docker import on_host
 
 SHORTEST_WAIT = 2.0  # for the driver: any less would blame it for the time that Python takes to start
 

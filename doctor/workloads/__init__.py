@@ -1,0 +1,1 @@
+"""Readers that turn what people write into workloads. They run nothing, and know no engine."""
