@@ -2,7 +2,7 @@
 
 from doctor.facts.architecture import ADA, AMPERE, HOPPER, TURING, AmdArchitecture, Architecture, CudaArchitecture
 from doctor.facts.base import DEPTHS, GIB, MIB, Depth, Fact, Level, counted, dotted, release, size
-from doctor.facts.finding import Finding, Fix, Status, failed, passed, skipped, unanswered, warned
+from doctor.facts.finding import Basis, CheckId, Finding, Fix, Status, failed, passed, skipped, unanswered, warned
 from doctor.facts.library import Defect, GpuCode, InstructionNeed, Library, LinkKind, LinkProblem
 from doctor.facts.machine import (
     CUDA_NO_DEVICE,
@@ -43,6 +43,7 @@ from doctor.facts.plan import (
     Compiles,
     CpuBaseline,
     Device,
+    FileKind,
     Limits,
     MemoryBudget,
     Plan,
@@ -94,7 +95,9 @@ __all__ = [
     "AmdArchitecture",
     "Architecture",
     "Attention",
+    "Basis",
     "BitsandbytesLibrary",
+    "CheckId",
     "Checkpoint",
     "Companion",
     "Compiles",
@@ -113,6 +116,7 @@ __all__ = [
     "Fact",
     "Facts",
     "Failure",
+    "FileKind",
     "FileProblem",
     "Finding",
     "Fix",

@@ -2,9 +2,44 @@
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from doctor.facts.base import Depth, Fact
 
 Status = Literal["pass", "warn", "fail", "skip", "error"]
+# What a finding rests on, from the most trusted: what ran; the installed engine's own answer; the binaries, headers
+# and driver, and arithmetic on them; a record of a real release; a written rule.
+Basis = Literal["ran", "engine", "observed", "record", "rule"]
+# The built-in checks, with causes before their consequences.
+CheckId = Literal[
+    "model.access",
+    "model.files",
+    "cpu.instructions",
+    "gpu.driver",
+    "gpu.visible",
+    "engine.flags",
+    "engine.packages",
+    "model.architecture",
+    "model.context",
+    "quant.checkpoint",
+    "quant.supported",
+    "dtype.supported",
+    "dtype.overflow",
+    "attention.supported",
+    "bitsandbytes.build",
+    "binary.links",
+    "gpu.kernels",
+    "triton.toolchain",
+    "parallel.shape",
+    "gpu.health",
+    "gpu.peers",
+    "memory.vram",
+    "memory.ram",
+    "memory.shm",
+    "memory.disk",
+    "warmup.run",
+    "warmup.output",
+]
 
 
 class Fix(Fact, frozen=True):
@@ -18,12 +53,18 @@ class Finding(Fact, frozen=True, kw_only=True):
     subject: str | None = None
     status: Status
     depth: Depth = "static"
+    basis: Basis = "observed"
+    rule: str | None = None  # the id of the engine's rule that it applies
     ignored: bool = False
     incomplete: bool = False  # a skip that leaves the question open
     summary: str
     evidence: tuple[str, ...] = ()
     fix: Fix | None = None
     caused_by: str | None = None
+
+    def by_rule(self, rule: str | None = None) -> "Finding":
+        """Says that it rests on a written rule. With an id, the rule is the engine's, and ages with its releases."""
+        return replace(self, basis="rule", rule=rule)
 
     @property
     def blocks(self) -> bool:

@@ -71,6 +71,10 @@ class Gpu(Fact, frozen=True, kw_only=True):
         return Architecture()
 
     @property
+    def occupied_bytes(self) -> int | None:
+        return None if self.free_bytes is None else self.total_bytes - self.free_bytes
+
+    @property
     def label(self) -> str:
         instance = f", MIG {self.uuid[4:12]}" if self.mig == "instance" and self.uuid else ""
         return f"GPU {self.index} ({self.name}{instance})"

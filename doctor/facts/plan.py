@@ -8,6 +8,7 @@ from doctor.facts.machine import Gpu
 from doctor.facts.stack import Requirement
 
 Device = Literal["cuda", "rocm", "mps", "cpu"]
+FileKind = Literal["tokenizer", "weights"]
 BITSANDBYTES_METHODS = ("nf4", "fp4", "int8")
 
 
@@ -87,7 +88,7 @@ class Plan(Fact, frozen=True, kw_only=True):
     engine: str
     engine_version: str | None = None
     engine_installed: bool = False
-    rules_are_current: bool = True  # False for a release newer than the tables, whose limits then only warn
+    rules_are_current: bool = True  # False for a release newer than the written rules, which then only warn
     uses_torch: bool = True
     device: Device
     chooses_cpu: bool = False  # by the engine's own flags, rather than for want of a GPU
@@ -100,6 +101,7 @@ class Plan(Fact, frozen=True, kw_only=True):
     uses_nccl: bool = False  # a process for each GPU, and shared memory between them
     cuda_runtime: Level | None = None
     dtype: str
+    computes_in_dtype: bool = True  # False where each tensor keeps its own type, and `dtype` only names the file's
     emulates_bfloat16: bool = False  # rather than refusing a GPU that has no hardware for it
     float16_unsafe: bool = False
     quantization: Quantization | None = None
@@ -112,6 +114,7 @@ class Plan(Fact, frozen=True, kw_only=True):
     context_limit: int | None = None
     context_enforced: bool = False  # a longer sequence is refused or crashes, rather than degrading
     requirements: tuple[Requirement, ...] = ()
+    unread_files: tuple[FileKind, ...] = ()  # the checkpoint's own, for which the engine is given others
     bitsandbytes: BitsandbytesLibrary | None = None
     libraries: tuple[str, ...] = ()  # the names of those that will be loaded
     launched: tuple[str, ...] = ()  # those of them whose GPU kernels will run

@@ -76,7 +76,7 @@ class Request(Fact, frozen=True, kw_only=True):
     ignore: tuple[str, ...] = ()
     fail_on: Literal["fail", "warn"] = "fail"
     launch: Launch | None = None
-    options: dict[str, Any] = {}  # the engine's own modelled flags, by their names in its flag table
+    options: dict[str, Any] = {}  # the engine's own flags that were given, by their names in its Options
     companions: tuple[Companion, ...] = ()
 
     @property
