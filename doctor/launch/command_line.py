@@ -1,0 +1,157 @@
+"""An engine's command line. Each flag is modelled, harmless, or left unchecked."""
+
+import functools
+import re
+import typing
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from doctor.errors import UsageError
+from doctor.facts import Companion, Fact, Request
+from doctor.launch.flag import LIST, SWITCH, TRUTH, Flag, Kind, Variable
+
+Options = TypeVar("Options", bound=Fact)
+Mark = TypeVar("Mark")
+
+NEVER = "(?!)"
+FLAG = re.compile(r"--?[A-Za-z][^\s=]*(=.*)?", re.S)
+UNVALUED = re.compile(r"--(enable|disable|no|skip)-")
+
+
+class Use(NamedTuple):
+    """One flag with its values or, with no flag, one positional word."""
+
+    flag: str
+    name: str | None  # of the setting or option, if it is modelled
+    values: list[str]
+    words: Sequence[str]
+    key: str = ""  # of a JSON flag that is set one key at a time
+
+
+class CommandLine(Generic[Options]):
+    """Each engine has a subclass. Patterns are regular expressions, and lists of flags are globs with no dashes."""
+
+    command: str  # how it is started, before its arguments
+    programs: str  # a pattern for every way of starting it
+    options: type[Options]  # its own flags and variables: fields annotated with a Flag or a Variable
+    settings: Mapping[str, Flag]  # its flags for the fields of a Request
+    harmless = ""
+    moves_memory = ""  # flags that are not modelled, and change how much memory it needs
+    greedy: tuple[str, ...] = ()  # flags that are not modelled, and take every word that follows
+    public_variables = NEVER  # whose values a report may show, beside those that are declared
+    images = NEVER  # whose entrypoint starts it
+    versioned_images = NEVER  # whose tags are its versions
+    positional_model = False
+    abbreviates = False  # argparse takes any unambiguous start of a flag
+    plain = False  # it takes neither --flag=value nor a value after a switch
+    is_optional = False  # the engine is mostly used as a library, and then has no flags but the doctor's
+
+    def __init__(self) -> None:
+        if strays := self.settings.keys() - set(Request.__struct_fields__):
+            raise TypeError(f"{type(self).__name__}.settings has keys that no Request has: {', '.join(strays)}")
+
+    def interpret(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Settles flags that stand for others. The keys are names of settings and of options."""
+        return values
+
+    def companions(self, options: Options) -> Iterable[Companion]:
+        """Lists the weights that these options load beside the model."""
+        return ()
+
+    def naming(self, model: str, program: Sequence[str]) -> list[str]:
+        """Gives the arguments that name a model."""
+        if self.positional_model and "-m" not in program:
+            return [model]
+        return [self.settings["model_id"].spellings[0], model]
+
+    @functools.cached_property
+    def flags(self) -> dict[str, Flag]:
+        return {**self.settings, **self._marked(Flag)}
+
+    @functools.cached_property
+    def variables(self) -> dict[str, Variable]:
+        return self._marked(Variable)
+
+    def typed(self, stated: Mapping[str, Any], env: Mapping[str, str]) -> Options:
+        """Builds the options from those that a request states, and from the variables."""
+        found = {
+            name: variable.read(env[variable.name])
+            for name, variable in self.variables.items()
+            if env.get(variable.name)
+        }
+        try:
+            return msgspec.convert({**stated, **found}, self.options)
+        except msgspec.ValidationError as error:
+            raise UsageError(f"The options of `{self.command}` are not valid: {error}.") from error
+
+    def is_public(self, variable: str) -> bool:
+        declared = [*(flag.variable for flag in self.flags.values()), *(each.name for each in self.variables.values())]
+        return variable in declared or bool(re.fullmatch(self.public_variables, variable))
+
+    def name_of(self, flag: str) -> str | None:
+        if flag in self._names:
+            return self._names[flag]
+        negated = self._names.get(flag.replace("--no-", "--", 1))
+        if negated and self.flags[negated].takes is SWITCH:
+            return negated
+        longer = {name for spelling, name in self._names.items() if spelling.startswith(flag)}
+        return longer.pop() if self.abbreviates and len(longer) == 1 and not is_among(flag, self.harmless) else None
+
+    def uses(self, arguments: Sequence[str]) -> Iterator[Use]:
+        position = 0
+        while position < len(arguments):
+            use = self._first_use(arguments[position:])
+            yield use
+            position += len(use.words)
+
+    def _first_use(self, words: Sequence[str]) -> Use:
+        if not FLAG.fullmatch(words[0]):
+            return Use("", None, [words[0]], words[:1])
+        flag, has_value, value = words[0].partition("=")
+        flag, _, key = flag.partition(".")
+        flag = flag.replace("_", "-") if flag.startswith("--") else flag
+        name = self.name_of(flag)
+        if has_value:
+            return Use(flag, name, [value], words[:1], key)
+        guessed = SWITCH if UNVALUED.match(flag) else LIST
+        values = _values(self.flags[name].takes if name else guessed, words[1:])
+        return Use(flag, name, values, words[: len(values) + 1], key)
+
+    @functools.cached_property
+    def _names(self) -> dict[str, str]:
+        return {spelling: name for name, flag in self.flags.items() for spelling in flag.spellings}
+
+    def _marked(self, kind: type[Mark]) -> dict[str, Mark]:
+        hints = typing.get_type_hints(self.options, include_extras=True)
+        marks = ((name, mark) for name, hint in hints.items() for mark in getattr(hint, "__metadata__", ()))
+        return {name: mark for name, mark in marks if isinstance(mark, kind)}
+
+
+def _values(kind: Kind, following: Sequence[str]) -> list[str]:
+    values = []
+    for word in following if kind is LIST else following[:1]:
+        if FLAG.fullmatch(word) or (kind is SWITCH and word.lower() not in (*TRUTH, "auto")):
+            break
+        values.append(word)
+    return values
+
+
+def is_among(flag: str, globs: str) -> bool:
+    bare = flag.lstrip("-")
+    return any(fnmatchcase(name, glob) for name in (bare, bare.removeprefix("no-")) for glob in globs.split())
+
+
+def adapters_in(entries: Iterable[str]) -> Iterator[Companion]:
+    """Reads the forms in which engines take adapters: a path, name=path, path@revision, a list of those, or JSON."""
+    for entry in entries:
+        as_json = re.search(r'"(?:lora_)?path"\s*:\s*"([^"]+)"', entry)
+        for each in [as_json[1]] if as_json else entry.split(","):
+            yield Companion("adapter", each.rpartition("=")[2].partition("@")[0])
+
+
+def without_empty_length(values: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out a length of zero or less, for an engine that then takes the model's own."""
+    return {name: value for name, value in values.items() if name != "max_total_tokens" or value > 0}

@@ -1,0 +1,108 @@
+"""An engine's arguments, read as its own parser would read them."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from doctor.launch.command_line import CommandLine, Use, is_among
+from doctor.launch.flag import JSON, LIST, SWITCH, Flag
+
+
+@dataclass
+class Parsed:
+    values: dict[str, Any] = field(default_factory=dict)  # by the name of a setting or an option
+    flags: list[str] = field(default_factory=list)
+    unmodelled: list[str] = field(default_factory=list)
+    unmodelled_memory: list[str] = field(default_factory=list)
+    refused: list[str] = field(default_factory=list)
+
+
+class _Refused(Exception):
+    """The engine's parser would stop here."""
+
+
+def parse(arguments: Sequence[str], env: Mapping[str, str], line: CommandLine[Any]) -> Parsed:
+    """A flag wins over the environment, and a later flag over an earlier one."""
+    parsed, given = Parsed(), list(line.uses(arguments))
+    flagged = [use for use in given if use.flag]
+    parsed.flags = [use.flag for use in flagged]
+    if line.plain:
+        odd = (use for use in flagged if not _is_plain(use, line))
+        parsed.refused += [f"it does not read {' '.join(use.words)} in that form" for use in odd]
+    for use in (*_inherited(env, given, line), *flagged):
+        _record(use, line, parsed)
+    loose = [use.values[0] for use in given if not use.flag]
+    if line.positional_model:
+        _take_model(loose, flagged, line, parsed)
+    parsed.refused += [f"{word!r} belongs to no flag" for word in loose]
+    parsed.values = line.interpret({name: value for name, value in parsed.values.items() if value not in (None, "")})
+    return parsed
+
+
+def _inherited(env: Mapping[str, str], given: list[Use], line: CommandLine[Any]) -> Iterator[Use]:
+    stated = {use.name for use in given}
+    for name, flag in line.flags.items():
+        if flag.variable and env.get(flag.variable) and name not in stated:
+            yield Use(flag.variable, name, [env[flag.variable]], ())
+
+
+def _is_plain(use: Use, line: CommandLine[Any]) -> bool:
+    flag = line.flags[use.name] if use.name else None
+    is_bare_switch = flag is not None and flag.takes is SWITCH and not flag.valued
+    return "=" not in use.words[0] and not (is_bare_switch and use.values)
+
+
+def _record(use: Use, line: CommandLine[Any], parsed: Parsed) -> None:
+    if use.name:
+        try:
+            parsed.values[use.name] = _value(use, line.flags[use.name], parsed.values.get(use.name))
+        except _Refused as refusal:
+            parsed.refused.append(f"{use.flag} {refusal}")
+    elif is_among(use.flag, line.moves_memory):
+        parsed.unmodelled_memory.append(use.flag)
+    elif not is_among(use.flag, line.harmless):
+        parsed.unmodelled.append(use.flag)
+
+
+def _take_model(loose: list[str], flagged: list[Use], line: CommandLine[Any], parsed: Parsed) -> None:
+    # A flag that is not modelled has no known number of values, and may have taken the model as its last.
+    swallowing = [use for use in flagged if not use.name and len(use.values) > 1 and use.flag not in line.greedy]
+    if loose:
+        parsed.values["model_id"] = loose.pop(0)
+    elif swallowing:
+        parsed.values.setdefault("model_id", swallowing[-1].values[-1])
+
+
+def _value(use: Use, flag: Flag, earlier: Any) -> Any:
+    if flag.takes is SWITCH:
+        return _switched(use, flag)
+    if not use.values:
+        raise _Refused("needs a value")
+    text = use.values[0]
+    if flag.takes is LIST:
+        return [*(earlier or []), *use.values]
+    if flag.takes is JSON and use.key:
+        return _nested(earlier or {}, use.key.replace("-", "_"), text)
+    if flag.only_words and text not in flag.words:
+        raise _Refused(f"takes {', '.join(flag.words)}, not {text!r}")
+    try:
+        return flag.takes.read(flag.words.get(text, text))
+    except ValueError:
+        raise _Refused(f"takes {flag.takes.description}, not {text!r}") from None
+
+
+def _switched(use: Use, flag: Flag) -> bool | None:
+    """Gives None for auto."""
+    is_on = SWITCH.read(use.values[0]) if use.values else True
+    is_negated = use.flag.startswith("--no-") and use.flag not in flag.spellings
+    return None if is_on is None else bool(is_on != is_negated)
+
+
+def _nested(earlier: dict[str, Any], key: str, text: str) -> dict[str, Any]:
+    first, _, rest = key.partition(".")
+    if rest:
+        inner = earlier.get(first)
+        return earlier | {first: _nested(inner if isinstance(inner, dict) else {}, rest, text)}
+    return earlier | {first: json.loads(text) if re.fullmatch(r"(0|[1-9]\d{0,15})(\.\d+)?", text) else text}

@@ -1,0 +1,65 @@
+"""Which engine a workload starts."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from doctor.errors import UsageError
+from doctor.launch.command_line import CommandLine
+from doctor.workloads.workload import Workload
+
+CommandLines = Mapping[str, CommandLine[Any]]  # by the engine's name
+
+LONGEST_PROGRAM = 5
+PYTHON = re.compile(r"(.*/)?python[\d.]*")
+
+
+class Start(NamedTuple):
+    engine: str
+    program_length: int  # how many of the command's words name the program; none if it is only arguments
+
+
+def start_of(command: Sequence[str], lines: CommandLines) -> Start | None:
+    for length in range(1, min(len(command), LONGEST_PROGRAM) + 1):
+        program = " ".join([os.path.basename(command[0]), *command[1:length]])
+        for engine, line in lines.items():
+            if re.fullmatch(line.programs, program):
+                return Start(engine, length)
+    return None
+
+
+def engine_of_image(image: str, lines: CommandLines) -> str | None:
+    return next((engine for engine, line in lines.items() if re.search(line.images, image)), None)
+
+
+def recognise(workload: Workload, lines: CommandLines, named: str | None, fallback: str | None) -> Start:
+    """`named` is from --engine, which the command must agree with. `fallback` serves where nothing else tells."""
+    command, container = workload.command, workload.container
+    if start := start_of(command, lines):
+        if named not in (None, start.engine) and not container:
+            raise UsageError(f"--engine is {named}, but the command starts {start.engine}.")
+        return start
+    engine = named or (container and engine_of_image(container.image, lines)) or fallback
+    if _is_one_bare_word(workload) and (engine is None or lines[engine].is_optional):
+        raise UsageError(f"{command[0]!r} is not a launch command. To name a model, use --model-id.")
+    if engine is None:
+        raise UsageError(_unrecognised(workload, lines))
+    _insist_on_arguments(command, engine, lines[engine])
+    return Start(engine, 0)
+
+
+def _is_one_bare_word(workload: Workload) -> bool:
+    return len(workload.command) == 1 and not workload.command[0].startswith("-") and not workload.container
+
+
+def _unrecognised(workload: Workload, lines: CommandLines) -> str:
+    what = f"the image {workload.container.image}" if workload.container else repr(" ".join(workload.command[:3]))
+    known = ", ".join(line.command for line in lines.values())
+    return f"llmdoctor cannot tell the engine from {what}. It knows {known}. Name one with --engine."
+
+
+def _insist_on_arguments(command: Sequence[str], engine: str, line: CommandLine[Any]) -> None:
+    starts_with_word = command and not command[0].startswith("-")
+    if starts_with_word and (not line.positional_model or PYTHON.fullmatch(command[0])):
+        raise UsageError(f"{command[0]!r} is neither a command that starts {engine} nor one of its flags.")
