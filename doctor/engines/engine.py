@@ -1,0 +1,76 @@
+"""What an engine's package provides. docs/architecture.md says how to write one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Generic
+
+from doctor.engines.deploy import Behaviour, Deploy
+from doctor.engines.parts import Parts
+from doctor.engines.releases import Releases
+from doctor.facts import InstalledEngine, Model, Plan, Stack
+from doctor.launch.command_line import NEVER, CommandLine, Options
+from doctor.launch.spelling import Changes
+from doctor.observe.model import ModelReader
+
+
+@dataclass(frozen=True, kw_only=True)
+class Installation:
+    """How to find an installed copy: by a Python module, by a native program, or by both."""
+
+    module: str | None = None  # whose presence shows that an interpreter has the engine
+    distribution: str | None = None  # which gives its version, where that is not called as the engine is
+    script: str | None = None  # its first line names the interpreter that serves
+    kernels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # compiled files: globs, by module
+    borrows: tuple[str, ...] = ()  # other engines' modules that it may carry for their kernels alone
+    program: str | None = None  # a native one, which is asked for its version and its flags
+    version_pattern: str = r"(\d+(?:\.\d+)+)"  # in what that prints for --version
+    back_ends: tuple[str, ...] = ()  # globs for the libraries that it opens at run time, from beside itself
+    before_start: str | None = None  # a shell command that its image's entrypoint runs first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serving:
+    """How to start the engine for a warm-up and reach it. Its options must include `host` and `port`."""
+
+    health_path: str = "/health"
+    key_flag: str = "--api-key"
+    key_variable: str | None = None
+    transport_flags: str = NEVER  # they change how it is reached and nothing that it computes, so they are left out
+    lists_own_model: bool = True  # first at /v1/models, perhaps under another name
+
+
+class Engine(ABC, Generic[Options, Behaviour]):
+    name: str
+    aliases: tuple[str, ...] = ()
+    command_line: CommandLine[Options]
+    installation: Installation
+    releases: Releases[Behaviour]
+    serving = Serving()
+    logs: Path | None = None  # a TOML file of what its logs say
+    prefers_gguf = False  # where a repository holds other weights too
+    is_default_for_gguf = False
+    can_rehearse = False  # it runs transformers' own code for a model, which a probe can try with made-up weights
+    # Settings that save memory, by kind, each kind from its mildest. Those that would not pass drop out when tried.
+    savings: tuple[tuple[Changes, ...], ...] = ()
+
+    @abstractmethod
+    def plan(self, deploy: Deploy[Options, Behaviour]) -> Parts:
+        """Says what the engine will really do. It must be pure, since replays and the search for a fix call it."""
+
+    def inspect(self, package: Path, version: str) -> InstalledEngine:
+        """Reads what the installed package's files say of it, and imports nothing."""
+        return InstalledEngine(version=version)
+
+    def is_whole(self, package: Path) -> bool:
+        """Tells the engine from a cut-down copy that another borrows."""
+        return True
+
+    def as_loaded(self, model: Model, options: Options, stack: Stack, reader: ModelReader) -> Model:
+        """Gives the model as this engine sees it, where that is not as its files describe it."""
+        return model
+
+    def other_splits(self, plan: Plan) -> list[Changes]:
+        """Suggests ways to use the same GPUs when the model's heads do not divide across them."""
+        return []

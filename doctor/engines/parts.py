@@ -1,0 +1,125 @@
+"""The parts of a Plan. An engine decides them in this order, each from those before it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from doctor.facts import (
+    Architecture,
+    Attention,
+    BitsandbytesLibrary,
+    Compiles,
+    Device,
+    FileKind,
+    Finding,
+    Gpu,
+    Level,
+    MemoryBudget,
+    Quantization,
+    Requirement,
+    weakest,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Split:
+    """How many GPUs share each piece of the model."""
+
+    tensor: int = 1
+    attention: int = 1  # a layer's heads
+    experts: int = 1
+    pipeline: int = 1
+    first_rank: int = 0  # of those on this machine
+    spans_machines: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    device: Device
+    gpus: tuple[Gpu, ...] = ()  # those of `gpus_needed` that a process can see
+    gpus_needed: int = 0
+    split: Split = field(default_factory=Split)
+    uses_nccl: bool = False
+    chooses_cpu: bool = False
+
+    @property
+    def architecture(self) -> Architecture:
+        return weakest(self.gpus)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Precision:
+    dtype: str
+    computes_in_dtype: bool = True
+    emulates_bfloat16: bool = False
+    quantization: Quantization | None = None
+    kv_cache_dtype: str | None = None
+
+    @property
+    def method(self) -> str | None:
+        return self.quantization.method if self.quantization else None
+
+    @property
+    def has_fp8_cache(self) -> bool:
+        return (self.kv_cache_dtype or "").startswith("fp8")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lengths:
+    """In tokens."""
+
+    total: int
+    prompt: int
+    limit: int | None = None  # the model's
+    enforced: bool = False
+    batch_size: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernels:
+    uses_torch: bool = False
+    cuda_runtime: Level | None = None
+    attention: Attention | None = None
+    compiles: Compiles | None = None
+    bitsandbytes: BitsandbytesLibrary | None = None
+    libraries: tuple[str, ...] = ()
+    launched: tuple[str, ...] = ()
+
+    @property
+    def attention_name(self) -> str:
+        return self.attention.name if self.attention else ""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the engine settles before it counts its memory."""
+
+    placement: Placement
+    precision: Precision
+    lengths: Lengths
+    kernels: Kernels = field(default_factory=Kernels)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    budgets: tuple[MemoryBudget, ...] = ()
+    fitted_lengths: Lengths | None = None  # where the engine shortens them to what its cache holds
+    doubts: tuple[str, ...] = ()
+    when_short: str | None = None
+    host_ram_bytes: int = 0
+    offloaded_bytes: int = 0
+    assumptions: tuple[str, ...] = ()
+    objections: tuple[Finding, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """The fields mean what those of a Plan do."""
+
+    choices: Choices
+    memory: Memory = field(default_factory=Memory)
+    objections: tuple[Finding, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    implied: Mapping[str, Any] = field(default_factory=dict)
+    unread_files: tuple[FileKind, ...] = ()
+    not_checked: tuple[str, ...] = ()

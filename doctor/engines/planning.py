@@ -1,0 +1,128 @@
+"""Builds the Plan, once, from an engine's parts and from what every plan holds."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from doctor.engines.common.baselines import cpu_baselines
+from doctor.engines.common.commands import command_objections
+from doctor.engines.common.models import overflows_in_float16
+from doctor.engines.deploy import Deploy
+from doctor.engines.engine import Engine
+from doctor.engines.objections import caution
+from doctor.engines.registry import engine_named
+from doctor.facts import Finding, Launch, Machine, Model, Plan, Request, Stack, dotted, release
+from doctor.launch.inside_image import doctor_inside
+from doctor.target import changed_variables
+
+UNTAGGED = re.compile(r"0\.[01]\.dev|0\.0\.0")  # what a build from a shallow checkout calls itself
+
+
+def resolve(request: Request, machine: Machine, stack: Stack, model: Model | None) -> Plan:
+    """It is pure, so that a replay, a what-if and the search for a fix are all just another call."""
+    engine, launch = engine_named(request.engine), request.launch or Launch()
+    installed = stack.engines.get(engine.name)
+    stated = request.engine_version or (installed and installed.version) or None
+    known = () if not stated or UNTAGGED.match(stated) else release(stated.removeprefix("b"))
+    version = known or engine.releases.newest
+    deploy = Deploy(
+        request=request,
+        machine=machine,
+        stack=stack,
+        model=model,
+        command_line=engine.command_line,
+        options=engine.command_line.typed(request.options, changed_variables(stack.env, launch.env)),
+        behaviour=engine.releases.behaviour(version, is_known=bool(known)),
+        version=dotted(version),
+    )
+    parts = engine.plan(deploy)
+    placement, precision, kernels = parts.choices.placement, parts.choices.precision, parts.choices.kernels
+    memory, lengths = parts.memory, parts.memory.fitted_lengths or parts.choices.lengths
+    return Plan(
+        engine=engine.name,
+        engine_version=stated,
+        engine_installed=installed is not None,
+        rules_are_current=not engine.releases.is_beyond(version),
+        device=placement.device,
+        chooses_cpu=placement.chooses_cpu,
+        gpus=placement.gpus,
+        gpus_needed=placement.gpus_needed,
+        tensor_parallel=placement.split.tensor,
+        attention_parallel=placement.split.attention,
+        expert_parallel=placement.split.experts,
+        spans_machines=placement.split.spans_machines,
+        uses_nccl=placement.uses_nccl,
+        dtype=precision.dtype,
+        computes_in_dtype=precision.computes_in_dtype,
+        emulates_bfloat16=precision.emulates_bfloat16,
+        float16_unsafe=overflows_in_float16(deploy.shape),
+        quantization=precision.quantization,
+        kv_cache_dtype=precision.kv_cache_dtype,
+        max_total_tokens=lengths.total,
+        max_input_tokens=lengths.prompt,
+        batch_size=lengths.batch_size,
+        context_limit=lengths.limit,
+        context_enforced=lengths.enforced,
+        uses_torch=kernels.uses_torch,
+        cuda_runtime=kernels.cuda_runtime,
+        attention=kernels.attention,
+        compiles=kernels.compiles,
+        bitsandbytes=kernels.bitsandbytes,
+        libraries=kernels.libraries,
+        launched=kernels.launched,
+        cpu_baselines=cpu_baselines(machine, stack, kernels.bitsandbytes) if kernels.uses_torch else (),
+        memory=memory.budgets,
+        memory_doubts=(*memory.doubts, *_unmodelled_memory(launch)),
+        when_short=memory.when_short,
+        host_ram_bytes=memory.host_ram_bytes,
+        offloaded_bytes=memory.offloaded_bytes,
+        assumptions=memory.assumptions,
+        requirements=parts.requirements,
+        unread_files=parts.unread_files,
+        implied=dict(parts.implied),
+        inside_image=doctor_inside(request, engine.installation.before_start) if request.container else None,
+        objections=(
+            *_beyond_what_is_known(engine, version, placement.split.spans_machines),
+            *parts.objections,
+            *memory.objections,
+            *command_objections(deploy),
+        ),
+        not_checked=(*parts.not_checked, *_unchecked(launch), *_assumed(engine, known)),
+    )
+
+
+def _beyond_what_is_known(
+    engine: Engine[Any, Any], version: tuple[int, ...], spans_machines: bool
+) -> Iterator[Finding]:
+    if engine.releases.is_beyond(version):
+        yield caution(
+            "engine.flags",
+            "release-is-known",
+            f"{engine.name} {dotted(version)} is newer than the rules, which end at {dotted(engine.releases.newest)}",
+            "What those rules forbid is a warning here, and defaults may have changed.",
+            fix="Upgrade llmdoctor, or let the warm-up start the engine.",
+            basis="observed",
+        )
+    if spans_machines:
+        summary = "This deploy needs GPUs on other machines, which were not seen"
+        yield caution("gpu.visible", "one-machine", summary, basis="observed")
+
+
+def _unmodelled_memory(launch: Launch) -> Iterator[str]:
+    if launch.unmodelled_memory:
+        yield f"The estimate leaves out the effect of {', '.join(launch.unmodelled_memory)}."
+
+
+def _unchecked(launch: Launch) -> Iterator[str]:
+    if flags := (*launch.unmodelled_memory, *launch.unmodelled):
+        yield f"These flags are not modelled: {', '.join(flags)}."
+    if launch.skipped:
+        yield f"The shell line's other commands were neither run nor judged: {', '.join(launch.skipped)}."
+    if launch.model:
+        yield f"The command's own model, {launch.model}, was not seen: --model-id stood in for it."
+
+
+def _assumed(engine: Engine[Any, Any], known: tuple[int, ...]) -> Iterator[str]:
+    if engine.releases.history.rules_age and not known:
+        newest = dotted(engine.releases.newest)
+        yield f"Its version is unknown, so {engine.name} {newest} is assumed. Set --engine-version."

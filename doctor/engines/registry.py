@@ -1,0 +1,55 @@
+"""Finds the engines. The built-in ones load as a third party's do, through an entry point."""
+
+import functools
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from typing import Any, NamedTuple
+
+from doctor.engines.engine import Engine
+from doctor.errors import UsageError
+from doctor.facts import Request
+from doctor.launch.spelling import Speller
+from doctor.settings import SETTINGS
+
+
+class _Loaded(NamedTuple):
+    engines: dict[str, Engine[Any, Any]]
+    problems: dict[str, str]  # by the entry point's name
+
+
+@functools.cache
+def _load() -> _Loaded:
+    loaded = _Loaded({}, {})
+    for point in sorted(entry_points(group="llmdoctor.engines"), key=lambda point: point.name):
+        try:
+            engine = point.load()()
+            if loaded.engines.setdefault(engine.name, engine).__class__ is not engine.__class__:
+                raise ValueError(f"another engine is called {engine.name}")
+        except Exception as error:
+            loaded.problems[point.name] = f"{type(error).__name__}: {error}"
+    return loaded
+
+
+def installed_engines() -> Mapping[str, Engine[Any, Any]]:
+    return _load().engines
+
+
+def broken_engines() -> Mapping[str, str]:
+    """Says why each engine's package that could not be loaded could not."""
+    return _load().problems
+
+
+def engine_named(name: str) -> Engine[Any, Any]:
+    engines, problems = _load()
+    if name in engines:
+        return engines[name]
+    if name in problems:
+        raise UsageError(f"The engine {name} could not be loaded: {problems[name]}")
+    if not engines:
+        raise UsageError("No engines are installed. Reinstall llmdoctor.")
+    aliases = {alias: engine.name for engine in engines.values() for alias in engine.aliases}
+    return engines[SETTINGS["engine"]._replace(choices=tuple(engines), spellings=aliases).choose(name) or name]
+
+
+def speller_for(request: Request) -> Speller:
+    return Speller(request, engine_named(request.engine).command_line)
