@@ -1,0 +1,1 @@
+"""What several engines decide, refuse or count alike."""

@@ -1,0 +1,51 @@
+"""A launch command against the installed engine's own parser."""
+
+import re
+from collections.abc import Iterator
+
+from doctor.engines.deploy import AnyDeploy
+from doctor.engines.objections import caution, refusal
+from doctor.errors import did_you_mean
+from doctor.facts import Finding, Launch
+
+
+def command_objections(deploy: AnyDeploy) -> Iterator[Finding]:
+    request, launch = deploy.request, deploy.request.launch
+    if launch is None:
+        return
+    for problem in launch.refused:
+        summary = f"{request.engine} will refuse the command: {problem}"
+        yield refusal("engine.flags", "command-parses", summary, fix="Correct it.")
+    if request.model_id is None:
+        summary = "The command names no model, so none was judged"
+        yield caution("engine.flags", "model-is-named", summary, fix="Name it in the command.", basis="observed")
+    if not request.engine_version:  # which asks about another release than the installed one
+        yield from _unknown_flags(deploy, launch)
+        yield from _unknown_values(deploy, launch)
+
+
+def _unknown_flags(deploy: AnyDeploy, launch: Launch) -> Iterator[Finding]:
+    known = deploy.installed.flags
+    lists_short_ones = any(name[1] != "-" for name in known)
+    for flag in launch.flags if known else ():
+        if (flag.startswith("--") or lists_short_ones) and not _takes(flag, known, deploy.command_line.abbreviates):
+            summary = f"The installed {deploy.request.engine} has no flag {flag}"
+            fix = f"Correct it, or leave it out.{did_you_mean(flag, known)}"
+            yield refusal("engine.flags", "flag-exists", summary, fix=fix, basis="observed", subject=flag)
+
+
+def _takes(flag: str, known: tuple[str, ...], abbreviates: bool) -> bool:
+    if not abbreviates:
+        return flag in known
+    return any(name.startswith((flag, re.sub("^--no-", "--", flag))) for name in known)
+
+
+def _unknown_values(deploy: AnyDeploy, launch: Launch) -> Iterator[Finding]:
+    if any(flag.endswith("-plugin") for flag in launch.flags):  # it may add to them
+        return
+    for use in deploy.command_line.uses(launch.arguments):
+        known = deploy.installed.choices.get(use.flag, ())
+        if known and use.values and use.values[0].lower() not in ("auto", *map(str.lower, known)):
+            summary = f"The installed {deploy.request.engine} has no {use.flag} {use.values[0]}"
+            fix = f"It takes {', '.join(known)}.{did_you_mean(use.values[0], known)}"
+            yield refusal("engine.flags", "value-exists", summary, fix=fix, basis="observed", subject=use.flag)

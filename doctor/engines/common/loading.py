@@ -1,0 +1,42 @@
+"""Options with which several engines change which of a model's files they read, and how."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+from doctor.facts import FileKind, Model
+from doctor.observe.model import ModelReader
+
+OTHER_WEIGHT_FILES = ("dummy", "mistral", "tensorizer", "sharded_state", "runai_streamer_sharded")
+
+
+class LoadOptions(Protocol):
+    @property
+    def tokenizer(self) -> str | None: ...
+    @property
+    def no_tokenizer(self) -> bool: ...
+    @property
+    def load_format(self) -> str | None: ...
+    @property
+    def overrides(self) -> Mapping[str, Any]: ...
+
+
+def overridden(model: Model, options: LoadOptions, reader: ModelReader) -> Model:
+    return reader.with_overrides(model, dict(options.overrides)) if model.shape and options.overrides else model
+
+
+def unread_files(options: LoadOptions) -> Iterator[FileKind]:
+    if options.tokenizer or options.no_tokenizer:
+        yield "tokenizer"
+    if options.load_format in OTHER_WEIGHT_FILES:
+        yield "weights"
+
+
+def not_checked(options: LoadOptions) -> Iterator[str]:
+    if options.tokenizer:
+        yield f"The tokenizer that the command names, {options.tokenizer}, was not read."
+
+
+def doubts(options: LoadOptions) -> Iterator[str]:
+    if others := [key for key in options.overrides if not re.search("rope|max_position", key)]:
+        yield f"The estimate may miss the effect of overriding {', '.join(others)}."

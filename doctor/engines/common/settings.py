@@ -1,0 +1,28 @@
+"""Objections to the doctor's own settings, whichever engine they are for."""
+
+from collections.abc import Iterator
+
+from doctor.engines.deploy import AnyDeploy
+from doctor.engines.objections import caution, refusal
+from doctor.facts import Finding
+
+
+def length_objections(deploy: AnyDeploy) -> Iterator[Finding]:
+    prompt, total = deploy.request.max_input_tokens, deploy.request.max_total_tokens
+    if prompt and total and prompt > total:
+        yield refusal(
+            "engine.flags",
+            "input-within-total",
+            f"The input limit ({prompt:,} tokens) must be within the total ({total:,})",
+            "The total counts the prompt and the answer.",
+            fix="Lower --max-input-tokens, or raise --max-total-tokens.",
+            basis="observed",
+        )
+
+
+def unsupported_settings(deploy: AnyDeploy, *names: str) -> Iterator[Finding]:
+    """Warns of each of these settings that is set, since the engine has no equal of it."""
+    for name in names:
+        if getattr(deploy.request, name) not in (None, "auto"):
+            summary = f"{deploy.request.engine} has no setting like {deploy.flag(name)}, so it was left out"
+            yield caution("engine.flags", "setting-exists", summary)

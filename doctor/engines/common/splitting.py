@@ -1,0 +1,78 @@
+"""Whether a model divides across the GPUs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from doctor.engines.deploy import AnyDeploy
+from doctor.engines.objections import refusal
+from doctor.engines.parts import Split
+from doctor.facts import Basis, Finding, Shape, StoredQuantization
+
+USUAL_MACHINE_GPUS = 8
+
+
+class _Problem(NamedTuple):
+    rule: str
+    summary: str
+    basis: Basis = "observed"
+
+
+def split_objections(
+    deploy: AnyDeploy, split: Split, *, replicates_kv_heads: bool, expert_groups: int | None = None
+) -> Iterator[Finding]:
+    """`expert_groups` is how many sets of GPUs get whole experts, where a split can break their FP8 blocks."""
+    model, shape = deploy.model, deploy.shape
+    if model is None or shape is None or split.tensor == 1 or not shape.heads:
+        return
+    division = _Division(shape, model.quantization, split, replicates_kv_heads, expert_groups)
+    if problem := division.problem(split.tensor):
+        counts = range(1, max(split.tensor, USUAL_MACHINE_GPUS) + 1)
+        sound = ", ".join(str(count) for count in counts if not division.problem(count))
+        fix = f"Set {deploy.flag('num_shard')} to one of {sound}."
+        yield refusal("parallel.shape", problem.rule, problem.summary, fix=fix, basis=problem.basis)
+
+
+@dataclass(frozen=True)
+class _Division:
+    shape: Shape
+    stored: StoredQuantization | None
+    split: Split
+    replicates_kv_heads: bool
+    expert_groups: int | None
+
+    def problem(self, gpus: int) -> _Problem | None:
+        # Experts have kernels that shrink their groups, or that keep each expert whole.
+        return self._of_heads(gpus) or (self._of_experts(gpus) if self.shape.experts else self._of_widths(gpus))
+
+    def _of_heads(self, gpus: int) -> _Problem | None:
+        shape, ways = self.shape, max(gpus * self.split.attention // self.split.tensor, 1)
+        if shape.heads % ways:
+            return _Problem("heads-divide", f"{shape.heads} attention heads cannot be split across {ways} GPUs")
+        is_copied = shape.kv_heads == 1 or (self.replicates_kv_heads and ways % shape.kv_heads == 0)
+        if shape.kv_heads % ways and not (is_copied or shape.latent_dim):
+            return _Problem("kv-heads-divide", f"{shape.kv_heads} KV heads cannot be split across {ways} GPUs")
+        return None
+
+    def _of_widths(self, gpus: int) -> _Problem | None:
+        group = self._group_size
+        for width in (self.shape.intermediate, self.shape.heads * self.shape.value_dim):
+            if width % gpus:
+                return _Problem("widths-divide", f"A layer {width:,} wide cannot be split across {gpus} GPUs")
+            if group and width % group == 0 and width // gpus % group:
+                summary = f"A layer {width:,} wide, split across {gpus} GPUs, breaks the quantization groups of {group}"
+                return _Problem("groups-stay-whole", summary, "rule")
+        return None
+
+    def _of_experts(self, gpus: int) -> _Problem | None:
+        block, width = self.stored and self.stored.block_size, self.shape.expert_intermediate
+        if block and self.expert_groups and width % block == 0 and width // max(gpus // self.expert_groups, 1) % block:
+            summary = f"Experts split across {gpus} GPUs break the FP8 blocks of {block}"
+            return _Problem("expert-blocks-stay-whole", summary, "rule")
+        return None
+
+    @property
+    def _group_size(self) -> int | None:
+        if self.stored is None:
+            return None
+        return self.stored.block_size or (None if self.stored.method == "mxfp4" else self.stored.group_size)
