@@ -1,0 +1,45 @@
+"""What differs between vLLM's releases. releases.toml has the values and their sources."""
+
+from doctor.engines.deploy import Deploy
+from doctor.engines.vllm.options import Options
+from doctor.facts import Fact, Level
+
+
+class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    prefers_v1: bool  # its second engine, where that can run
+    has_only_v1: bool
+    dtype_follows_gpu: bool
+    yarn_length_is_scaled: bool  # it takes a YaRN config's length to be the one after scaling
+    falls_back_to_transformers: bool
+
+    has_flash_attention_3: bool
+    attention_without_flash: str
+    attention_for_fp8_cache: str  # off Hopper, whose flash attention alone reads one
+    always_compiles_helpers: bool
+
+    chunks_long_prompts: bool
+    v1_always_chunks: bool
+    a100_takes_small_steps: bool
+    step_tokens_on_largest_gpus: int
+    default_sequences_follow_step: bool
+
+    default_utilization: float
+    extensible_cache: bool
+    checks_free_memory: bool
+    counts_cuda_graphs: bool
+    windows_save_memory: bool
+    keeps_latents: bool
+    sampler_bytes_per_logit: int
+
+    marlin_capability: Level
+    modelopt_capability: Level
+    packed_kernels_take_bfloat16: bool  # those for AWQ and GPTQ that are not Marlin
+    fp8_experts_fall_back: bool
+    refines_expert_blocks: bool
+    has_bitsandbytes: bool
+    infers_bitsandbytes_format: bool
+    deprecated_methods: tuple[str, ...]
+    lora_ranks: tuple[int, ...]
+
+
+VllmDeploy = Deploy[Options, Behaviour]

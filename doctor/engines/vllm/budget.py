@@ -1,0 +1,142 @@
+"""vLLM's budget: a share of each GPU, less the weights and the peak of a trial step."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from doctor.engines.common import loading, paged
+from doctor.engines.common.paged import Share
+from doctor.engines.objections import caution, refusal
+from doctor.engines.parts import Choices, Memory
+from doctor.engines.vllm.behaviour import VllmDeploy
+from doctor.engines.vllm.scheduling import is_pooling, is_v1, step_of
+from doctor.facts import GIB, MIB, Finding, MemoryBudget, Shape, counted, size
+from doctor.memory import overhead
+from doctor.memory.budget import budget
+from doctor.memory.weights import DTYPE_BYTES
+
+GRAPH_BYTES, FULL_GRAPHS_FROM_BYTES = 1.0 * GIB, 48 * GIB
+EXTENSIBLE_MARGIN = 1.0 * GIB
+ENCODER_DOUBT = 1.5 * GIB  # the trial step also encodes the largest image
+SMALLEST_CUDA_CONTEXT_BYTES = 100 * MIB
+FITTED_SHARE, SHORTEST_FITTED = 0.9, 256
+
+
+def memory(deploy: VllmDeploy, choices: Choices) -> Memory:
+    host_ram_bytes = paged.PROCESS_BYTES * choices.placement.gpus_needed
+    shape, shares = deploy.shape, paged.shares(deploy, choices, _layout(deploy, choices))
+    if shape is None or not shares:
+        return Memory(host_ram_bytes=host_ram_bytes)
+    if deploy.options.fits_context:
+        choices = _fitted(choices, [_budget(deploy, choices, shape, share) for share in shares])
+    budgets = tuple(_budget(deploy, choices, shape, share) for share in shares)
+    sequences = min(max(each.kv_capacity_bytes, 0) // max(each.kv_bytes, 1) for each in budgets)
+    room = f" The cache holds {counted(sequences, 'such sequence')}." if sequences else ""
+    assumption = f"vLLM starts if one sequence of {choices.lengths.total:,} tokens fits.{room}"
+    speculation = str(deploy.options.speculative.get("method") or "")
+    return Memory(
+        budgets=budgets,
+        fitted_lengths=choices.lengths,
+        doubts=(*paged.doubts(deploy, choices, speculation), *loading.doubts(deploy.options)),
+        host_ram_bytes=host_ram_bytes,
+        offloaded_bytes=round(sum(share.offloaded for share in shares)),
+        assumptions=(assumption,) if budgets[0].kv_bytes else (),
+        objections=(*_free_at_start(deploy, choices, shares), *_concurrency(deploy, sequences)),
+    )
+
+
+def _layout(deploy: VllmDeploy, choices: Choices) -> paged.Layout:
+    options, behaviour = deploy.options, deploy.behaviour
+    saves_windows = behaviour.windows_save_memory and is_v1(deploy, choices.placement, choices.precision)
+    return paged.Layout(
+        window_slack=step_of(deploy, choices).tokens if saves_windows and not options.uniform_cache else None,
+        keeps_latents=behaviour.keeps_latents and not options.no_latent_cache,
+        lora_rank=options.lora_rank,
+        lora_slots=options.lora_slots if options.lora else 0,
+        offload_gib=options.offload_gib,
+    )
+
+
+def _fitted(choices: Choices, budgets: list[MemoryBudget]) -> Choices:
+    longest = int(min(each.max_context for each in budgets) * FITTED_SHARE)
+    total = min(max(longest, SHORTEST_FITTED), choices.lengths.total)
+    return replace(choices, lengths=replace(choices.lengths, total=total))
+
+
+def _is_extensible(deploy: VllmDeploy) -> bool:
+    options = deploy.options
+    has_it = deploy.behaviour.extensible_cache or deploy.flag("extensible_cache") in deploy.installed.flags
+    return (has_it if options.extensible_cache is None else options.extensible_cache) and not options.cache_bytes
+
+
+def _utilization(deploy: VllmDeploy) -> float:
+    usual = 1.0 if _is_extensible(deploy) else deploy.behaviour.default_utilization
+    return deploy.request.gpu_memory_utilization or usual
+
+
+def _budget(deploy: VllmDeploy, choices: Choices, shape: Shape, share: Share) -> MemoryBudget:
+    parts = _overhead(deploy, choices, shape, share)
+    uncertainty = 0.25 * sum(parts.values()) + 0.01 * share.weights
+    if shape.task == "vision-language":
+        uncertainty += ENCODER_DOUBT
+    usable = share.free - (overhead.cuda_context(share.gpu) if share.gpu else 0)
+    if deploy.options.cache_bytes:
+        available = min(usable, round(share.weights) + sum(parts.values()) + deploy.options.cache_bytes)
+        uncertainty = 0
+    elif share.gpu:
+        available = min(
+            share.total * _utilization(deploy), usable - (EXTENSIBLE_MARGIN if _is_extensible(deploy) else 0)
+        )
+    else:
+        available = usable
+    return budget(
+        share.gpu,
+        available=max(available, 0),
+        weights=share.weights,
+        cache=share.cache,
+        tokens=choices.lengths.total,
+        sequences=1,
+        overhead=parts,
+        uncertainty=uncertainty,
+        context_limit=choices.lengths.limit,
+    )
+
+
+def _overhead(deploy: VllmDeploy, choices: Choices, shape: Shape, share: Share) -> dict[str, float]:
+    step, element, tensor = step_of(deploy, choices), DTYPE_BYTES[choices.precision.dtype], share.stage.tensor_parallel
+    peak = overhead.prefill(shape, step.tokens, element, tensor)
+    if share.gpu and share.stage.is_last and not is_pooling(deploy):
+        peak = max(peak, deploy.behaviour.sampler_bytes_per_logit * shape.vocab * step.sequences)
+    counts_graphs = share.gpu and deploy.behaviour.counts_cuda_graphs and not deploy.options.eager
+    return {
+        "activations": peak + overhead.expert_workspace(shape, step.tokens, element, tensor),
+        "runtime": overhead.libraries(share.gpu, choices.placement.uses_nccl),
+        "CUDA graphs": GRAPH_BYTES * min(share.total / FULL_GRAPHS_FROM_BYTES, 1) if counts_graphs else 0,
+    }
+
+
+def _free_at_start(deploy: VllmDeploy, choices: Choices, shares: list[Share]) -> Iterator[Finding]:
+    """It wants its whole share to be free, however small the model, and after its own CUDA context exists."""
+    checks = deploy.behaviour.checks_free_memory and is_v1(deploy, choices.placement, choices.precision)
+    if not checks or _is_extensible(deploy) or choices.placement.device == "cpu":
+        return
+    utilization = _utilization(deploy)
+    share = min(shares, key=lambda share: share.free - share.total * utilization)
+    left = share.free - share.total * utilization
+    if left < overhead.cuda_context(share.gpu):
+        objection = (refusal if left < SMALLEST_CUDA_CONTEXT_BYTES else caution)(
+            "memory.vram",
+            "share-is-free",
+            f"vLLM wants {utilization:.0%} of {share.label} to be free at start-up"
+            f" ({size(share.total * utilization)}), beside its CUDA context, and {size(share.free)} is",
+            fix="Lower --gpu-memory-utilization.",
+            subject=share.label,
+        )
+        yield paged.naming_holders(objection, share, deploy)
+
+
+def _concurrency(deploy: VllmDeploy, held: int) -> Iterator[Finding]:
+    """In a launch command, --max-num-seqs is a ceiling rather than a need."""
+    wanted = deploy.request.batch_size
+    if wanted and not deploy.request.launch and 0 < held < wanted:
+        summary = f"The cache holds {counted(held, 'sequence')} of the full length, not {wanted:,}: the rest will wait"
+        yield caution("memory.vram", "cache-holds-batch", summary, basis="observed")

@@ -1,0 +1,108 @@
+"""What vLLM chooses when it is not told: its GPUs, its precision and its lengths."""
+
+import math
+
+from doctor.engines.common import paged
+from doctor.engines.common.kernels import SIXTEEN_BITS
+from doctor.engines.common.models import lengths_of, overflows_in_float16, quantization_of, scaled_context
+from doctor.engines.parts import Choices, Lengths, Placement, Precision, Split
+from doctor.engines.vllm.behaviour import VllmDeploy
+from doctor.engines.vllm.kernels import kernels
+from doctor.engines.vllm.options import AT_LOAD
+from doctor.engines.vllm.scheduling import is_pooling
+from doctor.facts import AMPERE, BITSANDBYTES_METHODS, TURING, Architecture, Level, Limits, Quantization
+
+FALLBACK_CONTEXT = 2048
+# From get_min_capability in model_executor/layers/quantization, where 0.11.0, 0.19.0 and 0.35.0 agree.
+CAPABILITIES: dict[str, Level] = {
+    **dict.fromkeys(("gptq", "gguf", "auto-round", "inc"), (6, 0)),
+    **dict.fromkeys((*BITSANDBYTES_METHODS, "moe_wna16", "compressed-tensors", "quark"), (7, 0)),
+    **dict.fromkeys(("awq", "torchao"), TURING),
+    **dict.fromkeys(("fbgemm_fp8", "experts_int8", "mxfp4"), AMPERE),
+}
+ON_MARLIN = ("awq_marlin", "gptq_marlin", "fp8", "modelopt_fp4", "nvfp4")
+
+
+def choose(deploy: VllmDeploy) -> Choices:
+    placement = _placement(deploy)
+    precision = Precision(
+        dtype=_dtype(deploy, placement.architecture),
+        quantization=_quantization(deploy, placement.architecture),
+        kv_cache_dtype=paged.cache_dtype(deploy),
+    )
+    return Choices(placement, precision, _lengths(deploy), kernels(deploy, placement, precision))
+
+
+def is_cpu_build(deploy: VllmDeploy) -> bool:
+    return "cpu" in deploy.installed.version or (deploy.machine.os == "darwin" and deploy.is_installed)
+
+
+def _placement(deploy: VllmDeploy) -> Placement:
+    options, tensor = deploy.options, deploy.request.num_shard or 1
+    device = deploy.device(serves_on_cpu=is_cpu_build(deploy))
+    at_hand, needed = len(deploy.gpus(device)), math.ceil(tensor * options.pipeline * options.replicas / options.nodes)
+    uses_cluster = options.executor == "ray" and 0 < at_hand < needed
+    split = Split(
+        tensor=tensor,
+        attention=tensor,
+        experts=tensor * options.replicas,  # its replicas share one set of experts
+        pipeline=options.pipeline,
+        first_rank=options.node_rank * needed,
+        spans_machines=options.nodes > 1 or uses_cluster,
+    )
+    return deploy.placed("cpu" if device == "mps" else device, at_hand if uses_cluster else needed, split)
+
+
+def _dtype(deploy: VllmDeploy, architecture: Architecture) -> str:
+    if deploy.request.dtype != "auto":
+        return deploy.request.dtype
+    stored = deploy.shape.dtype if deploy.shape else "float32"
+    usable = _usable_dtypes(deploy, architecture)
+    if stored != "float32":
+        return stored if stored in usable or not deploy.behaviour.dtype_follows_gpu else usable[0]
+    if not deploy.behaviour.dtype_follows_gpu:
+        return "float16" if "float16" in usable else "bfloat16"
+    return "float16" if "float16" in usable and is_pooling(deploy) else usable[0]
+
+
+def _usable_dtypes(deploy: VllmDeploy, architecture: Architecture) -> list[str]:
+    """Lists them in its order of preference."""
+    usable = ["bfloat16", "float16", "float32"]
+    if architecture.has_bfloat16 is False:
+        usable.remove("bfloat16")
+    if overflows_in_float16(deploy.shape):
+        usable.remove("float16")
+    return usable
+
+
+def _lengths(deploy: VllmDeploy) -> Lengths:
+    shape = deploy.shape
+    rope, limit = (shape and shape.rope_type) or "", scaled_context(shape)
+    if shape and "yarn" in rope and deploy.behaviour.yarn_length_is_scaled:
+        limit = shape.context
+    usual = shape.rope_original_context if shape and rope in ("longrope", "su") else limit
+    return lengths_of(deploy, usual or FALLBACK_CONTEXT, limit, refuses_longer=not deploy.options.allows_longer)
+
+
+def _quantization(deploy: VllmDeploy, architecture: Architecture) -> Quantization | None:
+    asked, behaviour = deploy.request.quantize, deploy.behaviour
+    kernel = asked if asked and "marlin" in asked else deploy.stored_method or asked or ""
+    capabilities = {
+        **CAPABILITIES,
+        **dict.fromkeys(ON_MARLIN, behaviour.marlin_capability),
+        "modelopt": behaviour.modelopt_capability,
+    }
+    limits = Limits(min_capability=capabilities.get(kernel), dtypes=_kernel_dtypes(deploy, kernel, architecture))
+    return quantization_of(deploy, AT_LOAD, limits)
+
+
+def _kernel_dtypes(deploy: VllmDeploy, kernel: str, architecture: Architecture) -> tuple[str, ...]:
+    if kernel == "mxfp4":
+        return ("bfloat16",)
+    if kernel not in ("awq", "gptq"):
+        return SIXTEEN_BITS if kernel == "fp8" else ()
+    # Naming the method, rather than leaving it to the checkpoint, turns Marlin off.
+    without_marlin = deploy.request.quantize == kernel or architecture.is_below(AMPERE)
+    if without_marlin and deploy.request.launch and not deploy.behaviour.packed_kernels_take_bfloat16:
+        return ("float16",)
+    return SIXTEEN_BITS

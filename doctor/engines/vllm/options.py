@@ -1,0 +1,143 @@
+"""vLLM's flags and variables, from engine/arg_utils.py, the server's cli_args.py and envs.py."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from doctor.facts import Companion, Fact
+from doctor.launch.command_line import CommandLine, adapters_in
+from doctor.launch.flag import (
+    COUNT,
+    FLOAT_WORDS,
+    GPU_COUNT,
+    INTEGER,
+    JSON,
+    LIST,
+    NUMBER,
+    SCALED,
+    SHARE,
+    SWITCH,
+    YAML_FILE,
+    Flag,
+    Variable,
+)
+
+AT_LOAD = ("nf4", "fp8", "experts_int8", "torchao", "mxfp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel")
+NAMED_KERNELS = ("awq_marlin", "gptq_marlin", "modelopt_fp4", "inc")
+BACK_ENDS = {
+    "FLASH_ATTN": "flash_attention_2",
+    "FLASH_ATTN_VLLM_V1": "flash_attention_2",
+    "flash_attn": "flash_attention_2",
+    "TRITON_ATTN": "triton",
+    "triton_attn": "triton",
+    "FLASHINFER": "flashinfer",
+    "FLEX_ATTENTION": "flex_attention",
+    "XFORMERS": "xformers",
+    "TORCH_SDPA": "sdpa",
+}
+HARMLESS = """
+served-model-name uds api-key hf-token allow-credentials allowed-* root-path middleware ssl-* enable-ssl-refresh
+*log-* *-log-* logging-config enable-logging-* uvicorn-* disable-uvicorn-* disable-fastapi-docs enable-offline-docs
+h11-* chat-template* default-chat-template-kwargs trust-request-* response-role tool-* exclude-tools-* reasoning-*
+enable-reasoning guided-decoding-* structured-outputs-config generation-config override-generation-config seed
+tokenizer-mode tokenizer-pool-* tokenizer-revision code-revision download-dir use-tqdm-on-load safetensors-*
+enable-prefix-caching prefix-caching-hash-algo block-size scheduling-policy async-scheduling stream-interval
+max-logprobs logprobs-mode return-tokens-as-token-ids enable-prompt-tokens-details enable-request-id-headers
+enable-force-include-usage enable-server-load-tracking enable-tokenizer-info-endpoint *-metrics otlp-traces-endpoint
+collect-detailed-traces disable-custom-all-reduce disable-frontend-multiprocessing disable-async-output-proc
+swap-space distributed-timeout-seconds master-* max-parallel-loading-workers api-server-count max-cpu-loras
+shutdown-timeout use-v2-block-manager num-scheduler-steps max-num-queued-* calculate-kv-scales num-speculative-tokens
+spec-tokens ngram-prompt-lookup-* disable-cascade-attn enable-sleep-mode
+"""
+MOVES_MEMORY = """
+hf-config-path num-gpu-blocks-override kv-transfer-config kv-offloading-* offload-* kv-cache-dtype-skip-layers
+kv-sharing-fast-prefill cpu-offload-params *context-parallel-size dcp pcp mamba-* limit-mm-per-prompt mm-*
+skip-mm-profiling language-model-only encoder-cache-size compilation-config cc *cudagraph-capture-size*
+cuda-graph-sizes max-seq-len-to-capture quantization-config model-impl enable-eplb eplb-config num-redundant-experts
+fully-sharded-loras lora-dtype disable-sliding-window task runner convert spec-method device-ids
+data-parallel-size-local dpl speculative-* enable-dbo
+"""
+
+
+class Options(Fact, frozen=True, kw_only=True):
+    pipeline: Annotated[int, Flag("--pipeline-parallel-size", "-pp", takes=GPU_COUNT)] = 1
+    replicas: Annotated[int, Flag("--data-parallel-size", "-dp", takes=GPU_COUNT)] = 1
+    nodes: Annotated[int, Flag("--nnodes", "-n", takes=GPU_COUNT)] = 1
+    node_rank: Annotated[int, Flag("--node-rank", "-r", takes=INTEGER)] = 0
+    expert_parallel: Annotated[bool, Flag("--enable-expert-parallel", "-ep", takes=SWITCH)] = False
+    executor: Annotated[str | None, Flag("--distributed-executor-backend")] = None
+
+    batched_tokens: Annotated[int | None, Flag("--max-num-batched-tokens", takes=SCALED)] = None
+    chunked_prefill: Annotated[bool | None, Flag("--enable-chunked-prefill", takes=SWITCH)] = None
+    uniform_cache: Annotated[bool, Flag("--disable-hybrid-kv-cache-manager", takes=SWITCH)] = False
+    extensible_cache: Annotated[bool | None, Flag("--enable-extensible-kv-cache", takes=SWITCH)] = None
+    cache_bytes: Annotated[int, Flag("--kv-cache-memory-bytes", takes=SCALED)] = 0
+    offload_gib: Annotated[float, Flag("--cpu-offload-gb", takes=NUMBER)] = 0
+    eager: Annotated[bool, Flag("--enforce-eager", takes=SWITCH)] = False
+    fits_context: bool | None = None  # True for a length of -1 or auto, and False for one of zero
+
+    overrides: Annotated[dict[str, Any], Flag("--hf-overrides", takes=JSON)] = {}
+    rope_scaling: Annotated[dict[str, Any], Flag("--rope-scaling", takes=JSON)] = {}
+    load_format: Annotated[str | None, Flag("--load-format")] = None
+    tokenizer: Annotated[str | None, Flag("--tokenizer")] = None
+    no_tokenizer: Annotated[bool, Flag("--skip-tokenizer-init", takes=SWITCH)] = False
+    deprecated_quantization: Annotated[bool, Flag("--allow-deprecated-quantization", takes=SWITCH)] = False
+
+    lora: Annotated[bool, Flag("--enable-lora", takes=SWITCH)] = False
+    adapters: Annotated[tuple[str, ...], Flag("--lora-modules", takes=LIST)] = ()
+    lora_rank: Annotated[int, Flag("--max-lora-rank", takes=COUNT)] = 16
+    lora_slots: Annotated[int, Flag("--max-loras", takes=COUNT)] = 1
+    speculative: Annotated[dict[str, Any], Flag("--speculative-config", "-sc", takes=JSON)] = {}
+    draft: Annotated[str | None, Flag("--speculative-model", "--spec-model")] = None
+
+    chooses_tools: Annotated[bool, Flag("--enable-auto-tool-choice", takes=SWITCH)] = False
+    tool_parser: Annotated[str | None, Flag("--tool-call-parser")] = None
+    config: Annotated[str | None, Flag("--config", takes=YAML_FILE)] = None
+    host: Annotated[str | None, Flag("--host")] = None
+    port: Annotated[int | None, Flag("--port", takes=INTEGER)] = None
+
+    use_v1: Annotated[bool | None, Variable("VLLM_USE_V1", is_switch=True)] = None
+    allows_longer: Annotated[bool, Variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN", is_switch=True)] = False
+    no_latent_cache: Annotated[bool, Variable("VLLM_MLA_DISABLE", is_switch=True)] = False
+    flash_version: Annotated[str | None, Variable("VLLM_FLASH_ATTN_VERSION")] = None
+
+
+class VllmCommandLine(CommandLine[Options]):
+    command = "vllm serve"
+    programs = r"vllm serve|python[\d.]*( -[uBO])* -m vllm\.entrypoints\.((openai\.)?api_server|cli\.main serve)"
+    images = "vllm"
+    versioned_images = "vllm/vllm-openai:"
+    public_variables = r"VLLM_\w+"
+    positional_model = True
+    abbreviates = True
+    greedy = ("--served-model-name", "--api-key")
+    harmless = HARMLESS
+    moves_memory = MOVES_MEMORY
+    options = Options
+    settings = {
+        "model_id": Flag("--model"),
+        "revision": Flag("--revision"),
+        "trust_remote_code": Flag("--trust-remote-code", takes=SWITCH),
+        "quantize": Flag(
+            "--quantization", "-q", words={"bitsandbytes": "nf4", "None": ""}, choices=(*AT_LOAD, *NAMED_KERNELS)
+        ),
+        "dtype": Flag("--dtype", words=FLOAT_WORDS, only_words=True),
+        "attention": Flag("--attention-backend", variable="VLLM_ATTENTION_BACKEND", words=BACK_ENDS),
+        "kv_cache_dtype": Flag("--kv-cache-dtype", choices=("fp8_inc",)),
+        "gpu_memory_utilization": Flag("--gpu-memory-utilization", "--device-memory-utilization", takes=SHARE),
+        "max_total_tokens": Flag("--max-model-len", takes=SCALED, words={"auto": "-1"}),
+        "batch_size": Flag("--max-num-seqs", takes=COUNT),
+        "num_shard": Flag("--tensor-parallel-size", "-tp", takes=GPU_COUNT),
+    }
+
+    def interpret(self, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("max_total_tokens", 1) <= 0:
+            values["fits_context"] = values.pop("max_total_tokens") < 0
+        if "rope_scaling" in values:
+            values["overrides"] = values.get("overrides", {}) | {"rope_scaling": values.pop("rope_scaling")}
+        return values
+
+    def companions(self, options: Options) -> Iterator[Companion]:
+        yield from adapters_in(options.adapters)
+        draft = str(options.draft or options.speculative.get("model") or "")
+        if draft and draft.strip("[]") != "ngram":
+            yield Companion("draft", draft)

@@ -1,0 +1,164 @@
+"""The settings that vLLM refuses."""
+
+import re
+from collections.abc import Iterator
+
+from doctor.engines.common.kernels import flashinfer_objections
+from doctor.engines.common.models import adapter_objections, model_objections
+from doctor.engines.common.settings import length_objections
+from doctor.engines.common.splitting import split_objections
+from doctor.engines.objections import caution, refusal
+from doctor.engines.parts import Choices
+from doctor.engines.vllm.behaviour import VllmDeploy
+from doctor.engines.vllm.defaults import is_cpu_build
+from doctor.engines.vllm.kernels import COMPILED_ATTENTION
+from doctor.engines.vllm.options import AT_LOAD
+from doctor.engines.vllm.scheduling import is_pooling, step_of
+from doctor.facts import BITSANDBYTES_METHODS, Finding
+
+# Configs that it reads by itself, for when its own list cannot be read.
+OWN_MODEL_TYPES = ("chatglm", "dbrx", "deepseek_v3", "deepseek_vl_v2", "internvl_chat", "jais", "kimi_vl", "RefinedWeb")
+GGML_CACHES = ("f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+USUAL_METHODS = ("awq", "gptq", "fp8")
+UNLISTED_METHODS = ("auto-round", "undeclared", "gguf")  # it may load them under another name
+
+
+def objections(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
+    yield from length_objections(deploy)
+    yield from _step(deploy, choices)
+    yield from _flags(deploy, choices)
+    yield from _attention(deploy, choices)
+    yield from _adapters(deploy)
+    yield from _model(deploy)
+    yield from _split(deploy, choices)
+    if method := choices.precision.method:
+        yield from _method_exists(deploy, choices, method)
+        yield from _method_runs(deploy, choices, method)
+    yield from flashinfer_objections(deploy.stack, choices.kernels)
+
+
+def _step(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
+    step, length = step_of(deploy, choices), choices.lengths.total
+    keeps_sequences = deploy.request.batch_size or not deploy.behaviour.default_sequences_follow_step
+    if not step.is_chunked and step.tokens < length and not is_pooling(deploy):
+        summary = f"Without chunked prefill, a step of {step.tokens:,} tokens cannot hold {length:,}"
+        fix = "Raise --max-num-batched-tokens, or pass --enable-chunked-prefill."
+        yield refusal("engine.flags", "step-holds-sequence", summary, fix=fix)
+    elif step.tokens < step.sequences and keeps_sequences:
+        summary = f"--max-num-batched-tokens ({step.tokens:,}) is below --max-num-seqs ({step.sequences:,})"
+        yield refusal("engine.flags", "step-holds-batch", summary, fix="Raise the first, or lower the second.")
+
+
+def _flags(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
+    options, cache = deploy.options, choices.precision.kv_cache_dtype
+    if choices.placement.device == "cpu" and deploy.installed.version and not is_cpu_build(deploy):
+        summary, fix = "This build of vLLM needs a GPU", "Install its CPU build, or use a GPU."
+        yield refusal("engine.flags", "build-suits-device", summary, fix=fix, basis="observed")
+    if options.fits_context is False:
+        summary = "--max-model-len must be above zero"
+        yield refusal("engine.flags", "length-is-positive", summary, fix="Give a length, or leave it out.")
+    if options.chooses_tools and not options.tool_parser:
+        summary = "--enable-auto-tool-choice needs --tool-call-parser"
+        yield refusal("engine.flags", "tools-need-parser", summary, fix="Name the model's parser.")
+    if cache in GGML_CACHES:
+        yield refusal(
+            "engine.flags", "cache-type-exists", f"vLLM has no {cache} cache", fix="Use fp8, or leave it out."
+        )
+
+
+def _attention(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
+    name = choices.kernels.attention_name
+    if deploy.request.attention == "eager":
+        summary = "vLLM has no attention back end called eager"
+        yield refusal("attention.supported", "back-end-exists", summary, fix="Leave it to vLLM.")
+    if (
+        choices.precision.has_fp8_cache
+        and name in COMPILED_ATTENTION
+        and choices.placement.architecture.has_fp8 is False
+    ):
+        summary = f"An FP8 cache needs compute capability 8.9 with {name} attention"
+        yield refusal("attention.supported", "fp8-cache-compiles", summary, fix="Leave out --kv-cache-dtype.")
+
+
+def _adapters(deploy: VllmDeploy) -> Iterator[Finding]:
+    options, ranks = deploy.options, deploy.behaviour.lora_ranks
+    if options.adapters and not options.lora:
+        summary = "--lora-modules needs --enable-lora"
+        yield refusal("engine.flags", "adapters-need-lora", summary, fix="Add --enable-lora.")
+    if options.lora and options.lora_rank not in ranks:
+        summary = f"--max-lora-rank cannot be {options.lora_rank}"
+        yield refusal("engine.flags", "lora-rank-exists", summary, fix=f"Use one of {', '.join(map(str, ranks))}.")
+    yield from adapter_objections(deploy, options.lora_rank)
+
+
+def _model(deploy: VllmDeploy) -> Iterator[Finding]:
+    if listed := deploy.installed.model_types:
+        found = model_objections(deploy, AT_LOAD, listed)
+    else:
+        found = model_objections(deploy, AT_LOAD, OWN_MODEL_TYPES, "rule")
+    if lacking := _lacking_code(deploy):
+        yield lacking
+    yield from (each for each in found if not (lacking and each.status == "pass"))
+
+
+def _lacking_code(deploy: VllmDeploy) -> Finding | None:
+    installed, names = deploy.installed, deploy.shape.architectures if deploy.shape else ()
+    if not names or not installed.architectures or set(names) & set(installed.architectures):
+        return None
+    summary, rule = f"vLLM {installed.version} has no code for {names[0]}", "architecture-is-registered"
+    if names[0] in installed.dropped_architectures or not deploy.behaviour.falls_back_to_transformers:
+        fix = "Use a release of vLLM that lists it, or another engine."
+        return refusal("model.architecture", rule, summary, fix=fix, basis="observed")
+    fallback = "It will try a plugin or transformers' code, which works for many models and not for all."
+    return caution("model.architecture", rule, summary, fallback, fix="Upgrade vLLM.", basis="observed")
+
+
+def _split(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
+    split = choices.placement.split
+    if deploy.shape and split.pipeline > len(deploy.shape.layers) > 0:
+        summary = "There are more pipeline stages than layers"
+        yield refusal("parallel.shape", "stages-have-layers", summary, fix="Use fewer stages.", basis="observed")
+    keeps_blocks = deploy.options.expert_parallel or deploy.behaviour.refines_expert_blocks
+    yield from split_objections(deploy, split, replicates_kv_heads=True, expert_groups=None if keeps_blocks else 1)
+
+
+def _method_exists(deploy: VllmDeploy, choices: Choices, method: str) -> Iterator[Finding]:
+    name, listed = "bitsandbytes" if method in BITSANDBYTES_METHODS else method, deploy.installed.quantizations
+    has_plugin = any(re.match(r"vllm-.*(bnb|bitsandbytes|quant)", package) for package in deploy.stack.packages)
+    lacks_it = name not in listed if listed else name == "bitsandbytes" and not deploy.behaviour.has_bitsandbytes
+    if lacks_it and not has_plugin and name not in UNLISTED_METHODS:
+        yield refusal(
+            "quant.supported",
+            "method-exists",
+            f"vLLM {deploy.version} has no {name} quantization",
+            fix=_other_methods(listed),
+            basis="observed" if listed else "rule",
+        )
+    elif name == "bitsandbytes":
+        yield from _bitsandbytes(deploy, choices)
+
+
+def _other_methods(listed: tuple[str, ...]) -> str:
+    usable = [method for method in USUAL_METHODS if method in listed or not listed] or list(listed)
+    return f"Use another release, or a checkpoint in a method that this one has: {', '.join(usable)}."
+
+
+def _method_runs(deploy: VllmDeploy, choices: Choices, method: str) -> Iterator[Finding]:
+    if method in deploy.behaviour.deprecated_methods and not deploy.options.deprecated_quantization:
+        fix = "Pass --allow-deprecated-quantization."
+        yield refusal("quant.supported", "method-is-current", f"{method} is deprecated", fix=fix)
+    needs_hardware = method == "fp8" and deploy.has_experts and not deploy.behaviour.fp8_experts_fall_back
+    if needs_hardware and choices.placement.architecture.has_fp8 is False:
+        summary = "FP8 experts need compute capability 8.9 in this release"
+        fix = "Upgrade vLLM, or use a 16-bit or 4-bit checkpoint."
+        yield refusal("quant.supported", "fp8-experts-run", summary, fix=fix)
+
+
+def _bitsandbytes(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
+    if deploy.stored_method and choices.placement.split.tensor > 1:
+        summary = "vLLM cannot split a checkpoint that is stored in bitsandbytes"
+        yield refusal("parallel.shape", "bitsandbytes-splits", summary, fix="Use --pipeline-parallel-size instead.")
+    has_format = deploy.behaviour.infers_bitsandbytes_format or deploy.options.load_format == "bitsandbytes"
+    if deploy.request.launch and not has_format:
+        summary = "This release needs --load-format bitsandbytes beside the quantization"
+        yield refusal("engine.flags", "bitsandbytes-format", summary, fix="Add --load-format bitsandbytes.")
