@@ -1,0 +1,55 @@
+"""What TGI chooses when it is not told: its GPUs and its precision."""
+
+import re
+
+from doctor.engines.common import paged
+from doctor.engines.common.kernels import GPUS
+from doctor.engines.common.models import quantization_of
+from doctor.engines.parts import Choices, Placement, Precision, Split
+from doctor.engines.tgi.behaviour import TgiDeploy
+from doctor.engines.tgi.kernels import kernels
+from doctor.engines.tgi.lengths import lengths
+from doctor.engines.tgi.options import AT_LOAD
+from doctor.facts import AMPERE, Device, Limits
+
+BFLOAT16_FAMILIES = re.compile(r"(pali)?gemma|dbrx|deepseek_v|idefics3|mllama|qwen2(_5)?_vl")
+NEED_AMPERE = ("marlin", "exl2", "fp8", "fbgemm_fp8")
+PACKED = ("awq", "gptq", "exl2", "marlin")
+
+
+def choose(deploy: TgiDeploy) -> Choices:
+    method = deploy.stored_method or deploy.request.quantize
+    placement = _placement(deploy, method)
+    limits = Limits(devices=GPUS, min_capability=AMPERE if method in NEED_AMPERE else None)
+    precision = Precision(
+        dtype=_dtype(deploy, placement, method),
+        quantization=quantization_of(deploy, AT_LOAD, limits),
+        kv_cache_dtype=paged.cache_dtype(deploy),
+    )
+    return Choices(placement, precision, lengths(deploy), kernels(deploy, placement, precision))
+
+
+def _placement(deploy: TgiDeploy, method: str | None) -> Placement:
+    device = deploy.device(serves_on_cpu=method is None and (deploy.request.num_shard or 1) == 1)
+    device = "cpu" if device == "mps" else device
+    shards = deploy.request.num_shard or _usual_shards(deploy, device)
+    return deploy.placed(device, shards, Split(tensor=shards, attention=shards, experts=shards))
+
+
+def _usual_shards(deploy: TgiDeploy, device: Device) -> int:
+    """The launcher counts the entries of a mask, so every GPU that one names is used."""
+    if deploy.options.sharded is False:
+        return 1
+    is_masked = deploy.machine.masks.keys() & {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"}
+    counts_gpus = is_masked or deploy.request.container or deploy.options.sharded or deploy.machine.origin == "what-if"
+    return max(len(deploy.gpus(device)), 1) if counts_gpus else 1
+
+
+def _dtype(deploy: TgiDeploy, placement: Placement, method: str | None) -> str:
+    """It takes float16 for most families, whatever the checkpoint says."""
+    if deploy.request.dtype != "auto":
+        return deploy.request.dtype
+    if placement.device == "cpu":
+        return "float32"
+    takes_bfloat16 = method not in PACKED and deploy.shape and BFLOAT16_FAMILIES.match(deploy.shape.model_type)
+    return "bfloat16" if takes_bfloat16 else "float16"
