@@ -1,0 +1,80 @@
+"""llama.cpp's budget, after --fit has shortened the context or moved layers to RAM."""
+
+import bisect
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from doctor.engines.llama_cpp.layout import CELL_PADDING, PROCESS_BYTES, RAM, Layout
+from doctor.engines.llama_cpp.options import LlamaDeploy
+from doctor.engines.objections import caution
+from doctor.engines.parts import Choices, Memory
+from doctor.facts import MIB, Finding
+
+USUAL_MARGIN_MIB = 1024
+
+
+def memory(deploy: LlamaDeploy, choices: Choices) -> Memory:
+    model, shape, placement = deploy.model, deploy.shape, choices.placement
+    if not (model and shape and model.tensors and model.is_gguf) or len(placement.gpus) < min(placement.gpus_needed, 1):
+        return Memory()
+    layout = Layout(deploy, choices, shape, model.tensors)
+    layers, tokens = _fitted(layout)
+    budgets = layout.budgets(layers, tokens)
+    ram = budgets.pop(RAM)
+    is_by_rows = deploy.options.split_mode in ("row", "tensor") and len(placement.gpus) > 1
+    return Memory(
+        budgets=tuple(budgets.values()) or (ram,),
+        fitted_lengths=replace(choices.lengths, total=tokens, prompt=min(choices.lengths.prompt, tokens)),
+        doubts=("A split by rows is counted as one by layers.",) if is_by_rows else (),
+        when_short="The weights will be read from disk again and again, very slowly.",
+        host_ram_bytes=PROCESS_BYTES + ram.yielding_bytes if budgets else 0,
+        offloaded_bytes=ram.weights_bytes + ram.kv_bytes - ram.yielding_bytes if budgets else 0,
+        assumptions=tuple(_assumptions(layout, layers, tokens)),
+        objections=tuple(_slowness(layout, layers)),
+    )
+
+
+def _fitted(layout: Layout) -> tuple[int, int]:
+    """Gives the layers on the GPUs and the context. --fit first shortens a context that was not given."""
+    deploy, options, tokens = layout.deploy, layout.deploy.options, layout.choices.lengths.total
+    layers = layout.layer_count if options.gpu_layers < 0 else min(options.gpu_layers, layout.layer_count)
+    if not layout.gpus or not _fits_itself(deploy):
+        return layers, tokens
+    stated_margin = re.search(r"\d+", options.fit_margin_mib)
+    margin = (int(stated_margin[0]) if stated_margin else USUAL_MARGIN_MIB) * MIB
+
+    def fits(layers: int, tokens: int) -> bool:
+        return all(each.spare_bytes >= margin for place, each in layout.budgets(layers, tokens).items() if place != RAM)
+
+    if not deploy.request.max_total_tokens:
+        lengths = range(min(options.fit_context, tokens), tokens + 1, CELL_PADDING)
+        tokens = _largest(lengths, lambda length: fits(layers, length))
+    if options.gpu_layers < 0:
+        layers = _largest(range(layout.layer_count + 1), lambda count: fits(count, tokens))
+    return layers, tokens
+
+
+def _fits_itself(deploy: LlamaDeploy) -> bool:
+    if deploy.options.fit is not None:
+        return deploy.options.fit
+    return "--fit" in deploy.installed.flags or not deploy.installed.flags
+
+
+def _largest(candidates: range, fits: Callable[[int], bool]) -> int:
+    """Gives the first if none fits."""
+    return candidates[max(bisect.bisect(candidates, False, key=lambda each: not fits(each)) - 1, 0)]
+
+
+def _assumptions(layout: Layout, layers: int, tokens: int) -> Iterator[str]:
+    if tokens < layout.choices.lengths.total:
+        yield f"llama.cpp will shorten the context to about {tokens:,} tokens, to fit."
+    if layout.gpus and layers < layout.layer_count:
+        yield f"{layers} of {layout.layer_count} layers run on the GPU, and the rest on the CPU."
+
+
+def _slowness(layout: Layout, layers: int) -> Iterator[Finding]:
+    if layout.gpus and layers < layout.layer_count and layout.deploy.options.gpu_layers < 0:
+        summary = f"Only about {layers} of {layout.layer_count} layers fit on the GPU, so it will be slow"
+        fix = "Use a smaller quantization, or set --n-gpu-layers to accept it."
+        yield caution("memory.vram", "layers-fit", summary, fix=fix, basis="observed")

@@ -1,0 +1,43 @@
+"""What the installed build's libraries show."""
+
+import contextlib
+import mmap
+import re
+
+from doctor.facts import Implementation, Level, Library, Stack
+from doctor.target import Target
+
+BACK_ENDS = {"cuda": ("cuda", "vulkan"), "rocm": ("hip", "vulkan")}
+IN_EVERY_BUILD = b"gptneox\0"
+
+
+def implementation(architecture: str, libraries: tuple[Library, ...], target: Target) -> Implementation | None:
+    """A build knows an architecture only if the name is among its strings."""
+    for library in libraries:
+        if library.title == "libllama" or (library.is_root and not library.title.startswith("lib")):
+            with (
+                contextlib.suppress(OSError, ValueError),
+                target.file(library.path).open("rb") as file,
+                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+            ):
+                if content.find(IN_EVERY_BUILD) >= 0:
+                    return Implementation(known=content.find(architecture.encode() + b"\0") >= 0)
+    return None
+
+
+def is_cuda_build(stack: Stack) -> bool:
+    return any(library.gpu_code or "ggml-cuda" in library.name for library in stack.libraries)
+
+
+def has_back_end(stack: Stack, device: str) -> bool:
+    """A build that is linked statically shows its back ends through the libraries that they need."""
+    names = " ".join(library.name for library in stack.libraries)
+    is_split = "libggml" in names
+    has_it = any(f"ggml-{back_end}" in names for back_end in BACK_ENDS.get(device, ()))
+    return not is_split or has_it or device not in BACK_ENDS or is_cuda_build(stack)
+
+
+def cuda_runtime(stack: Stack) -> Level | None:
+    names = (name for library in stack.libraries for name in library.needs)
+    found = next(filter(None, (re.match(r"libcudart\.so\.(\d+)", name) for name in names)), None)
+    return (int(found[1]), 0) if found else None

@@ -1,0 +1,123 @@
+"""Where llama.cpp puts each layer: the last ones on the GPUs, and the rest in RAM."""
+
+import bisect
+import itertools
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from doctor.engines.llama_cpp.defaults import cache_types
+from doctor.engines.llama_cpp.options import CACHE_BYTES, LlamaDeploy
+from doctor.engines.parts import Choices
+from doctor.facts import MIB, Gpu, MemoryBudget, Shape, TensorGroup
+from doctor.memory import overhead
+from doctor.memory.budget import budget, free_on, free_ram
+from doctor.memory.kv_cache import CacheCost, cache_cost
+
+CELL_PADDING = 256
+RAM = -1  # a place, as a GPU's position in the plan is
+AUTO_SLOTS = 4
+PROCESS_BYTES = 150 * MIB
+
+
+def _padded(tokens: int) -> int:
+    return math.ceil(tokens / CELL_PADDING) * CELL_PADDING
+
+
+@dataclass(frozen=True)
+class Layout:
+    deploy: LlamaDeploy
+    choices: Choices
+    shape: Shape
+    tensors: tuple[TensorGroup, ...]
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return self.choices.placement.gpus
+
+    @property
+    def layer_count(self) -> int:
+        """The head counts as one."""
+        return len(self.shape.layers) + 1
+
+    def budgets(self, gpu_layers: int, tokens: int) -> dict[int, MemoryBudget]:
+        """Gives each place's."""
+        options, idle = self.deploy.options, self.deploy.request.assume_idle
+        places = self._places(gpu_layers)
+        weights, compute = self._weights(places), self._compute_bytes(tokens)
+        budgets = {}
+        for place, gpu in (*enumerate(self.gpus), (RAM, None)):
+            runtime = overhead.cuda_context(gpu) if gpu else PROCESS_BYTES
+            is_paged = place == RAM and options.mmap and not options.mlock
+            budgets[place] = budget(
+                gpu,
+                available=free_on(gpu, idle) if gpu else free_ram(self.deploy.machine.ram, idle),
+                weights=weights[place],
+                cache=self._cache(places, place),
+                tokens=_padded(tokens),
+                sequences=1,
+                overhead={"activations": compute, "runtime": runtime},
+                uncertainty=(compute + runtime) / 2,
+                context_limit=self.choices.lengths.limit,
+                yielding=weights[place] if is_paged else 0,
+            )
+        return budgets
+
+    def _places(self, gpu_layers: int) -> list[int]:
+        """Gives the place of each layer, and then of the head."""
+        on_gpus = min(gpu_layers, self.layer_count) if self.gpus else 0
+        stated = [float(part) for part in re.findall(r"\d+(?:\.\d+)?", self.deploy.options.split)][: len(self.gpus)]
+        by_room = [max(free_on(gpu, self.deploy.request.assume_idle), 1) for gpu in self.gpus]
+        ends = list(itertools.accumulate(stated if sum(stated) else map(float, by_room)))
+        shares = [end / ends[-1] for end in ends]
+        return [RAM] * (self.layer_count - on_gpus) + [bisect.bisect(shares, step / on_gpus) for step in range(on_gpus)]
+
+    def _weights(self, places: list[int]) -> Counter[int]:
+        found, head = self._layer_weights(places), places[-1]
+        is_tied = all(group.name != "output.weight" for group in self.tensors)
+        for group in (each for each in self.tensors if not each.layers):
+            found[head if group.name.startswith("output") else RAM] += group.bytes
+            if group.name == "token_embd.weight" and is_tied and head != RAM:
+                found[head] += group.bytes  # a tied head is a second copy
+        found[head] += self._companion_bytes("adapter") + self._companion_bytes("draft")
+        found[head if self.deploy.options.projector_on_gpu else RAM] += self._companion_bytes("projector")
+        return found
+
+    def _layer_weights(self, places: list[int]) -> Counter[int]:
+        options, found = self.deploy.options, Counter[int]()
+        experts_in_ram = len(places) if options.cpu_experts else options.cpu_expert_layers
+        for group in self.tensors:
+            layers = group.layers
+            for layer in (each for each in layers if each < len(self.shape.layers)):
+                stays = "_exps" in group.name and layer < experts_in_ram
+                found[RAM if stays else places[layer]] += group.bytes * group.count // len(layers)
+        return found
+
+    def _companion_bytes(self, role: str) -> int:
+        return sum(group.bytes * group.count for each in self.deploy.companions(role) for group in each.tensors)
+
+    def _cache(self, places: list[int], place: int) -> CacheCost:
+        options, window = self.deploy.options, self.shape.sliding_window or 0
+        places = [RAM] * len(places) if options.cache_on_cpu else places
+        slots = options.slots if options.slots > 0 else AUTO_SLOTS
+        slack = None if options.full_windows else _padded(window * slots + options.micro_batch) - window
+        layers = tuple(kind for kind, where in zip(self.shape.layers, places, strict=False) if where == place)
+        cost = cache_cost(self.shape, self._cache_element(), layers=layers, window_slack=slack)
+        drafts = self._draft_bytes_per_token() if place == places[-1] else 0
+        return replace(cost.with_more(drafts), state_bytes=cost.state_bytes * slots)
+
+    def _draft_bytes_per_token(self) -> int:
+        return sum(cache_cost(draft.shape, 2).per_token for draft in self.deploy.companions("draft") if draft.shape)
+
+    def _cache_element(self) -> float:
+        shape = self.shape
+        keys, values = (CACHE_BYTES.get(name, 2) for name in cache_types(self.deploy))
+        if shape.latent_dim:
+            return keys
+        return (keys * shape.head_dim + values * shape.value_dim) / max(shape.head_dim + shape.value_dim, 1)
+
+    def _compute_bytes(self, tokens: int) -> float:
+        shape, batch = self.shape, self.deploy.options.micro_batch
+        scores = 4 * batch * tokens * (shape.heads if self.deploy.options.flash is False else 1)
+        return max(4 * batch * (shape.vocab + 2 * shape.hidden), overhead.prefill(shape, batch, 4, 1) + scores)

@@ -1,0 +1,67 @@
+"""The settings that llama.cpp refuses, or quietly does not honour."""
+
+from collections.abc import Iterator
+
+from doctor.engines.common.settings import length_objections, unsupported_settings
+from doctor.engines.llama_cpp.defaults import cache_types, chosen_gpus, named_devices
+from doctor.engines.llama_cpp.inspection import has_back_end
+from doctor.engines.llama_cpp.options import CACHE_BYTES, LlamaDeploy
+from doctor.engines.objections import approval, refusal
+from doctor.engines.parts import Choices, Placement
+from doctor.facts import Finding
+
+QUANTIZED_BLOCK = 32
+
+
+def objections(deploy: LlamaDeploy, choices: Choices) -> Iterator[Finding]:
+    yield from length_objections(deploy)
+    yield from unsupported_settings(deploy, "dtype", "attention", "gpu_memory_utilization")
+    if choices.placement.gpus:
+        yield from _devices(deploy, choices.placement)
+    yield from _bare_flash_flag(deploy)
+    yield from _cache(deploy)
+    yield from _model(deploy)
+
+
+def _devices(deploy: LlamaDeploy, placement: Placement) -> Iterator[Finding]:
+    if not has_back_end(deploy.stack, placement.device):
+        summary = "This build of llama.cpp has no back end for the GPU, and will run on the CPU without a word"
+        fix = "Install a GPU build, or pass --n-gpu-layers 0 if the CPU is meant."
+        yield refusal("gpu.visible", "build-suits-device", summary, fix=fix, basis="observed")
+    if len(named_devices(deploy)) > len(chosen_gpus(deploy, placement.device)):
+        summary = f"--device {deploy.options.devices} names a GPU that is not here"
+        yield refusal("engine.flags", "device-exists", summary, fix="Correct it.", basis="observed")
+
+
+def _bare_flash_flag(deploy: LlamaDeploy) -> Iterator[Finding]:
+    """It came to take a value before --fit came, so a build that has --fit needs one."""
+    uses = deploy.command_line.uses(deploy.request.launch.arguments if deploy.request.launch else ())
+    if "--fit" in deploy.installed.flags and any(use.name == "flash" and not use.values for use in uses):
+        summary = "--flash-attn needs a value in this build"
+        yield refusal("engine.flags", "flash-takes-value", summary, fix="Write `--flash-attn on`.")
+
+
+def _cache(deploy: LlamaDeploy) -> Iterator[Finding]:
+    keys, values = cache_types(deploy)
+    head_dim = deploy.shape.head_dim if deploy.shape else 0
+    if unknown := [name for name in (keys, values) if name not in CACHE_BYTES]:
+        summary = f"llama.cpp has no {unknown[0]} cache"
+        yield refusal("engine.flags", "cache-type-exists", summary, fix="Use q8_0, or leave it out.")
+    elif CACHE_BYTES[values] < 2 and deploy.options.flash is False:
+        summary = "A quantized V cache needs flash attention"
+        yield refusal("engine.flags", "quantized-values-need-flash", summary, fix="Leave out --flash-attn off.")
+    elif head_dim % QUANTIZED_BLOCK and min(CACHE_BYTES[keys], CACHE_BYTES[values]) < 2:
+        summary = f"A quantized cache needs heads in blocks of {QUANTIZED_BLOCK}, and these have {head_dim} values"
+        yield refusal("engine.flags", "heads-fill-blocks", summary, fix="Leave the cache types at f16.")
+
+
+def _model(deploy: LlamaDeploy) -> Iterator[Finding]:
+    model, shape, rule = deploy.model, deploy.shape, "known-model-type"
+    if model and model.tensors and not model.is_gguf:
+        fix = "Name a GGUF file, or convert this checkpoint with llama.cpp's convert_hf_to_gguf.py."
+        yield refusal("quant.checkpoint", "reads-gguf", "llama.cpp loads GGUF files only", fix=fix, basis="observed")
+    elif shape and model and model.implementation and model.implementation.known:
+        yield approval("model.architecture", rule, f"This build knows {shape.model_type}")
+    elif shape and model and model.implementation:
+        summary = f"This build of llama.cpp does not know the architecture {shape.model_type}"
+        yield refusal("model.architecture", rule, summary, fix="Upgrade llama.cpp.", basis="observed")
