@@ -28,7 +28,7 @@ def read(content: bytes) -> None:
             read_gguf(io.BytesIO(content), len(content))
         return
     (SITE / "extension.so").write_bytes(content)
-    observe_libraries(Stack(), Interpreter(sys.executable, [str(SITE)], [".so"]), Target.here())
+    observe_libraries(Stack(), Interpreter(sys.executable, [str(SITE)], [".so"]), Target.here(), {})
 
 
 atheris.Setup(sys.argv, read)

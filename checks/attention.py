@@ -17,5 +17,6 @@ def check_attention_kernel_can_run(facts: Facts) -> Iterator[Finding]:
     attention = facts.plan.attention
     if attention is None:
         return
-    findings = limit_findings(attention.name, attention.limits, facts, Fix("Choose another attention kernel."))
-    yield from findings + facts.plan.objections_to("attention.supported") or [passed(f"{attention.name} can run here")]
+    fix = Fix("Choose another attention kernel.")
+    findings = limit_findings(attention.name, attention.limits, facts, fix, rule="attention-limits")
+    yield from findings or [passed(f"{attention.name} can run here").by_rule()]

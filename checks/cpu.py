@@ -7,7 +7,7 @@ from doctor.plugin import check
 
 NOTABLE = ("avx", "avx2", "fma", "avx512f", "atomics", "sve")
 # The best-known first, so that it leads the summary and supplies the example.
-FAME = ("avx", "avx2", "fma", "bmi2", "avx512f")
+BEST_KNOWN = ("avx", "avx2", "fma", "bmi2", "avx512f")
 REBUILD = Fix("Rebuild it on this machine, or without -march=native; or use a CPU that has these instructions.")
 
 
@@ -41,7 +41,9 @@ def check_cpu_has_required_instructions(facts: Facts) -> Iterator[Finding]:
         if lacking and not any(finding.blocks and finding.subject == baseline.subject for finding in findings):
             summary = f"{baseline.subject} needs {spelled(lacking)}, which this CPU lacks"
             findings.append(
-                failed(summary, f"{baseline.source}.", *_about(cpu), fix=Fix(baseline.fix), subject=baseline.subject)
+                failed(
+                    summary, f"{baseline.source}.", *_about(cpu), fix=Fix(baseline.fix), subject=baseline.subject
+                ).by_rule()
             )
     features = spelled(flag for flag in NOTABLE if flag in cpu.flags) or cpu.arch
     suits = f" suits {counted(len(loaded), 'library', 'libraries')}" if loaded else ""
@@ -50,7 +52,7 @@ def check_cpu_has_required_instructions(facts: Facts) -> Iterator[Finding]:
 
 def _judge(library: Library, cpu: Cpu, flags: tuple[str, ...], is_loaded: bool) -> Finding | None:
     lacking = [need for need in library.instructions if need.flag not in flags]
-    lacking.sort(key=lambda need: FAME.index(need.flag) if need.flag in FAME else len(FAME))
+    lacking.sort(key=lambda need: BEST_KNOWN.index(need.flag) if need.flag in BEST_KNOWN else len(BEST_KNOWN))
     certain = [need for need in lacking if need.certain]
     evidence = [f"{spelled([need.flag])}: {need.example}" for need in (certain or lacking)[:3]]
     evidence += [library.path, *_about(cpu)]

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import Facts, Finding, Fix, dotted, failed, passed, warned
+from checks.limits import falling_short
+from doctor.facts import AMPERE, Facts, Finding, Fix, Plan, dotted, failed, passed, skipped, warned, weakest
 from doctor.plugin import check
 
-BFLOAT16_CAPABILITY = (8, 0)
+OWN_TYPES = "The engine has no one dtype: each tensor keeps the type that it is stored in"
 
 
 @check("dtype.supported", explained_by=["gpu.driver", "gpu.visible"])
@@ -16,17 +17,28 @@ def check_device_runs_dtype(facts: Facts) -> Iterator[Finding]:
     emulate it slowly.
     """
     plan = facts.plan
-    findings = plan.objections_to("dtype.supported")
-    too_old = {gpu.name: gpu.capability for gpu in plan.gpus if gpu.capability and gpu.capability < BFLOAT16_CAPABILITY}
-    for name, capability in too_old.items() if plan.dtype == "bfloat16" else ():
-        summary = f"bfloat16 needs compute capability {dotted(BFLOAT16_CAPABILITY)}; {name} has {dotted(capability)}"
-        fix = Fix("Use float32: this model overflows in float16." if plan.float16_unsafe else "Use float16 or float32.")
+    if not plan.computes_in_dtype:
+        yield skipped(OWN_TYPES)
+        return
+    has_it = weakest(plan.gpus).has_bfloat16 if plan.dtype == "bfloat16" and plan.gpus else True
+    if has_it:
+        yield passed(f"{plan.dtype} runs on this device").by_rule()
+    elif has_it is None:
+        yield skipped(f"Whether {plan.gpus[0].name} has bfloat16 is not known").by_rule()
+    else:
+        yield from _lacking_bfloat16(plan)
+
+
+def _lacking_bfloat16(plan: Plan) -> Iterator[Finding]:
+    fix = Fix("Use float32: this model overflows in float16." if plan.float16_unsafe else "Use float16 or float32.")
+    for name, found in falling_short(plan, AMPERE).items():
+        summary = f"bfloat16 needs compute capability {dotted(AMPERE)}; {found}"
         if plan.emulates_bfloat16:
-            yield warned(summary, "torch will emulate it, slowly.", fix=fix, subject=name)
+            yield warned(summary, "torch will emulate it, slowly.", fix=fix, subject=name).by_rule(
+                "bfloat16-is-emulated"
+            )
         else:
-            yield (failed if plan.rules_are_current else warned)(summary, fix=fix, subject=name)
-    if findings or not (too_old and plan.dtype == "bfloat16"):
-        yield from findings or [passed(f"{plan.dtype} runs on this device")]
+            yield failed(summary, fix=fix, subject=name).by_rule("bfloat16-needs-hardware")
 
 
 @check("dtype.overflow", explained_by=["dtype.supported"])
@@ -40,13 +52,15 @@ def check_dtype_will_not_overflow(facts: Facts) -> Iterator[Finding]:
     if shape is None:
         return
     fix = Fix("Run it in bfloat16, or in float32 on a GPU that has no bfloat16.")
-    if plan.dtype != "float16":
+    if not plan.computes_in_dtype:
+        yield skipped(OWN_TYPES)
+    elif plan.dtype != "float16":
         yield passed(f"{plan.dtype} has the range of float32" if plan.dtype != "float32" else "float32 is wide enough")
     elif plan.float16_unsafe:
         symptom = "Its activations pass 65,504 and become NaN, so it answers with nothing or with '!!!!'."
-        yield failed(f"{shape.model_type} models overflow in float16", symptom, fix=fix)
+        yield failed(f"{shape.model_type} models overflow in float16", symptom, fix=fix).by_rule()
     elif shape.dtype == "bfloat16":
         cause = "You asked for float16." if facts.request.dtype == "float16" else f"{plan.engine} chooses float16 here."
         yield warned("A bfloat16 checkpoint will run in float16, where it may overflow", cause, fix=fix)
     else:
-        yield passed(f"The checkpoint is {shape.dtype}, and its family is not known to overflow")
+        yield passed(f"The checkpoint is {shape.dtype}, and its family is not known to overflow").by_rule()

@@ -13,11 +13,9 @@ def check_engine_accepts_settings(facts: Facts) -> Iterator[Finding]:
     """Will the engine accept these settings?
 
     Applies the engine's own validation rules, and looks each flag up in the installed engine. For a release newer
-    than the rules, what they forbid is a warning.
+    than the written rules, what they forbid is a warning. Arithmetic, and what the installed copy shows, still fail.
     """
-    yield from facts.plan.objections_to("engine.flags") or [
-        passed(f"No rule of {facts.plan.engine} refuses these settings")
-    ]
+    yield passed(f"No rule of {facts.plan.engine} refuses these settings").by_rule()
 
 
 @check("engine.packages")
@@ -32,7 +30,6 @@ def check_needed_packages_are_installed(facts: Facts) -> Iterator[Finding]:
         yield _absent(facts)
         return
     problems = [problem for requirement in plan.requirements if (problem := _unmet(requirement, stack))]
-    problems += plan.objections_to("engine.packages")
     notable = dict.fromkeys(r.package for r in plan.requirements if not r.at_import)
     versions = [
         f"{plan.engine} {plan.engine_version or 'is installed'}",

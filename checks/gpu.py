@@ -155,7 +155,7 @@ def check_gpus_are_visible(facts: Facts) -> Iterator[Finding]:
             yield skipped("This is a CPU deploy")
         return
     faults = [] if len(plan.gpus) >= plan.gpus_needed else [_shortage(facts)]
-    faults += [*_wrong_torch(facts), *plan.objections_to("gpu.visible")]
+    faults += _wrong_torch(facts)
     if not faults:
         names = sorted({f"{gpu.name} ({size(gpu.total_bytes)})" for gpu in plan.gpus})
         yield passed(f"{len(plan.gpus)} x {names[0]}" if len(names) == 1 else ", ".join(names))

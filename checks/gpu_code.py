@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from doctor.facts import Facts, Finding, Fix, GpuCode, Level, Library, dotted, failed, passed, skipped, warned
 from doctor.plugin import check
@@ -42,9 +43,6 @@ def check_binaries_hold_code_for_gpu(facts: Facts) -> Iterator[Finding]:
     """
     if facts.plan.device != "cuda":
         return
-    if objections := facts.plan.objections_to("gpu.kernels"):
-        yield from objections
-        return
     gpus = {gpu.capability: gpu.name for gpu in facts.plan.gpus if gpu.capability}
     libraries = [found for found in facts.loaded_libraries if found.gpu_code and found.name in facts.plan.launched]
     if not gpus or not libraries:
@@ -53,13 +51,21 @@ def check_binaries_hold_code_for_gpu(facts: Facts) -> Iterator[Finding]:
     for capability, name in gpus.items():
         results = [_judge(library, capability, name, facts) for library in libraries]
         problems = [finding for finding in results if finding.status != "pass"]
-        partial = sum("some" in finding.summary for finding in results)
+        partial = sum(not _is_whole(library, capability, facts.machine.nvidia.cuda) for library in libraries)
         summary = f"Every library has code for {name}" + (f", {partial} of {len(results)} in part" if partial else "")
         yield from problems or [passed(summary, *(finding.summary for finding in results), subject=name)]
 
 
-def _judge(library: Library, capability: Level, gpu: str, facts: Facts) -> Finding:
-    driver = facts.machine.nvidia.cuda
+class _Coverage(NamedTuple):
+    """A library's compilation units, by how they reach one GPU."""
+
+    total: int
+    native: int
+    compiled: int  # from PTX, by the driver
+    too_new: list[GpuCode]  # PTX that the driver cannot compile
+
+
+def _coverage(library: Library, capability: Level, driver: Level | None) -> _Coverage:
     native, compiled, too_new = 0, 0, []
     for code in library.gpu_code:
         kinds = {target.partition("_")[0] for target in code.targets if runs_on(target, capability)}
@@ -69,7 +75,18 @@ def _judge(library: Library, capability: Level, gpu: str, facts: Facts) -> Findi
             too_new.append(code)
         elif kinds:
             compiled += code.units
-    total, runnable = sum(code.units for code in library.gpu_code), native + compiled
+    return _Coverage(sum(code.units for code in library.gpu_code), native, compiled, too_new)
+
+
+def _is_whole(library: Library, capability: Level, driver: Level | None) -> bool:
+    coverage = _coverage(library, capability, driver)
+    return coverage.native + coverage.compiled == coverage.total
+
+
+def _judge(library: Library, capability: Level, gpu: str, facts: Facts) -> Finding:
+    driver = facts.machine.nvidia.cuda
+    total, native, compiled, too_new = _coverage(library, capability, driver)
+    runnable = native + compiled
     sm, title = f"sm_{capability[0]}{capability[1]}", library.title
     targets = ", ".join(dict.fromkeys(target for code in library.gpu_code for target in code.targets))
     evidence = (f"It is built for {targets}.", library.path)

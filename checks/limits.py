@@ -1,36 +1,51 @@
 """Compares a kernel's limits with the plan. Shared by the attention and quantization checks."""
 
-from doctor.facts import Facts, Finding, Fix, Limits, dotted, failed, warned
+from collections.abc import Iterator
+
+from doctor.facts import Facts, Finding, Fix, Limits, Plan, Shape, dotted, failed, skipped
 
 DEVICE_NAMES = {"cuda": "NVIDIA GPUs", "rocm": "AMD GPUs", "mps": "Apple GPUs", "cpu": "the CPU"}
 
 
-def _breaches(limits: Limits, facts: Facts) -> list[str]:
-    """Each completes a sentence that opens with the kernel's name."""
-    plan, found = facts.plan, []
+def limit_findings(name: str, limits: Limits, facts: Facts, fix: Fix, rule: str) -> list[Finding]:
+    """Gives nothing when the kernel is known to be within its limits."""
+    plan, shape = facts.plan, facts.shape
+    breaches = [*_of_device(limits, plan), *_of_dtype(limits, facts), *(_of_heads(limits, shape) if shape else ())]
+    if breaches:
+        return [failed(f"{name} {breach}", fix=fix, subject=name).by_rule(rule) for breach in breaches]
+    floor = limits.min_capability
+    unknown = [gpu.name for gpu in plan.gpus if floor and gpu.architecture.reaches(floor) is None]
+    return [skipped(f"Whether {name} runs on {unknown[0]} is not known", subject=name).by_rule()] if unknown else []
+
+
+# Each of these yields the ends of sentences that open with the kernel's name.
+
+
+def _of_device(limits: Limits, plan: Plan) -> Iterator[str]:
     if limits.devices and plan.device not in limits.devices:
-        found.append(f"does not run on {DEVICE_NAMES[plan.device]}")
+        yield f"does not run on {DEVICE_NAMES[plan.device]}"
     elif limits.devices and "cpu" not in limits.devices and not plan.gpus:
-        found.append("needs a GPU, and the process sees none")
+        yield "needs a GPU, and the process sees none"
     if floor := limits.min_capability:
-        too_old = {gpu.name: gpu.capability for gpu in plan.gpus if gpu.capability and gpu.capability < floor}
-        found += [
-            f"needs compute capability {dotted(floor)}; {name} has {dotted(has)}" for name, has in too_old.items()
-        ]
-    if limits.dtypes and plan.dtype not in limits.dtypes and (facts.shape or facts.request.dtype != "auto"):
-        found.append(f"runs in {' or '.join(limits.dtypes)}, not {plan.dtype}")
-    if limits.max_head_dim and facts.shape and facts.shape.head_dim > limits.max_head_dim:
-        found.append(f"takes heads of up to {limits.max_head_dim} values; this model's have {facts.shape.head_dim}")
-    if (
-        limits.head_dims
-        and facts.shape
-        and not facts.shape.latent_dim
-        and facts.shape.head_dim not in (0, *limits.head_dims)
-    ):
-        found.append(f"has no kernel for this model's heads of {facts.shape.head_dim} values")
-    return found
+        yield from (
+            f"needs compute capability {dotted(floor)}; {found}" for found in falling_short(plan, floor).values()
+        )
 
 
-def limit_findings(name: str, limits: Limits, facts: Facts, fix: Fix) -> list[Finding]:
-    say = failed if facts.plan.rules_are_current else warned
-    return [say(f"{name} {breach}", fix=fix, subject=name) for breach in _breaches(limits, facts)]
+def falling_short(plan: Plan, floor: tuple[int, int]) -> dict[str, str]:
+    """Says, by the name of each kind of GPU that is below a compute capability, what it has."""
+    below = (gpu for gpu in plan.gpus if gpu.architecture.is_below(floor))
+    return {gpu.name: f"{gpu.name} has {dotted(gpu.capability or ())}" for gpu in below}
+
+
+def _of_dtype(limits: Limits, facts: Facts) -> Iterator[str]:
+    is_settled = facts.shape or facts.request.dtype != "auto"
+    if is_settled and limits.dtypes and facts.plan.dtype not in limits.dtypes:
+        yield f"runs in {' or '.join(limits.dtypes)}, not {facts.plan.dtype}"
+
+
+def _of_heads(limits: Limits, shape: Shape) -> Iterator[str]:
+    if limits.max_head_dim and shape.head_dim > limits.max_head_dim:
+        yield f"takes heads of up to {limits.max_head_dim} values; this model's have {shape.head_dim}"
+    if limits.head_dims and not shape.latent_dim and shape.head_dim not in (0, *limits.head_dims):
+        yield f"has no kernel for this model's heads of {shape.head_dim} values"

@@ -2,15 +2,11 @@
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from doctor.facts import (
     GIB,
-    MIB,
     Facts,
     Finding,
     Fix,
-    Gpu,
     Holder,
     MemoryBudget,
     counted,
@@ -20,10 +16,10 @@ from doctor.facts import (
     skipped,
     warned,
 )
+from doctor.facts.occupancy import MAKE_ROOM, NOTABLE_BYTES, in_use
 from doctor.plugin import check
 
 SMALLER = "Ask for fewer or shorter sequences, quantize the model, or use more memory."
-MAKE_ROOM = Fix("Stop what holds the memory. If this deploy replaces it, pass --assume-idle.")
 EXPLANATIONS = ("model.files", "engine.flags", "model.context", "quant.checkpoint", "parallel.shape")
 
 
@@ -44,8 +40,8 @@ def _judge(
         *plan.memory_doubts,
     ]
     fix = Fix(SMALLER)
-    if occupied and occupied > max(256 * MIB, -budget.spare_bytes / 10) and not facts.request.assume_idle:
-        evidence.append(_in_use(occupied, holders))
+    if occupied and occupied > max(NOTABLE_BYTES, -budget.spare_bytes / 10) and not facts.request.assume_idle:
+        evidence.append(in_use(occupied, holders))
         fix = MAKE_ROOM if budget.spare_bytes + occupied >= 0 else fix
     if plan.memory_doubts:
         seems = "fit" if budget.spare_bytes >= 0 else "not fit"
@@ -61,16 +57,6 @@ def _judge(
     return failed(summary, *evidence, fix=fix, subject=budget.device)
 
 
-def _in_use(occupied: int, holders: tuple[Holder, ...]) -> str:
-    named = ", ".join(map(_holder, holders)) or "processes that cannot be seen from here"
-    return f"{size(occupied)} is in use, by {named}."
-
-
-def _holder(holder: Holder) -> str:
-    held = f", {size(holder.bytes)}" if holder.bytes else ""
-    return f"{holder.name or 'a process'} (pid {holder.pid}{held})"
-
-
 @check("memory.vram", explained_by=EXPLANATIONS)
 def check_model_fits_on_gpus(facts: Facts) -> Iterator[Finding]:
     """Does it fit on each GPU?
@@ -82,32 +68,21 @@ def check_model_fits_on_gpus(facts: Facts) -> Iterator[Finding]:
     if facts.shape is None or plan.device == "cpu":
         return
     gpus = {gpu.id: gpu for gpu in plan.gpus}
-    labels = {gpu.label: gpu for gpu in plan.gpus}
-    objections = [
-        _naming_holders(each, labels.get(each.subject or ""), facts) for each in plan.objections_to("memory.vram")
-    ]
-    yield from objections
     if not plan.memory:
         yield skipped("There is no GPU with a known size, or no tensor header to count")
         return
     findings = []
     for budget in sorted(plan.memory, key=lambda budget: budget.spare_bytes):
         gpu = gpus[budget.gpu or ""]
-        occupied = None if gpu.free_bytes is None else gpu.total_bytes - gpu.free_bytes
         notes = ["This GPU shares the host's RAM."] if gpu.unified else []
         findings.append(
-            _judge(budget, facts, occupied, facts.machine.ram.holders if gpu.unified else gpu.holders, *notes)
+            _judge(budget, facts, gpu.occupied_bytes, facts.machine.ram.holders if gpu.unified else gpu.holders, *notes)
         )
     # Alike GPUs would repeat one finding, so the tightest speaks for those that share its status.
-    distinct = reversed({finding.status: finding for finding in reversed(findings)}.values())
-    yield from (finding for finding in distinct if finding.status != "pass" or not objections)
-
-
-def _naming_holders(finding: Finding, gpu: Gpu | None, facts: Facts) -> Finding:
-    occupied = gpu.total_bytes - gpu.free_bytes if gpu and gpu.free_bytes is not None else 0
-    if gpu is None or occupied < 256 * MIB or facts.request.assume_idle:
-        return finding
-    return replace(finding, evidence=(*finding.evidence, _in_use(occupied, gpu.holders)), fix=MAKE_ROOM)
+    by_status: dict[str, Finding] = {}
+    for finding in findings:
+        by_status.setdefault(finding.status, finding)
+    yield from by_status.values()
 
 
 @check("memory.ram", explained_by=EXPLANATIONS)

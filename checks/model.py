@@ -13,7 +13,6 @@ from doctor.facts import (
     Finding,
     Fix,
     Model,
-    Request,
     counted,
     failed,
     passed,
@@ -36,7 +35,6 @@ DAMAGE = {
     "mismatched": "does not belong with the other files",
 }
 FILES_LISTED = 8
-OTHER_WEIGHT_FILES = ("dummy", "mistral", "tensorizer", "sharded_state", "runai_streamer_sharded")  # --load-format
 
 
 @check("model.access")
@@ -106,7 +104,7 @@ def check_files_are_whole(facts: Facts) -> Iterator[Finding]:
     model = facts.model
     if model is None or model.access:
         return
-    problems = [problem for problem in model.problems if _matters(problem, facts.request)]
+    problems = [problem for problem in model.problems if _matters(problem, facts)]
     for name, companion in model.companions.items():
         problems += [replace(each, file=f"{name}: {each.file}") for each in companion.problems]
     for damage, phrase in DAMAGE.items():
@@ -121,13 +119,13 @@ def check_files_are_whole(facts: Facts) -> Iterator[Finding]:
         yield passed(f"Sizes and headers are in order: {counted(len(sizes), 'weight file')}, {size(sum(sizes))}")
 
 
-def _matters(problem: FileProblem, request: Request) -> bool:
+def _matters(problem: FileProblem, facts: Facts) -> bool:
     if problem.file.endswith(".py"):
-        return request.trust_remote_code
+        return facts.request.trust_remote_code
     if re.search("tokenizer|vocab|merges", problem.file):
-        return not request.options.keys() & {"tokenizer", "no_tokenizer"}
+        return "tokenizer" not in facts.plan.unread_files
     if ".safetensors" in problem.file or problem.file.endswith(".bin"):
-        return request.options.get("load_format") not in OTHER_WEIGHT_FILES
+        return "weights" not in facts.plan.unread_files
     return True
 
 
@@ -161,7 +159,7 @@ def check_architecture_is_known(facts: Facts) -> Iterator[Finding]:
         return
     if facts.shape.task == "other":
         yield warned(f"{facts.shape.model_type} is not a text model: only its files and weights can be judged")
-    yield from facts.plan.objections_to("model.architecture") or [skipped("The engine's list of models was not found")]
+    yield skipped("The engine's list of models was not found")  # unless the engine answers, through the plan
 
 
 @check("model.context", explained_by=["model.access", "model.files", "engine.flags"])
@@ -174,9 +172,7 @@ def check_length_is_within_limit(facts: Facts) -> Iterator[Finding]:
     plan = facts.plan
     if facts.shape is None:
         return
-    if objections := plan.objections_to("model.context"):
-        yield from objections
-    elif plan.context_limit is None:
+    if plan.context_limit is None:
         yield skipped("The config states no limit")
     elif plan.max_total_tokens <= plan.context_limit:
         yield passed(f"{plan.max_total_tokens:,} tokens are within the model's {plan.context_limit:,}")
@@ -184,6 +180,8 @@ def check_length_is_within_limit(facts: Facts) -> Iterator[Finding]:
         summary = f"{plan.max_total_tokens:,} tokens are more than the model's limit of {plan.context_limit:,}"
         fix = Fix(f"Ask for at most {plan.context_limit:,} tokens.")
         if plan.context_enforced:
-            yield failed(summary, fix=fix)
+            # How far RoPE scaling stretches the limit differs between releases.
+            too_long = failed(summary, fix=fix)
+            yield too_long.by_rule("scaled-context") if facts.shape.rope_factor != 1 else too_long
         else:
             yield warned(summary, "It will run, but answers past that length degrade.", fix=fix)

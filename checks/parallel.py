@@ -17,9 +17,7 @@ def check_model_divides_across_gpus(facts: Facts) -> Iterator[Finding]:
     vLLM and SGLang copy KV heads when there are more GPUs than heads. TGI does not.
     """
     plan = facts.plan
-    if objections := plan.objections_to("parallel.shape"):
-        yield from objections
-    elif facts.shape and plan.tensor_parallel > 1:
+    if facts.shape and plan.tensor_parallel > 1:
         yield passed(f"{facts.shape.heads} heads and {facts.shape.kv_heads} KV heads divide by {plan.tensor_parallel}")
 
 
@@ -41,8 +39,8 @@ def check_shared_memory_is_enough(facts: Facts) -> Iterator[Finding]:
     fix = Fix("Start the container with `--shm-size 1g` or `--ipc host`. In Kubernetes, mount a memory volume there.")
     bypassed = (facts.stack.env | (launch.env if launch else {})).get("NCCL_SHM_DISABLE") == "1"
     if free < TOO_LITTLE_BYTES and not bypassed:
-        yield failed(summary, fix=fix)
+        yield failed(summary, fix=fix).by_rule()
     elif free < ENOUGH_BYTES:
-        yield warned(summary, "The engines ask for 1 GiB.", fix=fix)
+        yield warned(summary, "The engines ask for 1 GiB.", fix=fix).by_rule()
     else:
         yield passed(summary)

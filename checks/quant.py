@@ -14,9 +14,7 @@ def check_method_agrees_with_checkpoint(facts: Facts) -> Iterator[Finding]:
     GPTQ and AWQ describe weights that are already quantized; only some methods convert 16-bit weights while loading.
     """
     quantization = facts.plan.quantization
-    if objections := facts.plan.objections_to("quant.checkpoint"):
-        yield from objections
-    elif quantization and facts.shape:
+    if quantization and facts.shape:
         how = "is applied while loading" if quantization.at_load else "is what the checkpoint holds"
         yield passed(f"{quantization.method} {how}")
 
@@ -32,7 +30,8 @@ def check_method_can_run(facts: Facts) -> Iterator[Finding]:
         return
     method = quantization.method
     fix = Fix("Use another quantization method, or hardware that has this one.")
-    findings = limit_findings(method, quantization.limits, facts, fix)
+    findings = limit_findings(method, quantization.limits, facts, fix, rule="quantization-limits")
     if reason := quantization.dequantized_because:
-        findings.append(warned(f"The {method} weights will be dequantized to 16 bits: {reason}", subject=method))
-    yield from findings + facts.plan.objections_to("quant.supported") or [passed(f"{method} can run on this device")]
+        summary = f"The {method} weights will be dequantized to 16 bits: {reason}"
+        findings.append(warned(summary, subject=method).by_rule("weights-stay-quantized"))
+    yield from findings or [passed(f"{method} can run on this device").by_rule()]

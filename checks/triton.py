@@ -16,7 +16,6 @@ def check_kernels_can_be_compiled(facts: Facts) -> Iterator[Finding]:
     image. Before 2.2 it finds the driver only through the ldconfig cache.
     """
     plan, stack, tools = facts.plan, facts.stack, facts.stack.toolchain
-    yield from plan.objections_to("triton.toolchain")
     if plan.compiles is None or tools is None or not plan.engine_installed:
         return
     say = failed if plan.compiles.certain else warned

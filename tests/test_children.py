@@ -82,7 +82,7 @@ def test_static_depth_imports_neither_torch_nor_transformers_in_any_process(tiny
     )
     imported = {name.partition(".")[0] for name in log.read_text().split()}
     assert code == 0
-    assert {"click", "pynvml", "kernels_probe"} <= imported  # so the children were watched too
+    assert {"typer", "pynvml", "kernels_probe"} <= imported  # so the children were watched too
     assert not imported & {"torch", "transformers", "bitsandbytes"}
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from typer.main import get_command
 
 from doctor.cli import app
 from doctor.pipeline.plugins import ORDER
-from doctor.pipeline.settings import make_request
+from doctor.pipeline.request import make_request
 from tests.support.deploys import cli
 
 ROOT = Path(__file__).parent.parent
@@ -64,7 +65,7 @@ def test_every_command_that_is_shown_is_one_that_the_doctor_takes(path):
     commands = commands_in(yaml.safe_load(path.read_text()) if path.suffix.endswith("ml") else path.read_text())
     assert commands
     for name, *arguments in commands:
-        given = app.commands[name].make_context(name, arguments).params
+        given = get_command(app).commands[name].make_context(name, arguments).params
         if given.get("command"):
             launch = make_request({"engine": given["engine"]}, given["command"]).launch
             assert (launch.refused, launch.unmodelled) == ((), ())

@@ -5,8 +5,8 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from doctor.facts import GIB, MIB, Space, Stack, Toolchain
-from doctor.observe.engines import python_engines
+from doctor.engines.registry import engine_named, installed_engines
+from doctor.facts import GIB, MIB, Space, Stack, Toolchain, TorchBuild, release
 from tests.support import checkpoints
 from tests.support.deploys import engine_stack, facts_of, gpu, judge, machine
 
@@ -32,7 +32,13 @@ def deploy(engine, cards, folder, flags="", software=None, **changes):
         ("vllm 0.11.0", "A100", "-tp 2", "gpu.visible", ""),
         ("vllm 0.11.0", "A100", "-q awq", "quant.checkpoint", "-q fp8"),
         ("vllm 0.11.0", "A100", "--gpu-memory-utilization 1", "memory.vram", "--gpu-memory-utilization 0.95"),
-        ("vllm 0.11.0", "A100", "--max-num-batched-tokens 64", "engine.flags", "--max-num-batched-tokens 512"),
+        (
+            "vllm 0.11.0",
+            "A100",
+            "--max-num-batched-tokens 64 --max-num-seqs 99",
+            "engine.flags",
+            "--max-num-batched-tokens 64",
+        ),
         ("vllm 0.11.0", "A100", "--enable-lora --max-lora-rank 48", "engine.flags", "--enable-lora --max-lora-rank 64"),
         ("vllm 0.19.0", "T4 T4", "-tp 2 --kv-cache-dtype fp8", "attention.supported", "-tp 2"),
         ("vllm 0.19.0", "T4 T4", "-tp 2 --attention-backend FLASH_ATTN", "attention.supported", "-tp 2"),
@@ -85,6 +91,7 @@ def deploy(engine, cards, folder, flags="", software=None, **changes):
             "engine.flags",
             "--max-batch-prefill-tokens 100",
         ),
+        ("tgi 2.3.1", "A100", "--kv-cache-dtype fp8_e5m2", "engine.flags", ""),
         ("tgi 3.3.7", "A100", "--sharded true", "engine.flags", "--sharded false"),
         ("tgi 3.3.7", "V100 V100", "--num-shard 2", "attention.supported", ""),
         ("sglang 0.5.3", "H100", "--context-length 9000", "model.context", ""),
@@ -146,6 +153,65 @@ def test_a_release_newer_than_the_rules_warns_but_arithmetic_still_fails(llama_8
     assert deploy("vllm 0.99.0", "A100 " * 3, llama_8b, "-tp 3").root_cause == "parallel.shape"
 
 
+def test_only_written_rules_age(llama_8b):
+    def result(version):
+        settings = {"engine": "vllm", "max_input_tokens": 4096, "max_total_tokens": 1024, "attention": "eager"}
+        found = judge(machine("A100"), llama_8b, engine_stack("vllm", version), **settings).findings
+        return {each.rule: (each.basis, each.status) for each in found if each.rule and each.status != "pass"}
+
+    assert result("0.35.0") == {"input-within-total": ("observed", "fail"), "back-end-exists": ("rule", "fail")}
+    assert result("0.99.0") == {
+        "release-is-known": ("observed", "warn"),
+        "input-within-total": ("observed", "fail"),
+        "back-end-exists": ("rule", "warn"),
+    }
+
+
+@pytest.mark.parametrize("engine", ["vllm 0.19.0", "sglang 0.5.3"])
+def test_each_of_several_machines_is_judged_for_its_own_stage_and_the_rest_are_missed(llama_8b, engine):
+    flags = "--pipeline-parallel-size 3 --nnodes 3 --node-rank"
+    first, last = (deploy(engine, "H100", llama_8b, f"{flags} {rank}") for rank in (0, 2))
+    assert [each.facts.plan.tightest.kv_bytes_per_token // 4096 for each in (first, last)] == [11, 10]
+    assert first.statuses("gpu.visible") == last.statuses("gpu.visible") == {"warn"}
+
+
+def test_a_gpu_of_another_vendor_is_not_taken_for_hopper(llama_8b):
+    card = replace(gpu("H100"), vendor="amd", name="AMD gfx906", capability=None, gfx_target="gfx906")
+    software = replace(engine_stack("vllm", "0.19.0"), torch=TorchBuild("2.13.0+rocm7.1", hip="7.1"))
+    result = deploy("vllm 0.19.0", [card], llama_8b, "--attention-backend FLASH_ATTN", software)
+    assert result.facts.plan.attention.name == "flash_attention_2"
+    assert result.statuses("attention.supported") == result.statuses("dtype.supported") == {"skip"}
+    assert "Whether flash_attention_2 runs on AMD gfx906 is not known" in result.text("attention.supported")
+
+
+@pytest.mark.parametrize(("version", "status"), [("4.57.1", "fail"), ("5.27.1", "warn")])
+def test_a_named_release_of_transformers_is_judged_as_an_installed_one(tmp_path, version, status):
+    folder = checkpoints.llama(tmp_path, quantization_config={"quant_method": "fp8"})
+    named = judge(machine("A10G"), folder, Stack(), engine_version=version, gpu="A10G")
+    installed = judge(machine("A10G"), folder, engine_stack("transformers", version))
+    assert named.statuses("quant.supported") == installed.statuses("quant.supported") == {status}
+
+
+@pytest.mark.parametrize("name", installed_engines())
+def test_each_release_resolves_and_each_trait_has_a_source(name):
+    releases = engine_named(name).releases
+    for trait in releases.history.trait.values():
+        assert len(trait.source.split()) == 3
+        assert all(releases.behaviour(release(version)) for version in trait.since)
+    assert releases.behaviour(releases.newest).__struct_fields__ == tuple(
+        sorted(releases.history.trait, key=releases.behaviour(()).__struct_fields__.index)
+    )
+
+
+def test_tgis_wiggle_room_is_of_the_cache_alone_before_3_0(llama_8b):
+    def budget(version):
+        return deploy(f"tgi {version}", "A100", llama_8b, "--max-total-tokens 4096").facts.plan.tightest
+
+    old, new, whole = budget("2.4.0"), budget("3.3.7"), gpu("A100").total_bytes
+    assert old.kv_capacity_bytes == pytest.approx(0.9 * (whole - old.weights_bytes - old.overhead_bytes))
+    assert new.available_bytes == pytest.approx(0.9 * whole)
+
+
 def test_a_build_from_an_untagged_checkout_is_not_taken_for_an_ancient_release(llama_8b):
     assert deploy("vllm 0.1.dev9000+gabc", "V100", llama_8b).facts.plan.dtype == "float16"
 
@@ -162,11 +228,16 @@ def test_the_installed_source_answers_for_flags_methods_and_architectures(tmp_pa
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    software = replace(engine_stack("vllm", ""), engines=python_engines({"vllm": str(tmp_path)}, {"vllm": "0.99.0"}))
+    software = replace(engine_stack("vllm", ""), engines={"vllm": engine_named("vllm").inspect(tmp_path, "0.99.0")})
     result = deploy("vllm 0.99.0", "A100", llama_8b, "--port 1 --max-model-length 9 -q fp8", software)
     assert "has no flag --max-model-length" in result.text("engine.flags")
     assert "Did you mean --max-model-len?" in result.text("engine.flags")
     assert "has no fp8 quantization" in result.text("quant.supported")
+    assert "a method that this one has: awq." in result.text("quant.supported")
+    assert {each.id: each.basis for each in result.findings if each.blocks} == {
+        "engine.flags": "observed",
+        "quant.supported": "observed",
+    }
     assert result.statuses("model.architecture") == {"warn"}
 
 
@@ -210,7 +281,7 @@ def test_an_adapter_must_be_within_the_rank_limit(tmp_path, tiny):
 def test_an_unmodelled_memory_flag_makes_the_estimate_a_warning(llama_70b):
     result = deploy("vllm 0.11.0", "A10G", llama_70b, "--offload-group-size 4")
     assert result.statuses("memory.vram") == {"warn"}
-    assert "--offload-group-size" in result.facts.plan.not_checked[0]
+    assert "--offload-group-size" in " ".join(result.facts.plan.not_checked)
 
 
 def test_an_object_store_is_incomplete_until_a_model_stands_in(llama_8b):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 import doctor
 from doctor.errors import UsageError
 from doctor.pipeline.config import read_config
-from doctor.pipeline.settings import make_request
+from doctor.pipeline.request import make_request
 from doctor.pipeline.what_if import known_gpus, what_if_machine
 from tests.support import driver
 from tests.support.compiled import PLAIN, SUFFIX, library
@@ -125,6 +125,28 @@ def test_a_bad_config_names_its_fault(tmp_path, content, message):
     (tmp_path / "c.toml").write_bytes(content)
     with pytest.raises(UsageError, match=message):
         read_config(tmp_path / "c.toml")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("llmdoctor.toml", "fail-on = 'warn'\n[tool.ruff]\nx = 1", {"fail_on": "warn"}),
+        ("llmdoctor.toml", "tp = 2\n[tool.llmdoctor]\nfail-on = 'warn'", {"num_shard": 2, "fail_on": "warn"}),
+        ("llmdoctor.toml", "fail-in = 'warn'\n[tool.ruff]\nx = 1", "no setting called fail-in"),
+        ("pyproject.toml", "[project]\nname = 'x'\n[tool.llmdoctor]\ntp = 2", {"num_shard": 2}),
+        ("pyproject.toml", "[project]\ndependencies = ['llmdoctor']", {}),
+        ("pyproject.toml", "[llmdoctor]\ntp = 2", "must be called"),
+        ("pyproject.toml", "[tool.llmdoctor]\ntp = 2".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_no_setting_in_a_config_that_was_found_is_dropped_in_silence(tmp_path, monkeypatch, name, content, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    if isinstance(expected, dict):
+        assert read_config(None) == expected
+    else:
+        with pytest.raises(UsageError, match=expected):
+            read_config(None)
 
 
 def test_several_outputs_and_github_from_one_run_keep_hostile_text_as_text(tmp_path, tiny):

@@ -142,3 +142,9 @@ def test_the_tables_of_types_are_the_gguf_packages():
     assert {kind.value: (kind.name, *sizes) for kind, sizes in gguf.GGML_QUANT_SIZES.items()} == TENSOR_TYPES
     named = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
     assert {code: name for code, name in named.items() if name} == FILE_TYPES
+
+
+def test_a_quantized_file_is_not_called_float32(tmp_path):
+    report = doctor.check(ggufs.hollow(tmp_path / "m.gguf", checkpoints.LLAMA_8B), gpu="A100")
+    assert report.plan.dtype == "q8_0"
+    assert "float32" not in repr(report.findings)

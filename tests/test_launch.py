@@ -4,10 +4,12 @@ import shlex
 
 import pytest
 
+from doctor.engines.planning import resolve
+from doctor.engines.registry import speller_for
 from doctor.errors import UsageError
-from doctor.launch.inside_image import doctor_inside
-from doctor.launch.spelling import pasteable, server_arguments
-from doctor.pipeline.settings import make_request
+from doctor.facts import Stack
+from doctor.pipeline.request import make_request
+from tests.support.deploys import machine
 
 
 def request(line, **settings):
@@ -35,9 +37,37 @@ def test_each_spelling_means_the_same(line):
     found = request(line)
     assert (found.model_id, found.num_shard, found.max_total_tokens, found.dtype) == ("acme/m", 2, 8192, "float16")
     assert (found.launch.refused, found.launch.unmodelled) == ((), ())
-    again = make_request({}, ["sh", "-c", pasteable(found)])
+    again = make_request({}, ["sh", "-c", speller_for(found).shell_line()])
     assert (again.container is None, again.quantize) == (found.container is None, None)
     assert (again.engine, again.model_id, again.num_shard, again.dtype) == (found.engine, "acme/m", 2, "float16")
+
+
+@pytest.mark.parametrize(
+    ("line", "settings", "expected"),
+    [
+        ("vllm serve m -q awq_marlin", {"quantize": "awq_marlin"}, "awq_marlin"),
+        ("vllm serve m -q awq_marlin", {"quantize": "awq"}, "awq_marlin"),
+        ("vllm serve m -q brand_new", {"quantize": "brand_new"}, "brand_new"),
+        ("vllm serve m -q bitsandbytes", {"quantization": "bitsandbytes"}, "nf4"),
+        ("", {"engine": "vllm", "quantize": "experts_int8"}, "experts_int8"),
+        ("", {"engine": "sglang", "quantize": "w8a8_fp8"}, "w8a8_fp8"),
+        ("", {"quantize": "awq_marlin"}, "awq"),
+    ],
+)
+def test_an_engines_own_word_is_taken_by_the_doctors_option_too(line, settings, expected):
+    assert request(line, **settings).quantize == expected
+
+
+def test_python_takes_every_spelling_that_the_command_line_does():
+    found = request("", model="m", tp=2, context="8k", quantization="nf4")
+    assert (found.model_id, found.num_shard, found.max_total_tokens, found.quantize) == ("m", 2, 8000, "nf4")
+    with pytest.raises(UsageError, match="set twice"):
+        request("", tp=2, num_shard=2)
+
+
+def test_a_fix_for_a_container_with_an_entrypoint_names_the_program_once():
+    found = request("docker run --entrypoint vllm vllm/vllm-openai serve m")
+    assert speller_for(found).shell_line() == "docker run --entrypoint env vllm/vllm-openai vllm serve m"
 
 
 def test_bitsandbytes_means_what_each_engine_means_by_it():
@@ -109,7 +139,7 @@ def test_a_container_is_described_and_its_paths_are_followed(tmp_path):
         2**30,
         2**34,
     )
-    inside = shlex.split(doctor_inside(found))
+    inside = shlex.split(resolve(found, machine(), Stack(), None).inside_image)
     assert inside[-6:] == ["check", "--engine", "tgi", "--", "--model-id", "/data/m"]
     assert "-d" not in inside
     assert any(word.startswith("ldconfig;") for word in inside)
@@ -118,7 +148,7 @@ def test_a_container_is_described_and_its_paths_are_followed(tmp_path):
 def test_a_command_is_built_in_the_engines_own_flags():
     settings = {"model_id": "acme/m", "quantize": "nf4", "max_total_tokens": 4096, "num_shard": 2}
     built = {
-        engine: " ".join(server_arguments(make_request(settings | {"engine": engine})))
+        engine: " ".join(speller_for(make_request(settings | {"engine": engine})).server_arguments())
         for engine in ("vllm", "tgi", "sglang")
     }
     assert built == {

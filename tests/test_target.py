@@ -12,7 +12,7 @@ import pytest
 import doctor
 from doctor.observe.hub_settings import hub_settings
 from doctor.observe.interpreter import Interpreter
-from doctor.observe.stack import read_stack
+from doctor.observe.stack import Interests, read_stack
 from doctor.target import Target
 from tests.support import checkpoints
 from tests.support.compiled import library
@@ -82,7 +82,7 @@ def test_another_root_is_read_by_its_own_links_paths_and_programs(tmp_path):
 
     def read(**env):
         target = Target(tmp_path, {"PATH": "/bin", **env}, Target.here().platform)
-        return read_stack("/bin/python", Interpreter("/bin/python", ["/site"], [".so"]), target)
+        return read_stack("/bin/python", Interpreter("/bin/python", ["/site"], [".so"]), Interests(), target)
 
     def missing(stack):
         return {name for each in stack.libraries for problem in each.link_problems for name in problem.names}

@@ -4,8 +4,9 @@ import gc
 import os
 import signal
 import sys
+from typing import Annotated
 
-import click
+import typer
 
 import doctor
 from doctor.cli.check import check
@@ -18,12 +19,29 @@ from doctor.errors import UsageError
 USAGE_EXIT, INCOMPLETE_EXIT = 2, 3
 
 
-@click.group(
-    commands=[check, snapshot, explain, diff, checks],
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,  # which would double the time of --help
+    pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-@click.version_option(doctor.__version__, message="llmdoctor %(version)s")
-def app() -> None:
+for command in (check, snapshot, explain, diff, checks):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"llmdoctor {doctor.__version__}")
+        raise typer.Exit()
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
     """Find out whether an LLM deploy will start and answer correctly, before you serve it."""
 
 
@@ -31,7 +49,7 @@ def main() -> None:
     gc.set_threshold(100_000)  # imports and headers make many objects and few cycles
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # As an exception, a signal unwinds the `with` blocks that kill the children.
-    # click would turn Ctrl-C into exit status 1, which is a verdict.
+    # Left to the parser, Ctrl-C might give exit status 1, which is a verdict.
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), lambda number, _: sys.exit(128 + number))

@@ -1,17 +1,16 @@
 """llmdoctor diff."""
 
 from pathlib import Path
+from typing import Annotated
 
-import click
-
-from doctor.cli.options import FILE
+import typer
 
 
-@click.command()
-@click.argument("old", metavar="OLD.json", type=FILE)
-@click.argument("new", metavar="NEW.json", type=FILE)
-@click.option("--json", is_flag=True, help="Print JSON.")
-def diff(old: Path, new: Path, json: bool) -> None:
+def diff(
+    old: Annotated[str, typer.Argument(metavar="OLD.json", help="A report or a snapshot.")],
+    new: Annotated[str, typer.Argument(metavar="NEW.json", help="A later one.")],
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
     """Show what changed between two reports, the likeliest culprit first."""
     from doctor.cli.output import as_json, prepare_stdout
     from doctor.report import diff as comparing
@@ -19,7 +18,7 @@ def diff(old: Path, new: Path, json: bool) -> None:
     from doctor.report.redaction import redacted
     from doctor.report.wording import printable
 
-    found = redacted(comparing.diff(read_report_or_snapshot(old), read_report_or_snapshot(new)))
+    found = redacted(comparing.diff(read_report_or_snapshot(Path(old)), read_report_or_snapshot(Path(new))))
     prepare_stdout(for_people=not json)
     if json:
         print(as_json(found), end="")

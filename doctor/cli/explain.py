@@ -1,18 +1,17 @@
 """llmdoctor explain."""
 
 import sys
-from pathlib import Path
+from typing import Annotated, Any
 
-import click
+import typer
 
-from doctor.cli.options import FILE, report_options
+from doctor.cli.options import Json, with_options
 from doctor.errors import UsageError
+from doctor.settings import SETTINGS
 
 
-@click.command()
-@click.argument("log", type=FILE)
-@report_options
-def explain(log: Path, format: str | None, json: bool, output: tuple[Path, ...]) -> None:
+@with_options([SETTINGS["format"], SETTINGS["output"]])
+def explain(log: Annotated[str, typer.Argument(metavar="LOG", hidden=True)], json: Json = False, **shown: Any) -> None:
     """Find the first real cause in a crash log.
 
     LOG is a log or a pasted bug report, or - for standard input.
@@ -22,10 +21,10 @@ def explain(log: Path, format: str | None, json: bool, output: tuple[Path, ...])
     from doctor.cli.output import Output
     from doctor.pipeline import explaining
 
-    destination, is_piped = Output.choose(format, json, output, inputs=[log]), str(log) == "-"
+    destination, is_piped = Output.choose(shown["format"], json, shown["output"], inputs=[log]), log == "-"
     try:
         with open(sys.stdin.fileno() if is_piped else log, "rb") as stream:
-            report = explaining.explain(stream, "standard input" if is_piped else str(log))
+            report = explaining.explain(stream, "standard input" if is_piped else log)
     except OSError as error:
         raise UsageError(f"{log} cannot be read: {error.strerror}.") from error
     destination.deliver(report)

@@ -1,22 +1,39 @@
-"""Options that several commands share."""
+"""Turns the table of settings into typer's options."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, TypeVar
 
-import click
+import typer
+
+from doctor.settings import OUTPUT_SETTINGS, Setting
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-# Whether it exists is for its reader to say, in the same words as for a Python caller.
-FILE = click.Path(path_type=Path, readable=False, allow_dash=True)
+
+# Paths are taken as text: whether one exists is for its reader to say, in the same words as for a Python caller.
+Json = Annotated[bool, typer.Option("--json", help="The same as --format json.")]
 
 
-def report_options(command: Command) -> Command:
-    outputs = "Also write the report, as .txt, .json, .md or .xml. Repeatable."
-    for option in (
-        click.option("-o", "--output", metavar="FILE", type=FILE, multiple=True, help=outputs),
-        click.option("--json", is_flag=True, help="The same as --format json."),
-        click.option("--format", metavar="KIND", help="text, json, markdown or junit."),
-    ):
-        command = option(command)
-    return command
+def with_options(settings: Iterable[Setting]) -> Callable[[Command], Command]:
+    """Gives a command an option for each setting, in place of its `**` parameter. One that is not given is None."""
+
+    def decorate(command: Command) -> Command:
+        own = [each for each in inspect.signature(command).parameters.values() if each.kind is not each.VAR_KEYWORD]
+        own = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
+        parameters = [*map(_parameter, settings), *own]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {each.name: each.annotation for each in parameters}
+        return command
+
+    return decorate
+
+
+def _parameter(setting: Setting) -> inspect.Parameter:
+    flags = setting.flags
+    if setting.type is bool and setting not in OUTPUT_SETTINGS:  # so that a config file's can be turned off
+        flags = [f"{flags[0]}/--no-{flags[0].removeprefix('--')}"]
+    option = typer.Option(*flags, metavar=setting.metavar or None, help=setting.help, show_default=False)
+    kind: Any = list[str] if setting.type is list else setting.type
+    return inspect.Parameter(
+        setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+    )

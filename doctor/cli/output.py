@@ -12,12 +12,13 @@ import msgspec
 from rich.console import Console
 
 from doctor.cli.files import ensure_writable, write_whole
-from doctor.errors import UsageError, did_you_mean
+from doctor.errors import UsageError
 from doctor.facts import Fact, Judgement
 from doctor.report.annotations import annotations
 from doctor.report.junit import junit
 from doctor.report.markdown import markdown
 from doctor.report.terminal import TerminalReport
+from doctor.settings import SETTINGS
 
 EXTENSIONS = {".txt": "text", ".json": "json", ".md": "markdown", ".xml": "junit"}
 
@@ -52,14 +53,12 @@ class Output:
         cls,
         format: str | None,
         json: bool,
-        files: Sequence[Path],
+        names: Sequence[str | Path] | None,
         verbose: bool = False,
         inputs: Sequence[str | Path | None] = (),
     ) -> "Output":
-        if format is not None and format not in RENDERERS:
-            raise UsageError(
-                f"--format: {format!r} is not one of {', '.join(RENDERERS)}.{did_you_mean(format, RENDERERS)}"
-            )
+        format = None if format is None else SETTINGS["format"].choose(str(format))
+        files = [Path(name) for name in names or ()]
         if json and format not in (None, "json"):
             raise UsageError(f"--json and --format {format} contradict each other.")
         for file in files:

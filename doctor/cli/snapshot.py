@@ -1,15 +1,16 @@
 """llmdoctor snapshot."""
 
 from pathlib import Path
+from typing import Annotated
 
-import click
-
-from doctor.cli.options import FILE
+import typer
 
 
-@click.command()
-@click.option("-o", "--output", metavar="FILE", type=FILE, help="By default, standard output.")
-def snapshot(output: Path | None) -> None:
+def snapshot(
+    output: Annotated[
+        str | None, typer.Option("-o", "--output", metavar="FILE", help="By default, standard output.")
+    ] = None,
+) -> None:
     """Describe this machine as JSON, for `check --machine`."""
     from doctor.cli.files import ensure_writable, write_whole
     from doctor.cli.output import as_json, prepare_stdout
@@ -19,13 +20,13 @@ def snapshot(output: Path | None) -> None:
     from doctor.report.redaction import redacted
     from doctor.target import Target
 
-    if output:
-        ensure_writable(output)
+    if output is not None:
+        ensure_writable(Path(output))
     target = Target.here()
     with ask_driver(target) as driver:
         text = as_json(redacted(Snapshot(**stamp(), machine=observe_machine(driver, target))))
-    if output:
-        write_whole(output, text)
+    if output is not None:
+        write_whole(Path(output), text)
     else:
         prepare_stdout(for_people=False)
         print(text, end="")

@@ -1,4 +1,4 @@
-"""Tables for what cannot be observed. Each row names its source."""
+"""Tables for what cannot be observed. Each file says where its rows come from."""
 
 import functools
 from pathlib import Path

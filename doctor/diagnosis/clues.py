@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from doctor.diagnosis.messages import Message, bare, readings
 from doctor.diagnosis.passages import Passage
 from doctor.diagnosis.phrases import squeezed, wording
-from doctor.diagnosis.signatures import Match, Milestone, Signature, Symptom, knowledge, matches
+from doctor.diagnosis.signatures import Match, matches
+from doctor.diagnosis.tables import Milestone, Signature, Symptom, knowledge
 
 SHOWN = 300
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from doctor.diagnosis.clues import Clue, Level
-from doctor.diagnosis.signatures import Milestone, Signature
+from doctor.diagnosis.tables import Milestone, Signature
 
 _FAILED_IMPORT = re.compile(r"ImportError|ModuleNotFoundError|cannot open shared object|undefined symbol")
 # A client can bring these about, by naming an adapter or a feature that is not there.
@@ -31,7 +31,7 @@ class History:
     def clues(self) -> list[Clue]:
         """In the order of the log. Empty for a server that started and, as far as the log shows, still works."""
         clues = list(self._first.values())
-        if self.died or not self.started or any(map(_cripples, clues)):
+        if self.died or not self.started or any(map(_breaks_the_server, clues)):
             return clues
         # No request succeeded after these. They prove no cause, but neither is the server known to be well.
         return [replace(clue, known=None) for clue in clues if clue.level == Level.ERROR]
@@ -60,7 +60,7 @@ class History:
             self._keep(replace(clue, level=Level.WARNING) if _FAILED_IMPORT.search(clue.text) else clue)
 
 
-def _cripples(clue: Clue) -> bool:
+def _breaks_the_server(clue: Clue) -> bool:
     known = clue.known
     return (
         isinstance(known, Signature) and clue.level > Level.WARNING and not known.cause.startswith(_CAUSED_BY_REQUESTS)

@@ -2,7 +2,7 @@
 
 from typing import Literal, TextIO
 
-from doctor.diagnosis import deploy
+from doctor.diagnosis import mentions
 from doctor.diagnosis.clues import read_row
 from doctor.diagnosis.history import History
 from doctor.diagnosis.messages import uncarried
@@ -40,7 +40,7 @@ def read_log(stream: TextIO) -> LogReading:
                 history.note(event)
     clues = history.clues()
     described = "\n".join([opening, *(clue.text for clue in clues)])
-    found = weigh(clues, deploy.tgi_version(described))
+    found = weigh(clues, lambda engine: mentions.least_version(engine, described))
     outcome: Outcome = "healthy" if history.started and not clues else "unknown"
     return LogReading(
         outcome="cause" if found.cause else "symptom" if found.suspects else outcome,
@@ -48,7 +48,7 @@ def read_log(stream: TextIO) -> LogReading:
         suspects=found.suspects,
         misleading=found.misleading,
         innermost=found.innermost,
-        hardware=deploy.hardware(described),
+        hardware=mentions.hardware(described),
         opening=opening,
-        command=deploy.check_command(described),
+        command=mentions.check_command(described),
     )

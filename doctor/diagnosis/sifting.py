@@ -8,7 +8,8 @@ from itertools import accumulate, pairwise
 
 from doctor.diagnosis.passages import Passage
 from doctor.diagnosis.phrases import Wording, squeezed, vocabulary, wording
-from doctor.diagnosis.signatures import knowledge, wordings
+from doctor.diagnosis.signatures import wordings
+from doctor.diagnosis.tables import knowledge
 
 EXCEPTIONS = ("Error:", "Exception:", "AssertionError", "NotImplementedError")
 REPEATS_KEPT = 4  # at each end of a flood of rows that differ only in their figures

@@ -1,15 +1,16 @@
 """Decides which of a log's clues is the cause, or failing that, which causes to suspect."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from doctor.diagnosis.clues import Clue, Level
-from doctor.diagnosis.signatures import Recognised, Signature, Symptom, knowledge
-from doctor.facts import Failure, Fix
+from doctor.diagnosis.signatures import Recognised
+from doctor.diagnosis.tables import Signature, Symptom, knowledge
+from doctor.facts import Failure, Fix, release
 
 EVIDENCE_SHOWN = 4
 # Healthy servers warn of optional packages and kernels that they lack. They do not warn of these.
 GRAVE_WARNINGS = ("gpu.", "memory.disk", "memory.shm", "memory.vram", "model.access")
-TGI_HONEST_SINCE = (1, 1, 1)
 
 Proof = tuple[Clue, Signature]
 Sighting = tuple[Clue, Symptom]
@@ -23,30 +24,56 @@ class Conclusion:
     innermost: str | None = None
 
 
-def weigh(clues: list[Clue], tgi_version: tuple[int, ...]) -> Conclusion:
+@dataclass(frozen=True)
+class _Seen:
+    proofs: list[Proof]
+    grave: list[Proof]  # those of them that count even as warnings
+    symptoms: list[Sighting]
+    exception: Clue | None  # the gravest of no known kind
+
+
+def weigh(clues: list[Clue], version_of: Callable[[str], tuple[int, ...]]) -> Conclusion:
+    """`version_of` gives the least that an engine's version can be, by the log."""
     proofs = [(clue, clue.known) for clue in clues if isinstance(clue.known, Signature)]
     errors = [clue for clue in clues if clue.level > Level.WARNING]
-    symptoms = [(clue, clue.known) for clue in errors if isinstance(clue.known, Symptom)]
-    exception = max((clue for clue in errors if not clue.known), key=lambda clue: clue.level, default=None)
-    grave = [(clue, known) for clue, known in proofs if known.cause.startswith(GRAVE_WARNINGS)]
-
-    if stated := [(clue, known) for clue, known in proofs if clue.level > Level.WARNING]:
-        return _proven(max(stated, key=lambda proof: proof[0].level), proofs, symptoms)
-    if symptoms:
-        clue, symptom = min(symptoms, key=lambda pair: (pair[1].outer, pair[0].rank))
-        if symptom.blames_memory and tgi_version >= TGI_HONEST_SINCE:
-            return Conclusion(cause=_out_of_gpu_memory(clue))
-        if warned := _foretelling(symptom, proofs):
-            return _proven(warned, proofs, symptoms)
-        if symptom.blames_memory or not (exception and (symptom.outer or exception.line < clue.line)):
-            return _suspected(clue, symptom, exception, grave, symptoms)
-    if exception:
-        suspects = _ranked("the process raised an exception of no known kind", [], [exception], grave)
-        return Conclusion(suspects=suspects, misleading=_outer(symptoms), innermost=exception.text)
-    return _proven(grave[0], proofs, symptoms) if grave else Conclusion()
+    seen = _Seen(
+        proofs=proofs,
+        grave=[(clue, known) for clue, known in proofs if known.cause.startswith(GRAVE_WARNINGS)],
+        symptoms=[(clue, clue.known) for clue in errors if isinstance(clue.known, Symptom)],
+        exception=max((clue for clue in errors if not clue.known), key=lambda clue: clue.level, default=None),
+    )
+    return _from_proof(seen) or _from_symptom(seen, version_of) or _from_what_is_left(seen)
 
 
-def _foretelling(symptom: Symptom, warnings: list[Proof]) -> Proof | None:
+def _from_proof(seen: _Seen) -> Conclusion | None:
+    stated = [(clue, known) for clue, known in seen.proofs if clue.level > Level.WARNING]
+    return _proven(max(stated, key=lambda proof: proof[0].level), seen.proofs, seen.symptoms) if stated else None
+
+
+def _from_symptom(seen: _Seen, version_of: Callable[[str], tuple[int, ...]]) -> Conclusion | None:
+    if not seen.symptoms:
+        return None
+    clue, symptom = min(seen.symptoms, key=lambda pair: (pair[1].outer, pair[0].rank))
+    certain = symptom.proves
+    if certain and version_of(symptom.engine or "") >= release(certain.since):
+        cause = Failure(cause=certain.cause, summary=certain.says, evidence=(clue.evidence,), fix=Fix(certain.fix))
+        return Conclusion(cause=cause)
+    if warned := _earlier_warning(symptom, seen.proofs):
+        return _proven(warned, seen.proofs, seen.symptoms)
+    exception_says_more = seen.exception and (symptom.outer or seen.exception.line < clue.line)
+    if exception_says_more and not certain:
+        return None
+    return _suspected(clue, symptom, seen.exception, seen.grave, seen.symptoms)
+
+
+def _from_what_is_left(seen: _Seen) -> Conclusion:
+    if seen.exception:
+        suspects = _ranked("the process raised an exception of no known kind", [], [seen.exception], seen.grave)
+        return Conclusion(suspects=suspects, misleading=_outer(seen.symptoms), innermost=seen.exception.text)
+    return _proven(seen.grave[0], seen.proofs, seen.symptoms) if seen.grave else Conclusion()
+
+
+def _earlier_warning(symptom: Symptom, warnings: list[Proof]) -> Proof | None:
     """A warning of one of a symptom's suspects settles the matter, unless it is of the sort that is often idle."""
     for clue, known in warnings:
         if known.cause in symptom.suspects and (known.cause.startswith(GRAVE_WARNINGS) or not symptom.fatal):
@@ -61,16 +88,10 @@ def _proven(first: Proof, proofs: list[Proof], symptoms: list[Sighting]) -> Conc
     # The kernel's log names the library where the server's names only the signal.
     clue, known = next((proof for proof in (root, *agreeing) if proof[0].subject), root)
     shown = [clue, *(each for each, _ in agreeing), first[0]]
-    misleading = _outer([pair for pair in symptoms if not (pair[1].blames_memory and known.cause == "memory.vram")])
+    misleading = _outer([pair for pair in symptoms if not (pair[1].proves and pair[1].proves.cause == known.cause)])
     if first[1].cause != known.cause:
         misleading = (first[0].text, *misleading)
     return Conclusion(cause=Recognised(known, clue.subject).failure(*_evidence(shown)), misleading=misleading)
-
-
-def _out_of_gpu_memory(clue: Clue) -> Failure:
-    fix = Fix("Lower --max-batch-prefill-tokens, quantize the model, free the GPU, or use more GPUs.")
-    summary = "The GPU ran out of memory in TGI's warm-up"
-    return Failure(cause="memory.vram", summary=summary, evidence=(clue.evidence,), fix=fix)
 
 
 def _suspected(
@@ -78,7 +99,7 @@ def _suspected(
 ) -> Conclusion:
     inner = exception if symptom.outer else None
     suspects = _ranked(symptom.says, list(symptom.suspects), [inner, clue] if inner else [clue], grave)
-    misleading = _outer([pair for pair in symptoms if inner or symptom.blames_memory or pair[1] != symptom])
+    misleading = _outer([pair for pair in symptoms if inner or symptom.proves or pair[1] != symptom])
     innermost = inner.text if inner else None if symptom.outer else clue.text
     return Conclusion(suspects=suspects, misleading=misleading, innermost=innermost)
 

@@ -1,95 +1,111 @@
 """Settings, written in an engine's own flags."""
 
-import os
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from doctor.facts import Request
-from doctor.launch.flags import flag_table, parse, uses
+from msgspec.structs import replace
+
+from doctor.facts import Launch, Request
+from doctor.launch.command_line import CommandLine
+from doctor.launch.flag import YAML_FILE
+from doctor.launch.parsing import parse
+from doctor.settings import flag_of
+
+# New values, by the name of a setting or of an engine's option. None takes one away.
+Changes = Mapping[str, Any]
 
 UNSET = (None, "auto", False)
 
 
-def own_flag(setting: str) -> str:
-    return "--" + setting.replace("_", "-")
+@dataclass(frozen=True)
+class Speller:
+    """Writes a request, and changes to it, as the user would type them."""
 
+    request: Request
+    line: CommandLine[Any]
 
-def speaks_engine(request: Request) -> bool:
-    """transformers is most often a library, with no flags but the doctor's."""
-    return request.engine != "transformers" or request.launch is not None
+    @property
+    def uses_engine_flags(self) -> bool:
+        return not self.line.is_optional or self.request.launch is not None
 
+    def can_spell(self, name: str) -> bool:
+        return name in (self.line.flags if self.uses_engine_flags else Request.__struct_fields__)
 
-def can_spell(request: Request, setting: str) -> bool:
-    return not speaks_engine(request) or setting in flag_table(request.engine).modelled
+    def flag(self, name: str) -> str:
+        is_engines = self.uses_engine_flags and name in self.line.flags
+        return self.line.flags[name].spellings[0] if is_engines else flag_of(name)
 
+    def words(self, changes: Changes) -> list[str]:
+        words = []
+        for name, value in changes.items():
+            if value is True:
+                words.append(self.flag(name))
+            elif value is not None and value is not False and self.can_spell(name):
+                text = self.line.flags[name].engine_word(value) if self.uses_engine_flags else str(value)
+                words += [self.flag(name), text]
+        return words
 
-def flag_for(request: Request, setting: str) -> str:
-    flags = flag_table(request.engine)
-    return flags.spellings(setting)[0] if speaks_engine(request) and setting in flags.modelled else own_flag(setting)
+    def with_changes(self, arguments: Sequence[str], changes: Changes) -> list[str]:
+        replaced = {*changes, *(name for name, flag in self.line.flags.items() if flag.replaces in changes)}
+        kept = [word for use in self.line.uses(arguments) if use.name not in replaced for word in use.words]
+        return [*kept, *self.words(changes)]
 
+    def changed(self, changes: Changes) -> Request:
+        request, launch = self.request, self.request.launch
+        settings = {name: value for name, value in changes.items() if name in Request.__struct_fields__}
+        options = {name: value for name, value in changes.items() if name not in settings}
+        if strays := options.keys() - self.line.flags.keys():
+            raise KeyError(f"{request.engine} has no option called {strays.pop()}")
+        if launch:
+            unset = {name: None if value == "auto" else value for name, value in changes.items()}
+            launch = replace(launch, arguments=tuple(self.with_changes(launch.arguments, unset)))
+        return replace(request, **settings, options=request.options | options, launch=launch)
 
-def spell(request: Request, settings: Mapping[str, Any]) -> list[str]:
-    words = []
-    for name, value in settings.items():
-        values = flag_table(request.engine).values.get(name, {}) if speaks_engine(request) else {}
-        if value is True:
-            words.append(flag_for(request, name))
-        elif value is not None and value is not False and can_spell(request, name):
-            words += [flag_for(request, name), next((word for word in values if values[word] == value), str(value))]
-    return words
+    def server_arguments(self) -> list[str]:
+        """Gives the launch command's arguments, with whatever else the request sets. Without one, they are built."""
+        request, launch = self.request, self.request.launch or Launch()
+        stated = parse(launch.arguments, {}, self.line).values
+        wanted = {name: getattr(request, name) for name in self.line.settings if name != "model_id"}
+        changes = {name: value for name, value in wanted.items() if value not in (*UNSET, stated.get(name))}
+        if request.launch is None:
+            changes |= {name: value for name, value in request.options.items() if name in self.line.flags}
+        naming = []
+        if request.model_id and not self._may_name_model(stated):
+            naming = self.line.naming(request.model_id, launch.program)
+        return self.with_changes([*naming, *launch.arguments], changes)
 
+    def shell_line(self) -> str:
+        """Gives the command that starts this deploy or, for an engine used as a library, that checks it."""
+        launch = self.request.launch
+        if not self.uses_engine_flags:
+            return self._check_command()
+        if launch is None:
+            return shlex.join([*self.line.command.split(), *self.server_arguments()])
+        return " ".join([*_setting_up(launch), shlex.join([*launch.prefix, *self.server_arguments()])])
 
-def with_changes(request: Request, arguments: Sequence[str], changes: Mapping[str, Any]) -> list[str]:
-    """A value of None takes its flag away."""
-    replaced = {*changes, *(f"old_{name}" for name in changes)}
-    kept = [
-        word for use in uses(arguments, flag_table(request.engine)) if use.name not in replaced for word in use.words
-    ]
-    return [*kept, *spell(request, changes)]
+    def _may_name_model(self, stated: Mapping[str, Any]) -> bool:
+        return "model_id" in stated or any(
+            flag.takes is YAML_FILE and name in stated for name, flag in self.line.flags.items()
+        )
 
-
-def server_arguments(request: Request) -> list[str]:
-    """The launch command's own, with whatever else the request sets. Without a command, they are built."""
-    flags = flag_table(request.engine)
-    arguments = list(request.launch.arguments) if request.launch else []
-    stated = parse(arguments, {}, flags).values
-    wanted = {name: getattr(request, name) for name in flags.modelled if name in Request.__struct_fields__}
-    model = wanted.pop("model_id")
-    changes = {
-        name: value
-        for name, value in wanted.items()
-        if value not in UNSET and value != stated.get(name, stated.get(f"old_{name}"))
-    }
-    if request.launch is None:
-        changes |= {name: value for name, value in request.options.items() if name in flags.modelled}
-    if model and not stated.keys() & {"model_id", "repository", "config"}:
-        arguments = [*_naming(request, model), *arguments]
-    return with_changes(request, arguments, changes)
-
-
-def _naming(request: Request, model: str) -> list[str]:
-    flags, program = flag_table(request.engine), request.launch.program if request.launch else ()
-    if flags.positional_model and "-m" not in program:
-        return [model]
-    return spell(
-        request, {"repository" if "repository" in flags.modelled and not os.path.exists(model) else "model_id": model}
-    )
-
-
-def pasteable(request: Request) -> str:
-    """The command that starts this deploy, or for transformers as a library, that checks it."""
-    launch = request.launch
-    if not speaks_engine(request):
-        fields = {name: getattr(request, name) for name in Request.__struct_fields__}
+    def _check_command(self) -> str:
         default = Request()
-        changed = {name: value for name, value in fields.items() if value != getattr(default, name)}
-        ignores = [word for entry in changed.pop("ignore", ()) for word in ("--ignore", entry)]
-        return shlex.join(["llmdoctor", "check", *spell(request, changed), *ignores])
-    if launch is None:
-        return shlex.join([*flag_table(request.engine).command.split(), *server_arguments(request)])
-    set_here = {} if launch.container else launch.env | ({"PATH": None} if launch.activate else {})
-    variables = [f"{name}={shlex.quote(value)}" for name, value in set_here.items() if value is not None]
-    move = [f"cd {shlex.quote(launch.folder)} &&"] if launch.folder else []
-    move += [f". {shlex.quote(launch.activate)} &&"] if launch.activate else []
-    return " ".join([*move, *variables, shlex.join([*launch.prefix, *server_arguments(request)])])
+        fields = {name: getattr(self.request, name) for name in Request.__struct_fields__}
+        stated = {name: value for name, value in fields.items() if value != getattr(default, name)}
+        ignores = [word for entry in stated.pop("ignore", ()) for word in ("--ignore", entry)]
+        return shlex.join(["llmdoctor", "check", *self.words(stated), *ignores])
+
+
+def _setting_up(launch: Launch) -> list[str]:
+    """Gives what precedes the command in its shell line. A container's variables are among its options."""
+    steps = []
+    if launch.folder and not launch.container:
+        steps.append(f"cd {shlex.quote(launch.folder)} &&")
+    if launch.activate and not launch.container:
+        steps.append(f". {shlex.quote(launch.activate)} &&")
+    for name, value in {} if launch.container else launch.env.items():
+        if value is not None and not (name == "PATH" and launch.activate):
+            steps.append(f"{name}={shlex.quote(value)}")
+    return steps

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from doctor.facts import LayerKind, Plan, Shape
+from doctor.facts import LayerKind, Shape
 from doctor.memory.weights import Held, Role
 
 KEYS_OR_VALUES = re.compile(r"\.[kv]_proj\.")
@@ -25,15 +25,12 @@ class Stage:
         return shape.layers[self.layers.start : self.layers.stop]
 
 
-def stage_of(rank: int, shape: Shape, plan: Plan, pipeline: int = 1) -> Stage:
-    """Ranks count along a stage first. Spare layers go to the stages before the last, which holds the head."""
-    count, number = len(shape.layers), rank // plan.tensor_parallel % pipeline
-    sizes = [count // pipeline + (0 < pipeline - 1 - stage <= count % pipeline) for stage in range(pipeline)]
+def layers_of_stage(layers: int, number: int, stages: int) -> range:
+    """Spare layers go to the stages just before the last, which holds the head."""
+    each, spare = divmod(layers, stages)
+    sizes = [each + 1 if stages - 1 - spare <= stage < stages - 1 else each for stage in range(stages)]
     start = sum(sizes[:number])
-    layers = range(start, start + sizes[number])
-    return Stage(
-        layers, plan.tensor_parallel, plan.attention_parallel, plan.expert_parallel, number == 0, number == pipeline - 1
-    )
+    return range(start, start + sizes[number])
 
 
 def weights_on(stage: Stage, held: list[Held], shape: Shape) -> float:

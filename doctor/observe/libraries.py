@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from doctor.target import Target
 # NVIDIA's libraries choose their CPU code at run time and carry their own compilers, so only their links are read.
 VENDOR_LIBRARY = re.compile(r"lib(cu(blas|dnn|dart|fft|file|rand|solver|sparse|pti)|nccl|nv[A-Za-z])")
 FROM_PYTHON = (b"Py", b"_Py")
+
+Globs = Mapping[str, tuple[str, ...]]  # for compiled files, by top-level module
 
 
 class Extensions(Fact, frozen=True):
@@ -39,7 +41,8 @@ def extension_modules() -> list[str]:
     return [*known.general, *known.kernels]
 
 
-def observe_libraries(stack: Stack, interpreter: Interpreter, target: Target) -> tuple[Library, ...]:
+def observe_libraries(stack: Stack, interpreter: Interpreter, target: Target, kernels: Globs) -> tuple[Library, ...]:
+    """`kernels` are the engines' own, beside those in the table."""
     with contextlib.closing(Loader(target)) as loader:
         loader.start(interpreter.executable, "python")
         for path in re.split("[ :]", target.env.get("LD_PRELOAD", "")):
@@ -47,7 +50,7 @@ def observe_libraries(stack: Stack, interpreter: Interpreter, target: Target) ->
                 loader.load(path, os.path.basename(path), keep=True, make_global=True)
         found: dict[Loaded, Library] = {}
         preloaded = _folders_that_torch_preloads(stack, interpreter, target)
-        for root in _roots(stack, interpreter, target):
+        for root in _roots(stack, interpreter, target, kernels):
             # Every other extension is imported after torch, and finds its libraries already there.
             is_torch = root.name.startswith("torch/")
             spares = preloaded.for_torch if is_torch else preloaded.for_all
@@ -58,26 +61,23 @@ def observe_libraries(stack: Stack, interpreter: Interpreter, target: Target) ->
         return tuple(found.values())
 
 
-def observe_program(path: str, target: Target) -> tuple[Library, ...]:
-    """A native server, and what it links to."""
+def observe_program(path: str, back_ends: tuple[str, ...], target: Target) -> tuple[Library, ...]:
+    """Scans a native server, what it links to, and the back ends that it opens at run time."""
     with contextlib.closing(Loader(target)) as loader:
         found: dict[Loaded, Library] = {}
         root = Root(os.path.basename(path), path, is_kernel_package=False)
         _describe_closure(loader.start(path, root.name), root, loader, found)
-        # Back ends that are opened at run time. Of those for the CPU, it picks one that suits.
-        for plugin in map(Path, target.glob(os.path.dirname(path), "libggml-*.so")):
-            if re.match("libggml-(cuda|hip|vulkan)", plugin.name) and not any(
-                plugin.stem in each.name for each in found
-            ):
-                root = Root(plugin.name, str(plugin), is_kernel_package=False)
+        for back_end in (Path(each) for pattern in back_ends for each in target.glob(os.path.dirname(path), pattern)):
+            if not any(back_end.stem in each.name for each in found):
+                root = Root(back_end.name, str(back_end), is_kernel_package=False)
                 _describe_closure(loader.load(root.path, root.name), root, loader, found)
         return tuple(found.values())
 
 
-def _roots(stack: Stack, interpreter: Interpreter, target: Target) -> Iterator[Root]:
+def _roots(stack: Stack, interpreter: Interpreter, target: Target, kernels: Globs) -> Iterator[Root]:
     known = table("extensions", Extensions)
     first = {"torch": ("lib/libtorch_global_deps.so",), "bitsandbytes": _bitsandbytes_builds(stack)}
-    for module, patterns in (known.general | known.kernels).items():
+    for module, patterns in {**known.general, **known.kernels, **kernels}.items():
         if (place := stack.modules.get(module)) is None:
             continue
         if place.endswith(".so"):
@@ -85,7 +85,7 @@ def _roots(stack: Stack, interpreter: Interpreter, target: Target) -> Iterator[R
         for pattern in (*first.get(module, ()), *patterns):
             for path in target.glob(place, pattern):
                 if _is_for(os.path.basename(path), interpreter):
-                    yield Root(f"{module}/{os.path.relpath(path, place)}", path, module in known.kernels)
+                    yield Root(f"{module}/{os.path.relpath(path, place)}", path, module not in known.general)
     yield from _loose_extensions(stack, interpreter, target)
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 from packaging.utils import canonicalize_name
@@ -11,10 +12,9 @@ from packaging.utils import canonicalize_name
 from doctor.binaries.linkage import read_loader_cache
 from doctor.facts import Stack, Toolchain, TorchBuild, release
 from doctor.observe import transformers_source
-from doctor.observe.engines import python_engines
 from doctor.observe.files import text_of
 from doctor.observe.interpreter import Interpreter, ask_interpreter
-from doctor.observe.libraries import extension_modules, observe_libraries
+from doctor.observe.libraries import Globs, extension_modules, observe_libraries
 from doctor.observe.python_source import Module
 from doctor.target import Target
 
@@ -32,27 +32,36 @@ MODULES = {
     "gptqmodel": "gptqmodel",
     "autoawq": "awq",
 }
-# The only variables whose values reach a report, beside the GPU masks.
-ENVIRONMENT = (
-    *("BNB_CUDA_VERSION", "BNB_ROCM_VERSION", "NCCL_SHM_DISABLE", "NCCL_P2P_DISABLE", "NVIDIA_REQUIRE_CUDA"),
-    *("NVIDIA_DISABLE_REQUIRE", "VLLM_USE_V1", "VLLM_ALLOW_LONG_MAX_MODEL_LEN", "VLLM_MLA_DISABLE"),
-    *("VLLM_FLASH_ATTN_VERSION", "ATTENTION", "USE_FLASH_ATTENTION", "DISABLE_EXLLAMA", "PREFILL_CHUNKING"),
-    *("TGI_WIGGLE_ROOM", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"),
-    *("SGL_DISABLE_TP_MEMORY_INBALANCE_CHECK", "TRITON_LIBCUDA_PATH"),
+# With the engines' own and the GPU masks, these are the only variables whose values reach a report.
+VARIABLES = (
+    "BNB_CUDA_VERSION",
+    "BNB_ROCM_VERSION",
+    "NCCL_SHM_DISABLE",
+    "NCCL_P2P_DISABLE",
+    "NVIDIA_REQUIRE_CUDA",
+    "NVIDIA_DISABLE_REQUIRE",
+    "TRITON_LIBCUDA_PATH",
 )
-ENGINE_MODULES = ("vllm", "sglang", "text_generation_server")
 
 
-def allowed_variables(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: env[name] for name in ENVIRONMENT if name in env}
+class Interests(NamedTuple):
+    """What the engines want looked for, beside what any deploy needs."""
+
+    modules: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
+    kernels: Globs = {}
 
 
-def observe_stack(python: str, target: Target) -> Stack:
-    interpreter = ask_interpreter(python, [*MODULES.values(), *ENGINE_MODULES, *extension_modules()], target)
-    return read_stack(python, interpreter, target)
+def allowed_variables(env: Mapping[str, str], interests: Interests) -> dict[str, str]:
+    return {name: env[name] for name in (*VARIABLES, *interests.variables) if name in env}
 
 
-def read_stack(python: str, interpreter: Interpreter, target: Target) -> Stack:
+def observe_stack(python: str, interests: Interests, target: Target) -> Stack:
+    modules = [*MODULES.values(), *interests.modules, *extension_modules(), *interests.kernels]
+    return read_stack(python, ask_interpreter(python, modules, target), interests, target)
+
+
+def read_stack(python: str, interpreter: Interpreter, interests: Interests, target: Target) -> Stack:
     """Reads an interpreter's packages from the target's files, and runs nothing."""
     folders = {module: target.file(place) for module, place in interpreter.modules.items()}
     packages = _packages(interpreter, target)
@@ -68,11 +77,12 @@ def read_stack(python: str, interpreter: Interpreter, target: Target) -> Stack:
         transformers_quantizers=transformers_source.quantizers(transformers) if transformers else (),
         transformers_imports_flash_attn=bool(transformers and transformers_source.imports_flash_attn(transformers)),
         bitsandbytes_libraries=tuple(sorted(path.name for path in bitsandbytes)),
-        env=allowed_variables(target.env),
-        engines=python_engines(interpreter.modules, packages),
+        env=allowed_variables(target.env, interests),
         toolchain=_toolchain(interpreter, target) if is_linux else None,
     )
-    return replace(stack, libraries=observe_libraries(stack, interpreter, target)) if is_linux else stack
+    if not is_linux:
+        return stack
+    return replace(stack, libraries=observe_libraries(stack, interpreter, target, interests.kernels))
 
 
 def _packages(interpreter: Interpreter, target: Target) -> dict[str, str]:

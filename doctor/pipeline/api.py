@@ -7,7 +7,7 @@ from typing import Any
 
 from doctor.errors import UsageError
 from doctor.facts import Report
-from doctor.pipeline.settings import make_request
+from doctor.pipeline.request import make_request
 from doctor.pipeline.stages import examine
 from doctor.progress import Progress
 from doctor.report.redaction import redacted

@@ -1,84 +1,91 @@
 """Settings from llmdoctor.toml, or from [tool.llmdoctor] in pyproject.toml."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from doctor.errors import UsageError, did_you_mean
-from doctor.pipeline.settings import SETTINGS, tidied
+from doctor.pipeline.values import tidy
+from doctor.settings import DEPLOY_SETTINGS, SETTINGS, Setting
 
+OWN_FILE, SHARED_FILE = "llmdoctor.toml", "pyproject.toml"
 LIMIT_BYTES = 1_000_000
-OUTPUT_SETTINGS = ("format", "output", "verbose", "yes")
-ENGINES_OWN = ("quantize", "attention", "dtype", "kv_cache_dtype")  # whose words depend on the engine
-OTHER_NAMES = {
-    "model": "model_id",
-    "quantization": "quantize",
-    **dict.fromkeys(("max_model_len", "context"), "max_total_tokens"),
-    **dict.fromkeys(("tensor_parallel_size", "tp"), "num_shard"),
-}
+KEYS = SETTINGS | {"command": Setting("command", "", "The launch command.", list)}
+VERSIONS = ("engine_version", "driver", "revision")
 
 
 def read_config(named: Path | None) -> dict[str, Any]:
     """A file that is not named is looked for in the working folder. Its paths are relative to itself."""
-    path = named or next(filter(os.path.isfile, map(Path, ("llmdoctor.toml", "pyproject.toml"))), None)
+    path = named or next(filter(os.path.isfile, map(Path, (OWN_FILE, SHARED_FILE))), None)
     if path is None:
         return {}
     settings: dict[str, Any] = {}
-    known = (*SETTINGS, *OUTPUT_SETTINGS, "command")
-    for key, value in _table(path, is_named=named is not None).items():
-        name = OTHER_NAMES.get(key.replace("-", "_"), key.replace("-", "_"))
-        if name not in known:
-            spellings = [each.replace("_", "-") for each in (*known, *OTHER_NAMES)]
+    for key, value in _entries(path, is_named=named is not None):
+        setting = KEYS.get(key.replace("-", "_"))
+        if setting is None:
+            spellings = [name.replace("_", "-") for name in KEYS]
             raise UsageError(f"{path}: there is no setting called {key}.{did_you_mean(key, spellings)}")
-        if name in settings:
-            raise UsageError(f"{path}: {key} is set twice, under two spellings.")
-        settings[name] = _value(name, value, path)
-    try:
-        tidied(
-            {name: value for name, value in settings.items() if name in SETTINGS and name not in ENGINES_OWN},
-            "transformers",
-        )
-    except UsageError as error:
-        raise UsageError(f"{path}: {str(error).removeprefix('--')}") from error
+        if setting.name in settings:
+            raise UsageError(f"{path}: {key} is set twice.")
+        try:
+            _validate(setting, value)
+        except UsageError as error:
+            raise UsageError(f"{path}: {str(error).removeprefix('--')}") from error
+        settings[setting.name] = _value(setting.name, value, path.parent)
     return settings
 
 
-def _table(path: Path, is_named: bool) -> dict[str, Any]:
+def _entries(path: Path, is_named: bool) -> Iterator[tuple[str, Any]]:
+    """Yields the doctor's keys: at the top of its own file, and in its table among other tools'."""
+    document = _document(path, is_named)
+    tools = document.pop("tool") if isinstance(document.get("tool"), dict) else {}
+    table = tools.get("llmdoctor")
+    is_shared = path.name == SHARED_FILE or (path.name != OWN_FILE and table is not None)
+    if is_shared and "llmdoctor" in document:
+        raise UsageError(f"{path}: the table must be called [tool.llmdoctor], not [llmdoctor].")
+    if not isinstance(table, dict) and (table is not None or (is_shared and is_named)):
+        raise UsageError(f"{path} has no [tool.llmdoctor] table.")
+    yield from () if is_shared else document.items()
+    yield from (table or {}).items()
+
+
+def _document(path: Path, is_named: bool) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(LIMIT_BYTES + 1)
-        if path.name == "pyproject.toml" and not is_named and b"llmdoctor" not in content:
+        if path.name == SHARED_FILE and not is_named and b"llmdoctor" not in content.replace(b"\0", b""):
             return {}  # another tool's file, whatever state it is in
         if len(content) > LIMIT_BYTES:
             raise UsageError(f"{path} is too large for a config: the limit is {LIMIT_BYTES:,} bytes.")
-        document = msgspec.toml.decode(content.decode("utf-8-sig"))
+        return msgspec.toml.decode(content.decode("utf-8-sig"), type=dict[str, Any])
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text, which TOML must be. Save it as UTF-8.") from error
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from error
-    tools = document.get("tool")
-    found = tools.get("llmdoctor") if isinstance(tools, dict) else None if path.name == "pyproject.toml" else document
-    if found is None and not is_named:
-        return {}
-    if not isinstance(found, dict):
-        raise UsageError(f"{path} has no [tool.llmdoctor] table.")
-    return found
 
 
-def _value(name: str, value: Any, path: Path) -> Any:
-    if isinstance(value, dict) or (isinstance(value, list) and name not in ("ignore", "output", "command")):
-        raise UsageError(f"{path}: {name} takes one value, not {value!r}.")
-    if name in ("engine_version", "driver", "revision") and isinstance(value, float):
-        raise UsageError(f"{path}: put {name} in quotes. As a number, it may lose digits: it was read as {value}.")
-    if name in ("verbose", "yes") and not isinstance(value, bool):
-        raise UsageError(f"{path}: {name} takes true or false, not {value!r}.")
+def _validate(setting: Setting, value: Any) -> None:
+    name = setting.name
+    if isinstance(value, dict) or (isinstance(value, list) and setting.type is not list):
+        raise UsageError(f"{name} takes one value, not {value!r}.")
+    if name in VERSIONS and isinstance(value, float):
+        raise UsageError(f"put {name} in quotes. As a number, it may lose digits: it was read as {value}.")
+    if setting in DEPLOY_SETTINGS:
+        if not setting.by_engine:
+            tidy(setting, value)
+    elif setting.type is bool and not isinstance(value, bool):
+        raise UsageError(f"{name} takes true or false, not {value!r}.")
+
+
+def _value(name: str, value: Any, folder: Path) -> Any:
     if name == "command":
         return [str(word) for word in value] if isinstance(value, list) else ["sh", "-c", str(value)]
     if name == "output":
-        return [path.parent / str(each) for each in (value if isinstance(value, list) else [value])]
-    is_path = name == "machine" or (name in ("model_id", "python") and os.path.exists(path.parent / str(value)))
-    return str(path.parent / os.path.expanduser(str(value))) if is_path and value and path.parent != Path() else value
+        return [folder / str(each) for each in (value if isinstance(value, list) else [value])]
+    is_path = name == "machine" or (name in ("model_id", "python") and os.path.exists(folder / str(value)))
+    return str(folder / os.path.expanduser(str(value))) if is_path and folder != Path() else value

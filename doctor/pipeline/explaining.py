@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 
 from doctor.diagnosis.log import LogReading, read_log
+from doctor.diagnosis.tables import knowledge
 from doctor.errors import UsageError
 from doctor.facts import Explanation, Finding, Fix, LogFacts, Verdict, passed, unanswered, warned
 from doctor.report.documents import stamp
@@ -44,7 +45,7 @@ def _findings(reading: LogReading) -> Iterator[Finding]:
     if reading.failure:
         yield reading.failure.finding()
         for suspect in reading.suspects[1:]:
-            yield warned(suspect.summary.rpartition(". ")[2], fix=suspect.fix, id=suspect.cause)
+            yield warned(f"Suspect {knowledge().suspect[suspect.cause].says}", fix=suspect.fix, id=suspect.cause)
     elif reading.outcome == "healthy":
         yield passed("The server started, and no error follows", id="warmup.run")
     elif reading.innermost:

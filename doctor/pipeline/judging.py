@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from doctor.engines import ENGINES
+from doctor.engines.planning import resolve
 from doctor.errors import UsageError, did_you_mean
 from doctor.facts import Depth, Facts, Finding, Fix, Observations, Request, Verdict
 from doctor.pipeline.plugins import ORDER, rank
+from doctor.pipeline.reconciling import reconciled
 from doctor.plugin import Check
 
 
@@ -20,12 +21,14 @@ def validate_ignores(ignores: Iterable[str], checks: Sequence[Check]) -> None:
 
 
 def with_plan(request: Request, seen: Observations) -> Facts:
-    plan = ENGINES[request.engine].resolve(request, seen.machine, seen.stack, seen.model)
+    plan = resolve(request, seen.machine, seen.stack, seen.model)
     return Facts(**{name: getattr(seen, name) for name in Observations.__struct_fields__}, request=request, plan=plan)
 
 
 def run_checks(checks: Sequence[Check], facts: Facts, depth: Depth) -> list[Finding]:
     found = [finding for check in checks if check.depth == depth for finding in _run(check, facts)]
+    if depth == "static":
+        found = reconciled(found, facts.plan)
     return [replace(finding, ignored=_is_ignored(finding, facts.request.ignore)) for finding in found]
 
 
@@ -33,7 +36,9 @@ def _run(check: Check, facts: Facts) -> Iterator[Finding]:
     try:
         for finding in check.run(facts):
             fix = finding.fix or (Fix(f"See `llmdoctor checks {check.id}`.") if finding.status == "fail" else None)
-            yield replace(finding, id=finding.id or check.id, depth=check.depth, fix=fix)
+            has_run = check.depth in ("probe", "warmup") and finding.basis == "observed"
+            basis = "ran" if has_run else finding.basis
+            yield replace(finding, id=finding.id or check.id, depth=check.depth, basis=basis, fix=fix)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         yield Finding(
@@ -51,7 +56,7 @@ def _is_ignored(finding: Finding, ignores: tuple[str, ...]) -> bool:
 
 
 def fold(findings: Iterable[Finding], checks: Sequence[Check]) -> tuple[list[Finding], str | None]:
-    """The findings in order, each consequence marked with its cause, and the root cause."""
+    """Gives the findings in order, each consequence marked with its cause, and the root cause."""
     ordered = sorted(findings, key=lambda finding: rank(finding.id))
     failing = list(dict.fromkeys(finding.id for finding in ordered if finding.blocks))
 

@@ -7,15 +7,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from doctor.engines import ENGINES
+from doctor.engines.installed import observe_software
+from doctor.engines.registry import engine_named
 from doctor.facts import AccessProblem, Machine, Model, Observations, Request, Stack
-from doctor.observe.engines import llama_implementation, native_engine
-from doctor.observe.libraries import observe_program
 from doctor.observe.machine import DRIVER_SECONDS, MASKS, ask_driver, observe_machine
 from doctor.observe.machine.visibility import GPU_MASKS, in_container, with_masks
 from doctor.observe.model import ModelReader
-from doctor.observe.programs import choose_python, find_program
-from doctor.observe.stack import allowed_variables, observe_stack
 from doctor.pipeline.what_if import what_if_machine
 from doctor.process import Child
 from doctor.progress import Progress
@@ -74,38 +71,25 @@ def _start_on_this_machine(driver: Child, request: Request, target: Target) -> F
 
 
 def _stack(request: Request, target: Target) -> Stack:
-    engine = ENGINES[request.engine]
     if request.container:
         return Stack()
-    stack = Stack(env=allowed_variables(target.env))
-    if engine.module:
-        stack = observe_stack(choose_python(request, engine.module, engine.script, target), target)
-    typed = request.launch.program[0] if request.launch and request.launch.program else ""
-    name = typed if os.path.basename(typed).removesuffix(".exe") == engine.program else engine.program
-    if name and (program := find_program(name, request, target, stack.python or request.python)):
-        if not engine.module and target.platform.os == "linux":
-            stack = replace(stack, libraries=observe_program(target.real_path(program), target))
-        if not engine.module or engine.module in stack.modules:
-            stack = replace(stack, engines=stack.engines | {engine.name: native_engine(program, target.env)})
+    stack = observe_software(request, target)
     # A what-if asks about the hardware. Packages that are not the engine's say nothing of that.
-    return Stack() if request.gpu and engine.name not in stack.engines else stack
+    return Stack() if request.gpu and request.engine not in stack.engines else stack
 
 
 def observe_weights(model_id: str, request: Request, stack: Stack, target: Target) -> Model:
-    wants_gguf = request.engine == "llama.cpp"
+    engine = engine_named(request.engine)
     stands_in = request.launch is not None and request.launch.model is not None
-    with contextlib.closing(ModelReader(target, stack, wants_gguf)) as reader:
+    with contextlib.closing(ModelReader(target, stack, engine.prefers_gguf)) as reader:
         model = (None if stands_in else _unseen(model_id, request)) or reader.model(model_id, request.revision)
-        if wants_gguf and model.shape:
-            model = replace(model, implementation=llama_implementation(model.shape.model_type, stack.libraries))
-        elif model.shape and (overrides := request.options.get("overrides")):
-            model = reader.with_overrides(model, overrides)
+        model = engine.as_loaded(model, engine.command_line.typed(request.options, {}), stack, reader)
         companions = {each.id: _unseen(each.id, request) or reader.companion(each) for each in request.companions}
     return replace(model, companions=companions)
 
 
 def _unseen(path: str, request: Request) -> Model | None:
-    """A path that only the container has, or only the snapshot's machine."""
+    """Stands for a path that only the container has, or only the snapshot's machine."""
     container = request.container
     if not path.startswith("/") or os.path.exists(path):
         return None

@@ -3,22 +3,15 @@
 import inspect
 from collections.abc import Iterator
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
-from doctor.facts import DEPTHS, Facts, Finding, Request
+from doctor.facts import DEPTHS, CheckId, Facts, Finding, Request
 from doctor.plugin import Check
 from doctor.target import Target
 
-# Causes before consequences. Ids from other packages follow these, in alphabetical order.
-ORDER = (
-    *("model.access", "model.files", "cpu.instructions", "gpu.driver", "gpu.visible", "engine.flags"),
-    *("engine.packages", "model.architecture", "model.context", "quant.checkpoint", "quant.supported"),
-    *("dtype.supported", "dtype.overflow", "attention.supported", "bitsandbytes.build", "binary.links"),
-    *("gpu.kernels", "triton.toolchain", "parallel.shape", "gpu.health", "gpu.peers", "memory.vram", "memory.ram"),
-    *("memory.shm", "memory.disk", "warmup.run", "warmup.output"),
-)
+ORDER: tuple[str, ...] = get_args(CheckId)  # ids from other packages follow these, in alphabetical order
 
 
 def rank(check_id: str) -> tuple[int, str]:

@@ -7,58 +7,52 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from doctor.engines.registry import engine_named, speller_for
 from doctor.errors import UsageError
-from doctor.facts import Facts, Finding, Fix, Report, Request, unanswered
-from doctor.launch.spelling import own_flag
+from doctor.facts import Facts, Finding, Fix, Machine, Report, Request, unanswered
 from doctor.pipeline.judging import run_checks, validate_ignores, with_plan
 from doctor.pipeline.observing import as_launched, named_machine
 from doctor.pipeline.plugins import load_checks
-from doctor.pipeline.remedies import changed
-from doctor.pipeline.settings import tidied, validated
-from doctor.pipeline.stages import may_go_deeper, report_of, static_findings
+from doctor.pipeline.reporting import report_of
+from doctor.pipeline.request import validated
+from doctor.pipeline.stages import may_go_deeper, static_findings
+from doctor.pipeline.values import by_main_name, tidied
 from doctor.pipeline.what_if import driver_named
 from doctor.plugin import Check
 from doctor.report.documents import read_report
+from doctor.settings import flag_of
 
 FIXED = ("model_id", "revision", "python", "url", "api_key_env", "repeat")
 # What decides which code runs. The rest of a plan is estimates and wording.
-DECISIVE = (
-    *("engine", "engine_version", "device", "gpus", "dtype", "quantization", "attention", "kv_cache_dtype"),
-    *("max_total_tokens", "max_input_tokens", "batch_size", "tensor_parallel"),
+DECISIVE_IN_PLAN = (
+    "engine",
+    "engine_version",
+    "device",
+    "gpus",
+    "dtype",
+    "quantization",
+    "attention",
+    "kv_cache_dtype",
+    "max_total_tokens",
+    "max_input_tokens",
+    "batch_size",
+    "tensor_parallel",
 )
+DECISIVE_IN_REQUEST = ("gpu_memory_utilization", "trust_remote_code")
 
 
 def replay(path: Path, settings: Mapping[str, Any]) -> Report:
-    old, checks = read_report(path), load_checks()
-    request = _request(old, settings)
+    old, checks, given = read_report(path), load_checks(), by_main_name(settings)
+    request = _request(old.request, given)
     validate_ignores(request.ignore, checks)
-    seen = old.facts
-    if (settings.get("machine") or settings.get("gpu")) and (machine := named_machine(request)):
-        if request.gpu:  # other GPUs, in the same machine
-            has_driver = seen.machine.nvidia.has_libcuda
-            machine = replace(
-                seen.machine,
-                gpus=machine.gpus,
-                masks={},
-                origin="what-if",
-                nvidia=(seen.machine if has_driver else machine).nvidia,
-            )
-        seen = replace(seen, machine=as_launched(machine, request))
-    if settings.get("driver"):
-        seen = replace(seen, machine=replace(seen.machine, nvidia=driver_named(request.driver)))
+    seen = replace(old.facts, machine=_machine(old.facts.machine, request, given))
     before = replace(with_plan(old.request, old.facts), warmup=old.warmup)
     facts = with_plan(request, seen)
     findings = static_findings(facts, checks)
-    same_plan = all(getattr(facts.plan, name) == getattr(before.plan, name) for name in DECISIVE)
-    same_request = all(
-        getattr(request, name) == getattr(old.request, name) for name in ("gpu_memory_utilization", "trust_remote_code")
-    )
-    if same_plan and same_request and seen == old.facts:
-        facts = replace(facts, warmup=old.warmup)
+    if seen == old.facts and _runs_the_same(facts, before):
         is_untouched = request == replace(old.request, depth=request.depth)
-        facts = replace(
-            facts, request=replace(request, depth=old.depth_requested if is_untouched else old.depth_reached)
-        )
+        depth = old.depth_requested if is_untouched else old.depth_reached
+        facts = replace(facts, warmup=old.warmup, request=replace(request, depth=depth))
         return report_of(facts, checks, findings + _deeper_findings(facts, checks), old.depth_reached)
     if may_go_deeper(findings):
         failures = [each for each in _deeper_findings(replace(before, request=request), checks) if each.blocks]
@@ -66,28 +60,49 @@ def replay(path: Path, settings: Mapping[str, Any]) -> Report:
     return report_of(replace(facts, probes=None), checks, findings, "static")
 
 
-def _request(old: Report, settings: Mapping[str, Any]) -> Request:
-    engine = tidied({"engine": settings.get("engine")}, old.request.engine).get("engine", old.request.engine)
-    given = tidied(settings, engine)
-    for name in FIXED:
-        if name in given and given[name] != getattr(old.request, name):
-            raise UsageError(f"--replay cannot change {own_flag(name)}: the report holds no facts about another.")
-    if given.pop("depth", "static") != "static":
-        raise UsageError("--replay runs nothing, so it works at depth static only.")
-    base = old.request
-    if engine != base.engine:
-        base = replace(base, engine=engine, engine_version=None, launch=None, options={}, companions=())
+def _runs_the_same(now: Facts, before: Facts) -> bool:
+    same_plan = all(getattr(now.plan, name) == getattr(before.plan, name) for name in DECISIVE_IN_PLAN)
+    return same_plan and all(
+        getattr(now.request, name) == getattr(before.request, name) for name in DECISIVE_IN_REQUEST
+    )
+
+
+def _machine(recorded: Machine, request: Request, given: Mapping[str, Any]) -> Machine:
+    machine = recorded
+    if given.keys() & {"machine", "gpu"} and (named := named_machine(request)):
+        if request.gpu:  # other GPUs, in the same machine
+            driver = recorded.nvidia if recorded.nvidia.has_libcuda else named.nvidia
+            named = replace(recorded, gpus=named.gpus, masks={}, origin="what-if", nvidia=driver)
+        machine = as_launched(named, request)
+    return replace(machine, nvidia=driver_named(request.driver)) if "driver" in given else machine
+
+
+def _request(old: Request, settings: Mapping[str, Any]) -> Request:
+    engine = engine_named(str(settings.get("engine", old.engine)))
+    given = tidied(settings, engine.command_line.settings)
+    _insist_on_recorded(old, given)
+    if engine.name != old.engine:
+        old = replace(old, engine=engine.name, engine_version=None, launch=None, options={}, companions=())
     if given.keys() & {"machine", "gpu"}:
         given = {"machine": None, "gpu": None, "assume_idle": True} | given
-    given["ignore"] = [*base.ignore, *given.get("ignore", ())]
-    driver = given.pop("driver", None if given.get("machine") else base.driver)  # here, it needs no --gpu
-    fixed = {"depth": "warmup" if base.url else "static", "driver": None, "url": base.url and "http://recorded"}
-    checked = validated(msgspec.to_builtins(base) | given | fixed)
-    return replace(
-        changed(base, {name: getattr(checked, name) for name in given.keys() - set(FIXED)}),
-        depth=checked.depth,
-        driver=driver,
+    given["ignore"] = [*old.ignore, *given.get("ignore", ())]
+    driver = given.pop("driver", None if given.get("machine") else old.driver)  # here, it needs no --gpu
+    # The recorded address may be redacted, and is never asked.
+    checked = validated(
+        msgspec.to_builtins(old) | given | {"depth": "static", "driver": None, "url": None, "api_key_env": None}
     )
+    changes = {name: getattr(checked, name) for name in given if name not in FIXED}
+    if old.url and (checked.machine or checked.gpu):
+        raise UsageError("This report is of a running server, whose hardware was not judged.")
+    return replace(speller_for(old).changed(changes), depth="warmup" if old.url else "static", driver=driver)
+
+
+def _insist_on_recorded(old: Request, given: Mapping[str, Any]) -> None:
+    for name in FIXED:
+        if name in given and given[name] != getattr(old, name):
+            raise UsageError(f"--replay cannot change {flag_of(name)}: the report holds no facts about another.")
+    if given.get("depth", "static") != "static":
+        raise UsageError("--replay runs nothing, so it works at depth static only.")
 
 
 def _deeper_findings(facts: Facts, checks: list[Check]) -> list[Finding]:

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from doctor.facts import Facts, Rehearsal
+from doctor.engines.registry import engine_named
+from doctor.facts import Facts, Model, Rehearsal
 from doctor.probing.warmup import loading_job
 from doctor.probing.worker import DEFAULT_SECONDS, Worker
 
@@ -17,14 +18,20 @@ PLAIN = {"dtype": "float32", "attention": "eager", "quantize": None}
 
 
 def rehearse(facts: Facts, worker: Worker) -> Rehearsal | None:
-    """Not where the real weights are at hand and about to run."""
-    model, shape, plan = facts.model, facts.shape, facts.plan
-    follows = facts.request.depth == "warmup" and model is not None and not model.download_bytes
-    if model is None or shape is None or shape.task == "other" or plan.engine != "transformers" or follows:
+    """Rehearses the model, unless its real weights are at hand and about to run."""
+    model, shape = facts.model, facts.shape
+    if model is None or shape is None or shape.task == "other" or not engine_named(facts.plan.engine).can_rehearse:
+        return None
+    if facts.request.depth == "warmup" and not model.download_bytes:
         return None
     if not (model.implementation and model.implementation.known):
         return Rehearsal(skipped="its code is not part of transformers")
-    job: dict[str, Any] = loading_job(facts, shape.task) | {
+    return _judged(_job(facts, model, shape.task), facts, worker)
+
+
+def _job(facts: Facts, model: Model, task: str) -> dict[str, Any]:
+    plan = facts.plan
+    job: dict[str, Any] = loading_job(facts, task) | {
         "job": "rehearsal",
         "config": model.config,
         "trust_remote_code": False,
@@ -33,6 +40,10 @@ def rehearse(facts: Facts, worker: Worker) -> Rehearsal | None:
     job["room"] = min([facts.machine.ram.available_bytes, *(each.available_bytes for each in plan.memory)])
     if plan.bitsandbytes and plan.quantization:
         job["quantize"] = plan.quantization.method  # the same kernels, whether it is stored or made while loading
+    return job
+
+
+def _judged(job: dict[str, Any], facts: Facts, worker: Worker) -> Rehearsal:
     found = _run(job, facts, worker)
     if found.failure and found.failure.cause.startswith("memory."):
         return Rehearsal(skipped="it ran out of memory")

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from doctor.engines.registry import speller_for
 from doctor.facts import MIB, Checkpoint, Facts, Failure, Model, Warmup, size
-from doctor.launch.spelling import speaks_engine
 from doctor.probing.download import fetch
 from doctor.probing.server import start_and_question
 from doctor.probing.warmup_terms import ONLY_SHORT, asked_length, not_run
@@ -25,7 +25,7 @@ def warm_up(facts: Facts, model: Model, worker: Worker, target: Target, progress
         return not_run(f"The download of {size(model.download_bytes)} was declined", "Pass --yes, or --depth probe.")
     stored = sum(length for part in model.parts for length in part.weight_files.values())
     timeout = facts.request.timeout or BASE_SECONDS + (stored + 5 * model.download_bytes) // SLOW_DISK_BYTES_PER_SECOND
-    if speaks_engine(facts.request):
+    if speller_for(facts.request).uses_engine_flags:
         worker.retire()  # its CUDA contexts would count against the engine
         warmup = start_and_question(facts, target, timeout, progress)
     elif model.shape.task == "other":

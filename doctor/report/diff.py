@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from doctor.facts import SCHEMA_VERSION, Fact, Machine, Report, dotted, release, size
-from doctor.launch.flags import flag_table, uses
+from doctor.engines.registry import engine_named
+from doctor.facts import SCHEMA_VERSION, Fact, Machine, Report, Request, Stack, dotted, release, size
+from doctor.report.wording import details
 
 # A topic's weight when nothing points at it, and the root causes that do.
 TOPICS = {
@@ -41,6 +42,8 @@ NOT_THE_DEPLOY = (
 )
 NOTABLE_SHARE = 0.05  # free memory is never twice the same
 
+Feature = tuple[str, str, object]  # its topic, its name and its value
+
 
 class Change(Fact, frozen=True):
     topic: str
@@ -67,11 +70,7 @@ def diff(old: Report | Machine, new: Report | Machine) -> Difference:
         if _differs(key[0], before.get(key), after.get(key))
     ]
     cause = new.root_cause if isinstance(new, Report) else None
-    blame = (
-        " ".join(repr(each) for each in new.findings if each.blocks and each.id == cause)
-        if isinstance(new, Report)
-        else ""
-    )
+    blame = " ".join(_said_of_cause(new)) if isinstance(new, Report) else ""
     return Difference(
         verdicts=(getattr(old, "verdict", None), getattr(new, "verdict", None)),
         root_cause=cause,
@@ -79,6 +78,13 @@ def diff(old: Report | Machine, new: Report | Machine) -> Difference:
             sorted(changes, key=lambda change: -_suspicion(change, cause or "", blame.lower().replace("_", "-")))
         ),
     )
+
+
+def _said_of_cause(report: Report) -> Iterator[str]:
+    for finding in report.findings:
+        if finding.blocks and finding.id == report.root_cause:
+            yield from (finding.summary, finding.subject or "", *details(finding))
+            yield (finding.fix and finding.fix.command) or ""
 
 
 def _differs(topic: str, old: object, new: object) -> bool:
@@ -102,30 +108,15 @@ def _suspicion(change: Change, cause: str, blame: str) -> int:
     return weight + 100 * bool(re.match(causes, cause)) + 60 * is_named + 4 * is_large - 5 * is_result
 
 
-def _features(source: Report | Machine, whole: bool) -> Iterator[tuple[str, str, object]]:
+def _features(source: Report | Machine, whole: bool) -> Iterator[Feature]:
     yield from _of_machine(source.facts.machine if isinstance(source, Report) else source)
     if not (whole and isinstance(source, Report)):
         return
     request, stack, plan, model = source.request, source.facts.stack, source.plan, source.facts.model
-    settings = {name: getattr(request, name) for name in request.__struct_fields__ if name not in NOT_THE_DEPLOY}
-    for name, value in (settings | request.options).items():
-        yield "model" if name in ("model_id", "revision") else "setting", name.replace("_", "-"), value
-    for use in uses(request.launch.arguments if request.launch else (), flag_table(request.engine)):
-        if use.flag and not use.name:
-            yield "setting", ".".join(filter(None, (use.flag, use.key))), " ".join(use.values) or "on"
+    yield from _of_request(request)
     for name, setting in (stack.env | (request.launch.env if request.launch else {})).items():
         yield "variable", name, setting
-    versions = stack.packages | ({"torch": stack.torch.version} if stack.torch else {})
-    versions |= {name: engine.version for name, engine in stack.engines.items()} | {"python": stack.python_version}
-    for name, version in versions.items():
-        yield (
-            "kernel package" if KERNEL_PACKAGES.match(name) or name in (plan.engine, "python") else "package",
-            name,
-            version,
-        )
-    if stack.toolchain:
-        yield "toolchain", "C compiler", stack.toolchain.compiler
-        yield "toolchain", "Python.h", stack.toolchain.python_headers
+    yield from _of_stack(stack, plan.engine)
     if model and model.checkpoint:
         yield "model", "commit", model.checkpoint.commit
         yield "model", "bytes of weights", sum(model.checkpoint.weight_files.values())
@@ -135,7 +126,29 @@ def _features(source: Report | Machine, whole: bool) -> Iterator[tuple[str, str,
     yield "memory", "headroom", source.memory and source.memory.spare_bytes
 
 
-def _of_machine(machine: Machine) -> Iterator[tuple[str, str, object]]:
+def _of_request(request: Request) -> Iterator[Feature]:
+    settings = {name: getattr(request, name) for name in request.__struct_fields__ if name not in NOT_THE_DEPLOY}
+    for name, value in (settings | request.options).items():
+        yield "model" if name in ("model_id", "revision") else "setting", name.replace("_", "-"), value
+    for use in engine_named(request.engine).command_line.uses(request.launch.arguments) if request.launch else ():
+        if use.flag and not use.name:
+            yield "setting", ".".join(filter(None, (use.flag, use.key))), " ".join(use.values) or "on"
+
+
+def _of_stack(stack: Stack, engine: str) -> Iterator[Feature]:
+    versions = stack.packages | ({"torch": stack.torch.version} if stack.torch else {})
+    versions |= {name: installed.version for name, installed in stack.engines.items()} | {
+        "python": stack.python_version
+    }
+    for name, version in versions.items():
+        holds_kernels = KERNEL_PACKAGES.match(name) or name in (engine, "python")
+        yield "kernel package" if holds_kernels else "package", name, version
+    if stack.toolchain:
+        yield "toolchain", "C compiler", stack.toolchain.compiler
+        yield "toolchain", "Python.h", stack.toolchain.python_headers
+
+
+def _of_machine(machine: Machine) -> Iterator[Feature]:
     driver = machine.nvidia
     yield "driver", "driver", driver.version
     yield "driver", "CUDA of the driver", driver.cuda and dotted(driver.cuda)

@@ -8,24 +8,23 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from doctor.engines.registry import installed_engines
 from doctor.facts import Launch, Request
 from doctor.report.identities import names_in, without_homes
 from doctor.report.secrets import HIDDEN, follows_secret_flag, is_secret, known_secrets, without_secrets
 
 T = TypeVar("T")
 
-# Of the variables that a launch command sets, those whose values may be shown.
-ORDINARY_VARIABLE = re.compile(
-    r"(CUDA|NVIDIA|HIP|ROCR|HSA|NCCL|OMP|(PY)?TORCH|VLLM|SGL(ANG)?|LLAMA_ARG|GGML|BNB|TRITON|HF|MAX|TGI)_\w+|\w*PATH"
-    r"|MODEL_ID|QUANTIZE|DTYPE|NUM_SHARD|ATTENTION|PORT|USE_FLASH_ATTENTION|DISABLE_EXLLAMA|PREFILL_CHUNKING"
-)
+# Of the variables that a launch command sets, those whose values may be shown. Each engine adds its own.
+PUBLIC_VARIABLE = re.compile(r"(CUDA|NVIDIA|HIP|ROCR|HSA|NCCL|OMP|(PY)?TORCH|BNB|TRITON|HF)_\w+|\w*PATH")
 # Their values are the doctor's own words, which a replay depends on.
 VOCABULARY = {
     *("status", "depth", "depth_requested", "depth_reached", "verdict", "kind", "engine", "device", "dtype", "vendor"),
     *("method", "model_type", "task", "layers", "role", "source", "format", "root_cause", "caused_by", "cause", "os"),
     *("owner", "arch", "origin", "mig", "damage", "chosen_by", "fail_on", "outcome", "dtypes", "flags", "packages"),
     *("architectures", "dropped_architectures", "model_types", "quantizations", "gpu_code", "tensors", "limited_by"),
-    *("compute_mode", "choices", "attention", "quantize", "transformers_quantizers"),
+    *("compute_mode", "choices", "attention", "quantize", "transformers_quantizers", "basis", "rule"),
+    *("defect", "gfx_target", "unread_files"),
 }
 PLACES = ("companions", "volumes", "weight_files")  # dictionaries whose keys are paths
 
@@ -34,6 +33,11 @@ def redacted(value: T, request: Request | None = None, context: str = "") -> T:
     """`context` is text that is not shown, but may tell which words are names."""
     plain = msgspec.to_builtins(value)
     return msgspec.convert(_Redactor(plain, request or Request(), context).scrub(plain), type(value))
+
+
+def _is_public(variable: str) -> bool:
+    engines = installed_engines().values()
+    return bool(PUBLIC_VARIABLE.fullmatch(variable)) or any(each.command_line.is_public(variable) for each in engines)
 
 
 def _texts(value: Any, key: str = "") -> Iterator[str]:
@@ -51,7 +55,7 @@ class _Redactor:
     def __init__(self, value: Any, request: Request, context: str) -> None:
         text, launch = "\n".join(set(_texts(value))), request.launch or Launch()
         command, variables = (*launch.prefix, *launch.arguments), {k: v for k, v in launch.env.items() if v}
-        self._private = {name for name in variables if is_secret(name) or not ORDINARY_VARIABLE.fullmatch(name)}
+        self._private = {name for name in variables if is_secret(name) or not _is_public(name)}
         secrets = dict.fromkeys(known_secrets({**os.environ, **variables}, command, request.api_key_env), HIDDEN)
         for name in self._private:
             forms = (variables[name], shlex.quote(variables[name]))

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 
+from doctor.engines.installed import interests
 from doctor.observe.interpreter import Interpreter
 from doctor.observe.libraries import observe_libraries
 from doctor.target import Target
@@ -43,6 +44,9 @@ def scanned(site, env=None, base=None, **modules):
     places = {name: str(place) for name, place in modules.items()}
     interpreter = Interpreter(sys.executable, [str(site)], [SUFFIX, ".abi3.so", ".so"])
     libraries = observe_libraries(
-        stack(modules=places, torch=software.torch), interpreter, replace(Target.here(), env=env or {})
+        stack(modules=places, torch=software.torch),
+        interpreter,
+        replace(Target.here(), env=env or {}),
+        interests().kernels,
     )
     return stack(torch=software.torch, packages=software.packages, libraries=libraries)

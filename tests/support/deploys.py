@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from doctor.engines.installed import observe_python
 from doctor.facts import (
     GIB,
     MIB,
@@ -24,11 +25,10 @@ from doctor.facts import (
     Toolchain,
     TorchBuild,
 )
-from doctor.observe.stack import observe_stack
 from doctor.pipeline.judging import fold, run_checks, verdict_of, with_plan
 from doctor.pipeline.observing import as_launched, observe_weights
 from doctor.pipeline.plugins import load_checks
-from doctor.pipeline.settings import make_request
+from doctor.pipeline.request import make_request
 from doctor.pipeline.stages import static_findings
 from doctor.target import Target
 
@@ -65,7 +65,7 @@ def machine(*cards, flags=HASWELL, **changes):
 
 @functools.cache
 def own_stack():
-    return observe_stack(sys.executable, Target.here())
+    return observe_python(sys.executable, Target.here())
 
 
 def stack(cuda=(12, 8), packages=None, **changes):

@@ -22,7 +22,7 @@ class ModelReader:
     """Reads models as the target would find them. Close it to end its connections to the Hub."""
 
     def __init__(self, target: Target, stack: Stack, prefers_gguf: bool = False) -> None:
-        self._target, self._stack, self._prefers_gguf = target, stack, prefers_gguf
+        self.target, self._stack, self._prefers_gguf = target, stack, prefers_gguf
         self._locations = Locations(target)
 
     def close(self) -> None:
@@ -131,7 +131,7 @@ class ModelReader:
     def _implementation(self, config: shape.Config) -> Implementation | None:
         if "transformers" not in self._stack.modules:
             return None
-        package = self._target.file(self._stack.modules["transformers"])
+        package = self.target.file(self._stack.modules["transformers"])
         model_type = str(config.get("model_type") or "")
         text_type = str(shape.text_section(config).get("model_type") or model_type)
         architecture = next(iter(shape.architectures(config)), "")

@@ -1,0 +1,53 @@
+"""SGLang."""
+
+from pathlib import Path
+
+from doctor.engines.common import argparse_source, loading, paged
+from doctor.engines.common.kernels import server_requirements
+from doctor.engines.engine import Engine, Installation, Serving
+from doctor.engines.parts import Parts
+from doctor.engines.releases import Releases
+from doctor.engines.sglang.behaviour import Behaviour, SglangDeploy
+from doctor.engines.sglang.budget import memory
+from doctor.engines.sglang.defaults import choose
+from doctor.engines.sglang.options import Options, SglangCommandLine
+from doctor.engines.sglang.rules import objections
+from doctor.facts import InstalledEngine, Model, Plan, Stack
+from doctor.launch.spelling import Changes
+from doctor.observe.model import ModelReader
+
+
+class Sglang(Engine[Options, Behaviour]):
+    name = "sglang"
+    command_line = SglangCommandLine()
+    releases = Releases(Behaviour, Path(__file__).with_name("releases.toml"))
+    logs = Path(__file__).with_name("logs.toml")
+    installation = Installation(module="sglang", script="sglang", kernels={"sgl_kernel": ("*.so", "sm*/*.so")})
+    serving = Serving(transport_flags="--ssl-.*")
+    savings = (
+        tuple({"gpu_memory_utilization": share} for share in (0.7, 0.8, 0.85, 0.9)),
+        paged.FP8_CACHE,
+        ({"quantize": "fp8"},),
+    )
+
+    def plan(self, deploy: SglangDeploy) -> Parts:
+        choices = choose(deploy)
+        return Parts(
+            choices=choices,
+            memory=memory(deploy, choices),
+            objections=tuple(objections(deploy, choices)),
+            requirements=server_requirements(deploy, choices),
+            implied={"load_format": "bitsandbytes"} if deploy.request.quantize == "nf4" else {},
+            unread_files=tuple(loading.unread_files(deploy.options)),
+            not_checked=(*loading.not_checked(deploy.options), *argparse_source.unread_flags(deploy)),
+        )
+
+    def inspect(self, package: Path, version: str) -> InstalledEngine:
+        parsers = [package / "srt/server_args.py", *package.glob("srt/arg_groups/**/*.py")]
+        return InstalledEngine(version=version, flags=argparse_source.flags_in(parsers))
+
+    def as_loaded(self, model: Model, options: Options, stack: Stack, reader: ModelReader) -> Model:
+        return loading.overridden(model, options, reader)
+
+    def other_splits(self, plan: Plan) -> list[Changes]:
+        return [{"num_shard": 1, "pipeline": plan.gpus_needed}]

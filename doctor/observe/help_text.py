@@ -1,0 +1,32 @@
+"""What a native program says of itself when it is asked for its version and its help."""
+
+import contextlib
+import re
+from collections.abc import Collection, Mapping
+
+from doctor.facts import InstalledEngine
+from doctor.process import Child
+
+ANSWER_SECONDS = 20.0
+FLAG = re.compile(r"(?<![\w-])(?:--[a-z][\w.-]*\w|-[A-Za-z][A-Za-z-]*(?=[,\s]))")
+PLAUSIBLE_FLAGS = 40
+
+
+def if_plausible(flags: Collection[str]) -> tuple[str, ...]:
+    """A short list means that it was not read whole, so that a flag's absence from it proves nothing."""
+    return tuple(sorted(flags)) if len(flags) > PLAUSIBLE_FLAGS else ()
+
+
+def ask_program(program: str, version_pattern: str, env: Mapping[str, str]) -> InstalledEngine:
+    with contextlib.ExitStack() as running:
+        asked = [running.enter_context(Child([program, flag], {}, env)) for flag in ("--version", "--help")]
+        said, manual = map(_output, asked)
+    version = re.search(version_pattern, said)
+    flags = if_plausible(set(FLAG.findall(manual)))
+    return InstalledEngine(version=version[1] if version else "", program=program, flags=flags)
+
+
+def _output(child: Child) -> str:
+    for _ in child.events(ANSWER_SECONDS):
+        pass
+    return "\n".join(child.log)

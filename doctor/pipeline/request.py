@@ -1,0 +1,141 @@
+"""From settings, a launch command and a config file to one valid Request."""
+
+import contextlib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from doctor.engines.registry import engine_named, installed_engines
+from doctor.errors import UsageError
+from doctor.facts import Request
+from doctor.launch.flag import Flag
+from doctor.launch.reading import read_environment, read_workload
+from doctor.launch.recognising import engine_of_image, recognise, start_of
+from doctor.pipeline.values import by_main_name, tidied, tidy
+from doctor.settings import SETTINGS, flag_of
+from doctor.target import Target
+from doctor.workloads.command import read_command
+
+Fields = dict[str, Any]
+
+GGUF_ID = re.compile(r"\.gguf$|^[\w.-]+/[\w.-]+(:[\w.-]+|[-_]gguf)$", re.I)
+SERVER_ADDRESS = re.compile(r"https?://([^/\s]*@)?([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./%~-]*)?")
+PLACES = ("machine", "gpu", "url")
+NEEDS = {"driver": "gpu", "api_key_env": "url", "revision": "model_id"}
+
+
+def make_request(
+    settings: Mapping[str, Any],
+    command: Sequence[str] = (),
+    defaults: Mapping[str, Any] | None = None,
+    host: Target | None = None,
+) -> Request:
+    """`defaults` are a config file's, and give way to everything else."""
+    env = (host or Target.here()).env
+    given, fallback = by_main_name(settings), by_main_name(defaults or {})
+    named, usual = (
+        tidy(SETTINGS["engine"], each["engine"]) if "engine" in each else None for each in (given, fallback)
+    )
+    if command:
+        started = _read_command(command, named, usual, env)
+    else:
+        engine = named or usual or _engine_for(str((fallback | given).get("model_id", "")))
+        started = {"engine": engine, **read_environment(engine_named(engine).command_line, env)}
+    flags = engine_named(started["engine"]).command_line.settings
+    given = _beside_command(given, started, flags) if command else tidied(given, flags)
+    return validated(_with_defaults(_merged(tidied(fallback, flags), started, given)))
+
+
+def _read_command(command: Sequence[str], named: str | None, usual: str | None, env: Mapping[str, str]) -> Fields:
+    lines = {name: engine.command_line for name, engine in installed_engines().items()}
+
+    def is_server(words: Sequence[str], image: str | None) -> bool:
+        return bool(start_of(words, lines) or (image and (named or usual or engine_of_image(image, lines))))
+
+    workload, *others = read_command(command, env, is_server)
+    if others:
+        raise UsageError(f"The shell line starts {len(others) + 1} servers. Check each by itself.")
+    start = recognise(workload, lines, named, usual)
+    return read_workload(workload, start, lines[start.engine], env) | {"engine": start.engine}
+
+
+def _engine_for(model_id: str) -> str:
+    folder = Path(model_id or "-").expanduser()
+    if os.path.isdir(folder):
+        is_gguf = not os.path.exists(folder / "config.json") and any(folder.glob("*.gguf"))
+    else:
+        is_gguf = bool(GGUF_ID.search(model_id))
+    for_gguf = (name for name, engine in installed_engines().items() if is_gguf and engine.is_default_for_gguf)
+    return next(for_gguf, Request().engine)
+
+
+def _beside_command(given: Fields, started: Fields, flags: Mapping[str, Flag]) -> Fields:
+    """Judging other settings than the command's would pass a deploy that nobody is going to start."""
+    shared = (started.keys() & given.keys()) - {"model_id", "engine_version"}
+    for name in sorted(shared):
+        if not _agrees(name, given[name], started[name], flags.get(name)):
+            raise UsageError(f"{flag_of(name)} is {given[name]}, but the launch command sets {started[name]}.")
+    rest = tidied({name: value for name, value in given.items() if name not in shared}, flags)
+    if "model_id" in started and rest.get("model_id", started["model_id"]) != started["model_id"]:
+        rest["launch"] = replace(started["launch"], model=started["model_id"])
+    return rest
+
+
+def _agrees(name: str, given: Any, started: Any, flag: Flag | None) -> bool:
+    if str(given) == str(started):  # perhaps in a word that only the engine knows
+        return True
+    meant = tidy(SETTINGS[name], given, flag)
+    with contextlib.suppress(UsageError):
+        return meant in (started, tidy(SETTINGS[name], started)) or str(meant) == str(started)
+    return False
+
+
+def _merged(fallback: Fields, started: Fields, given: Fields) -> Fields:
+    if given.keys() & set(PLACES):  # another place, so the config's own, and what goes with it, give way
+        fallback = {name: value for name, value in fallback.items() if name not in (*PLACES, "driver", "depth")}
+    return fallback | started | given | {"ignore": [*fallback.get("ignore", ()), *given.get("ignore", ())]}
+
+
+def _with_defaults(fields: Fields) -> Fields:
+    assume_idle = fields.get("assume_idle") or "machine" in fields or "gpu" in fields
+    deepest = "warmup" if "model_id" in fields or "url" in fields else "probe"
+    depth = "static" if assume_idle else deepest
+    return {"depth": depth} | fields | {"assume_idle": assume_idle}
+
+
+def validated(fields: Fields) -> Request:
+    for name, needed in NEEDS.items():
+        if fields.get(name) and not fields.get(needed):
+            raise UsageError(f"{flag_of(name)} needs {flag_of(needed)}.")
+    _validate_depth(fields)
+    if url := fields.get("url"):
+        _validate_url(url, fields)
+    try:
+        return msgspec.convert(fields, Request, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        name = re.split(r"\W", place)[0]
+        raise UsageError(f"{flag_of(name)}: {fields.get(name)!r} is not valid. {problem.replace('`', '')}.") from error
+
+
+def _validate_depth(fields: Fields) -> None:
+    if fields["depth"] == "warmup" and not (fields.get("model_id") or fields.get("url")):
+        raise UsageError("--depth warmup needs --model-id.")
+    places = [flag_of(name) for name in PLACES if fields.get(name)]
+    if len(places) > 1:
+        raise UsageError(f"{places[0]} and {places[1]} contradict each other.")
+    depth = "warmup" if fields.get("url") else "static"
+    if places and fields["depth"] != depth:
+        raise UsageError(f"{places[0]} works at depth {depth} only.")
+
+
+def _validate_url(url: str, fields: Fields) -> None:
+    if not SERVER_ADDRESS.fullmatch(url):
+        raise UsageError("--url must be an address such as http://localhost:8000, with no query.")
+    if fields.get("launch"):
+        raise UsageError("--url questions a server that is running, so it takes no launch command.")

@@ -1,0 +1,71 @@
+"""From the value of a setting as people spell it to the one that a Request holds."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from doctor.engines.registry import engine_named
+from doctor.errors import UsageError, did_you_mean
+from doctor.facts import release
+from doctor.launch.flag import Flag, scaled_count
+from doctor.settings import DEPLOY_SETTINGS, SETTINGS, Setting, flag_of
+
+TOKEN_COUNTS = ("max_total_tokens", "max_input_tokens")
+HUB_PAGE = re.compile(r"^(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/([^/]+/[^/?#]+)/?$")
+
+
+def by_main_name(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Files each value under its setting's first name, and leaves out those that are not set."""
+    known = {name: setting for name, setting in SETTINGS.items() if setting in DEPLOY_SETTINGS}
+    found: dict[str, Any] = {}
+    for name, value in settings.items():
+        if value is None:
+            continue
+        if name not in known:
+            raise UsageError(f"There is no setting called {name}.{did_you_mean(name, known)}")
+        if known[name].name in found:
+            raise UsageError(f"{name} is set twice, under two spellings.")
+        found[known[name].name] = value
+    return found
+
+
+def tidied(settings: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
+    """`flags` are the engine's, whose own words count too."""
+    return {name: tidy(SETTINGS[name], value, flags.get(name)) for name, value in settings.items()}
+
+
+def tidy(setting: Setting, value: Any, flag: Flag | None = None) -> Any:
+    name, text = setting.name, str(value)
+    if not text.strip():
+        raise UsageError(f"{flag_of(name)} is empty. If it comes from a variable, that variable is not set.")
+    if setting.choices:
+        return _choice(setting, text, flag)
+    if name in TOKEN_COUNTS:
+        return _tokens(name, value) if isinstance(value, str) else value
+    if setting.type is list:
+        entries = value if isinstance(value, list | tuple) else [value]
+        return [each.strip() for entry in entries for each in str(entry).split(",")]
+    return _text(name, text) if setting.type is str else value
+
+
+def _choice(setting: Setting, word: str, flag: Flag | None) -> str | None:
+    if flag and word in flag.choices:
+        return word
+    return setting.choose((flag and flag.words.get(word)) or word)
+
+
+def _tokens(name: str, text: str) -> int:
+    try:
+        return scaled_count(text)
+    except ValueError:
+        raise UsageError(f"{flag_of(name)}: {text!r} is not a number of tokens, such as 4096 or 8k.") from None
+
+
+def _text(name: str, text: str) -> str:
+    if name == "engine":
+        return engine_named(text).name
+    if name == "model_id":
+        return HUB_PAGE.sub(r"\1", text.strip())
+    if name == "engine_version" and not release(text.removeprefix("b")):
+        raise UsageError(f"--engine-version: {text!r} is not a version, such as 0.11.0.")
+    return text

@@ -1,0 +1,41 @@
+"""The command with which the doctor starts an engine, and the key that it will ask for."""
+
+import os
+import re
+
+from doctor.engines.registry import engine_named, speller_for
+from doctor.facts import Facts, Request
+from doctor.launch.spelling import Changes
+from doctor.observe.programs import find_program
+from doctor.target import Target
+
+
+def program_of(request: Request) -> list[str]:
+    typed = request.launch.program if request.launch else ()
+    return list(typed) or engine_named(request.engine).command_line.command.split()
+
+
+def arguments_of(facts: Facts, changes: Changes) -> list[str]:
+    """Gives the engine's arguments with those changes, and without the flags that say how it is reached."""
+    request, engine = facts.request, engine_named(facts.request.engine)
+    speller = speller_for(request)
+    uses = engine.command_line.uses(speller.server_arguments())
+    kept = [word for use in uses if not re.fullmatch(engine.serving.transport_flags, use.flag) for word in use.words]
+    return speller.with_changes(kept, changes if request.launch else {**facts.plan.implied, **changes})
+
+
+def server_command(facts: Facts, target: Target, port: int) -> list[str] | None:
+    """Gives None when the program is not found."""
+    request, python = facts.request, facts.stack.python
+    first, *rest = program_of(request)
+    is_python = os.path.basename(first).startswith("python")
+    program = python if is_python else find_program(first, request, target, python or request.python)
+    return [program, *rest, *arguments_of(facts, {"host": "127.0.0.1", "port": port})] if program else None
+
+
+def server_key(command: list[str], request: Request, target: Target) -> str | None:
+    engine = engine_named(request.engine)
+    uses = engine.command_line.uses(command)
+    given = [use.values[0] for use in uses if use.flag == engine.serving.key_flag and use.values]
+    keys = [*given, *(target.env.get(name) for name in (request.api_key_env, engine.serving.key_variable) if name)]
+    return next((key.split(",")[0] for key in keys if key), None)
