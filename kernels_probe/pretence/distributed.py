@@ -1,0 +1,63 @@
+"""Makes this process one rank of a world of any size, in which every other rank says what this one says."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from kernels_probe.pretence.patching import Name, nothing, returning, wrap
+
+# Importing its module also registers the "fake" back end.
+FAKE_STORE = Name("torch.testing._internal.distributed.fake_pg:FakeStore")
+WITHOUT_EFFECT = (
+    "all_reduce", "reduce", "broadcast", "broadcast_object_list", "barrier", "monitored_barrier", "send", "recv",
+    "gather", "scatter", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single",
+)  # fmt: skip
+
+
+class PretendedWork:
+    wait = is_completed = returning(True)
+
+
+def install() -> None:
+    if not dist.is_available():
+        return
+    wrap(dist, "init_process_group", _join_world)
+    wrap(dist, "new_group", lambda real, ranks=None, *_, **__: real(ranks, backend="fake"))
+    collectives: dict[str, Callable[..., None]] = {
+        **dict.fromkeys(WITHOUT_EFFECT, nothing),
+        "all_gather": _gather,
+        "all_gather_object": _gather_objects,
+        "all_gather_into_tensor": _gather_into,
+    }
+    for name, effect in collectives.items():
+        setattr(dist, name, _collective(effect))
+
+
+def _join_world(real: Callable[..., None], *_: Any, world_size: int = 1, rank: int = 0, **__: Any) -> None:
+    real("fake", store=FAKE_STORE.get()(), world_size=max(world_size, 1), rank=max(rank, 0))
+
+
+def _collective(effect: Callable[..., None]) -> Callable[..., PretendedWork | None]:
+    def run(*args: Any, async_op: bool = False, **kwargs: Any) -> PretendedWork | None:
+        effect(*args, **kwargs)
+        return PretendedWork() if async_op else None
+
+    return run
+
+
+def _gather(tensor_list: list[Any], tensor: Any, group: Any = None) -> None:
+    for gathered in tensor_list:
+        if gathered.shape == tensor.shape:
+            gathered.copy_(tensor)
+
+
+def _gather_objects(object_list: list[Any], obj: Any, group: Any = None) -> None:
+    object_list[:] = [obj] * len(object_list)
+
+
+def _gather_into(output_tensor: Any, input_tensor: Any, group: Any = None) -> None:
+    if input_tensor.numel():
+        output_tensor.view(-1, input_tensor.numel()).copy_(input_tensor.reshape(1, -1))
