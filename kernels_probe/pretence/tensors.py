@@ -1,0 +1,228 @@
+"""Intercepts torch's functions, so that tensors can claim to be on a GPU and most can do without values.
+
+Plain meta tensors are used, because torch's FakeTensorMode loses the Parameter subclasses that loaders rely on.
+"""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _device
+
+from kernels_probe.pretence import hollow, kernels
+from kernels_probe.pretence.hollow import convert, place_of, settle, tensors_in
+from kernels_probe.pretence.patching import wrap
+from kernels_probe.pretence.storage import note_invented_value_read, record_of
+
+Function = Callable[..., Any]
+Arguments = tuple[Any, ...]
+Options = dict[str, Any]
+
+LARGE_HOST_ELEMENTS = 1 << 22
+DEVICES = {"cuda": torch.device("cuda", 0), "cpu": torch.device("cpu"), "meta": torch.device("meta")}
+FACTORIES = _device._device_constructors()
+FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+NEEDS_VALUES = re.compile(r"meta|data.dependent|data-independent|without output_size", re.IGNORECASE)
+IN_PLACE = re.compile(r"[^_].*_|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|and|or|xor|[lr]shift)__")
+
+# These neither allocate nor read values. A large checkpoint calls them a million times.
+UNAFFECTED = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "data", "requires_grad", "T")),
+    Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.element_size, Tensor.is_contiguous, Tensor.__len__,
+    Tensor.is_floating_point, Tensor.untyped_storage, Tensor.storage_offset, Tensor.narrow, Tensor.view, Tensor.t,
+    Tensor.transpose, Tensor.unsqueeze, Tensor.squeeze, Tensor.detach, Tensor.__hash__, torch.device,
+}  # fmt: skip
+READS = {
+    Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__bool__, Tensor.__int__, Tensor.__float__,
+    Tensor.__index__, Tensor.__contains__, Tensor.equal, Tensor.allclose, torch.equal, torch.allclose,
+}  # fmt: skip
+
+
+class PretendedTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in UNAFFECTED:
+            return func(*args, **kwargs)
+        method = METHODS.get(func)
+        if method is None and (name := kernels.extension_name(func)):
+            return kernels.call(func, name, args, kwargs, self)
+        with torch._C.DisableTorchFunction():
+            return method(*args, **kwargs) if method else _call(func, args, dict(kwargs))
+
+
+def pretend() -> None:
+    """Turns the pretence on for good, in this thread and in those that start later."""
+    PretendedTensors().__enter__()
+    wrap(threading.Thread, "start", _start_thread)
+
+
+def _start_thread(real: Function, thread: threading.Thread) -> None:
+    def run(work: Function) -> None:
+        with PretendedTensors():
+            work()
+
+    wrap(thread, "run", run)
+    real(thread)
+
+
+def _call(function: Function, args: Arguments, options: Options) -> Any:
+    options.pop("pin_memory", None)
+    tensors = tensors_in((*args, *options.values()))
+    if function in READS:
+        return _read(function, args, options, tensors)
+    device = options.get("device")
+    if device is None and function in FACTORIES and not tensors:
+        device = _device.CURRENT_DEVICE or "cpu"
+    if device is not None:
+        return _create(function, args, options, _place_named(device))
+    if args and IN_PLACE.fullmatch(getattr(function, "__name__", "")) and isinstance(args[0], Tensor):
+        return _write(function, args, options, tensors)
+    return _compute(function, args, options, tensors)
+
+
+def _place_named(device: Any) -> str:
+    return "cuda" if isinstance(device, int) else str(torch.device(device).type)
+
+
+def _read(function: Function, args: Arguments, options: Options, tensors: list[Any]) -> Any:
+    if any(map(hollow.is_invented, tensors)):
+        note_invented_value_read()
+        args = convert(hollow.with_values, args)
+    return function(*args, **options)
+
+
+def _create(function: Function, args: Arguments, options: Options, place: str) -> Any:
+    if function in FROM_DATA:
+        return _from_data(function, args, options, place)
+    if place == "cuda":
+        options.pop("generator", None)
+    if place == "meta" or options.get("out") is not None:
+        return function(*args, **{**options, "device": place})
+    name = getattr(function, "__name__", "")
+    tensor = function(*args, **{**options, "device": "meta"})
+    if place == "cpu" and tensor.numel() > LARGE_HOST_ELEMENTS and name in ("zeros", "empty"):
+        return hollow.untouched_zeros(tensor)
+    if place == "cpu" or hollow.keeps_values(tensor):
+        tensor = function(*args, **{**options, "device": "cpu"})
+        if "empty" in name and place == "cuda":
+            tensor.untyped_storage().fill_(0)  # so that no run depends on what the memory held before
+    if record := record_of(settle(tensor, place)):
+        record.blank = "empty" in name
+    return tensor
+
+
+def _from_data(function: Function, args: Arguments, options: Options, place: str) -> Any:
+    data = args[-1] if args else options.get("data")
+    if isinstance(data, Tensor):
+        return hollow.move(data, place, options.get("dtype"), copy=function is not torch.as_tensor)
+    if any(map(hollow.is_invented, tensors_in(args))):
+        note_invented_value_read()
+        args = (*args[:-1], convert(hollow.with_values, data))
+    return hollow.move(function(*args, **{**options, "device": "cpu"}), place)
+
+
+def _compute(function: Function, args: Arguments, options: Options, tensors: list[Any]) -> Any:
+    places = set(map(place_of, tensors))
+    place = "meta" if "meta" in places else "cuda" if "cuda" in places else "cpu"
+    if any(tensor.is_meta for tensor in tensors):
+        result = _compute_shapes(function, args, options, place)
+    else:
+        result = function(*args, **options)
+    invented = any(map(hollow.is_invented, tensors))
+    for tensor in tensors_in((result,)):
+        if not any(tensor is given for given in tensors):
+            settle(tensor, place, invented)
+    return result
+
+
+def _compute_shapes(function: Function, args: Arguments, options: Options, place: str) -> Any:
+    try:
+        if function is Tensor.__getitem__ and args[0].is_meta:
+            return function(*args)  # a mask with values decides the shape
+        return function(*convert(hollow.without_values, args), **convert(hollow.without_values, options))
+    except RuntimeError as error:
+        if place == "meta" or not NEEDS_VALUES.search(str(error)):
+            raise
+    note_invented_value_read()
+    return function(*convert(hollow.with_values, args), **convert(hollow.with_values, options))
+
+
+def _write(function: Function, args: Arguments, options: Options, tensors: list[Any]) -> Any:
+    target = args[0]
+    if not any(tensor.is_meta for tensor in tensors):
+        result = function(*args, **options)
+        _note_written(target, invented=any(map(hollow.is_invented, tensors)))
+        return result
+    if target.is_meta and len(tensors) == 1:
+        if function.__name__ not in ("uniform_", "normal_", "fill_", "zero_"):
+            function(*args, **options)  # it may change the shape or a flag
+    elif function is not Tensor.__setitem__:
+        function(*convert(hollow.without_values, args), **convert(hollow.without_values, options))
+    _note_written(target, invented=True)
+    return None if function is Tensor.__setitem__ else target
+
+
+def _note_written(target: Any, invented: bool) -> None:
+    if invented and not target.is_meta:
+        settle(target, "cpu", invented)
+    if record := record_of(target):
+        record.blank = False
+        record.invented = record.invented or invented
+
+
+def _copy(target: Any, other: Any, non_blocking: bool = False) -> Any:
+    if not isinstance(other, Tensor) or not (target.is_meta or other.is_meta):
+        target.copy_(other)
+    elif target.shape != other.shape:
+        other.expand(other.shape[: max(other.dim() - target.dim(), 0)] + target.shape)  # raises as copy_ would
+    if isinstance(other, Tensor) and other.is_meta and not target.is_meta and hollow.keeps_values(target):
+        target.detach().copy_(hollow.with_values(hollow.without_values(target)))
+    _note_written(target, invented=isinstance(other, Tensor) and hollow.is_invented(other))
+    return target
+
+
+def _to(tensor: Any, *args: Any, copy: bool = False, **options: Any) -> Any:
+    if args and isinstance(args[0], Tensor):
+        return hollow.move(tensor, place_of(args[0]), args[0].dtype, copy)
+    if args and isinstance(args[0], int):
+        args = ("cuda", *args[1:])
+    if isinstance(options.get("device"), int):
+        options["device"] = "cuda"
+    device, dtype, *_ = torch._C._nn._parse_to(*args, **options)
+    return hollow.move(tensor, device.type if device else place_of(tensor), dtype, copy)
+
+
+def _set_data(tensor: Any, data: Any) -> None:
+    if tensor.is_meta == data.is_meta:
+        tensor.data = data
+    else:
+        torch._C._swap_tensor_impl(tensor, data.detach())  # torch will not assign across the two kinds
+
+
+def _address(tensor: Any) -> int:
+    record = record_of(tensor) if tensor.is_meta else None
+    return int(record.address + tensor.storage_offset() * tensor.element_size() if record else tensor.data_ptr())
+
+
+METHODS: dict[Function, Function] = {
+    Tensor.device.__get__: lambda tensor: DEVICES[place_of(tensor)],
+    Tensor.is_cuda.__get__: lambda tensor: place_of(tensor) == "cuda",
+    Tensor.is_cpu.__get__: lambda tensor: place_of(tensor) == "cpu",
+    Tensor.is_meta.__get__: lambda tensor: place_of(tensor) == "meta",
+    Tensor.get_device: lambda tensor: 0 if place_of(tensor) == "cuda" else -1,
+    Tensor.data.__set__: _set_data,
+    Tensor.data_ptr: _address,
+    Tensor.copy_: _copy,
+    Tensor.to: _to,
+    Tensor.type_as: _to,
+    Tensor.cuda: lambda tensor, *_, **__: hollow.move(tensor, "cuda"),
+    Tensor.cpu: lambda tensor, *_, **__: hollow.move(tensor, "cpu"),
+    Tensor.pin_memory: lambda tensor, *_, **__: tensor,
+    Tensor.is_pinned: lambda tensor, *_, **__: place_of(tensor) == "cpu",
+    Tensor.record_stream: lambda tensor, stream: None,
+}
