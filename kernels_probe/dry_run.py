@@ -1,0 +1,93 @@
+"""Runs an engine's real start-up on pretended GPUs, and answers "starts", "refused" or "unknown"."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any
+
+from kernels_probe.channel import Job, emit, step
+from kernels_probe.pretence import template
+from kernels_probe.pretence.journal import STAGES
+from kernels_probe.pretence.watching import Run, Watched
+
+PATIENCE_SECONDS = 300
+UNLOADED_WEIGHTS_SHOWN = 5
+
+# The template that was last started, by the scratch folder in which it keeps its caches.
+_templates: dict[str, Watched] = {}
+
+
+def run(job: Job) -> None:
+    if sys.platform != "linux":
+        reason = "The dry run can keep an engine off the network only on Linux."
+        emit("answer", **_answer(Run(ending={"outcome": "unknown", "reason": reason})))
+        return
+    result = _start(job)
+    if result.ending.get("broke_off") and result.stage == "profile":
+        step("trying again without the profile pass")
+        result = _start({**job, "skip_profile": True})
+    if _control_clears_pretence(job, result):
+        result.ending.update(outcome="refused", reason=None)
+    emit("answer", **_answer(result))
+
+
+def _start(job: Job) -> Run:
+    return _template(job).run(job, job.get("patience", PATIENCE_SECONDS))
+
+
+def _template(job: Job) -> Watched:
+    for scratch, process in _templates.items():
+        if process.alive and os.path.isdir(scratch):
+            return process
+        if process.alive:
+            process.close()
+    _templates.clear()
+    _templates[job["scratch"]] = Watched(functools.partial(template.serve, job))
+    return _templates[job["scratch"]]
+
+
+def _control_clears_pretence(job: Job, failed: Run) -> bool:
+    """Says whether a second run shows that a doubtful error is the deploy's own."""
+    control = failed.ending.get("control")
+    if control == "import":
+        return _import_fails_plainly(job, failed)
+    if control == "command" and job.get("control_arguments") not in (None, job["arguments"]):
+        return _plain_command_gets_further(job, failed)
+    return False
+
+
+def _import_fails_plainly(job: Job, failed: Run) -> bool:
+    module = failed.ending["imported"]
+    step(f"importing {module} with nothing pretended")
+    process = Watched(lambda _: template.import_plainly(job, module))
+    control = process.run(job, job.get("patience", PATIENCE_SECONDS)).ending
+    same_module = (control.get("error") or {}).get("missing_module") == failed.ending["error"]["missing_module"]
+    return bool(same_module and control["origin"] == failed.ending["origin"])
+
+
+def _plain_command_gets_further(job: Job, failed: Run) -> bool:
+    step("starting the plain command as a control")
+    control = _start({**job, "arguments": job["control_arguments"]})
+    order = list(STAGES)
+    # An engine goes back from "weights" to "model" to prepare its kernels, so neither is further than the other.
+    further = order.index(control.stage) > max(order.index(failed.stage), order.index("weights"))
+    return further or control.ending["outcome"] == "starts"
+
+
+def _answer(result: Run) -> dict[str, Any]:
+    facts = result.facts
+    return {
+        "outcome": result.ending["outcome"],
+        "stage": result.stage,
+        "error": result.ending.get("error"),
+        "reason": result.ending.get("reason"),
+        "gaps": facts.get("gaps", []),
+        "dtype": facts.get("dtype"),
+        "attention": facts.get("attention", []),
+        "quantization": facts.get("quantization", []),
+        "max_model_len": facts.get("max_model_len"),
+        "unloaded_weights": facts.get("unloaded_weights", [])[:UNLOADED_WEIGHTS_SHOWN],
+        "ranks": [result.ranks[stage] for stage in sorted(result.ranks)],
+    }
