@@ -1,0 +1,57 @@
+"""Stands in for the parts of vLLM that need other ranks, the network or a compiled kernel's result."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from kernels_probe.pretence import storage
+from kernels_probe.pretence.patching import nothing, operator_stand_ins, returning
+
+from . import names
+
+
+class PretendedNccl:
+    """Its collectives leave their output as it is."""
+
+    available, disabled = True, False
+
+    def __init__(self, group: Any, *_: Any, **__: Any) -> None:
+        self.rank, self.world_size = group.rank(), group.size()
+
+    def all_reduce(self, in_tensor: Any, out_tensor: Any = None, *_: Any, **__: Any) -> Any:
+        return in_tensor.clone() if out_tensor is None else out_tensor
+
+    all_gather = all_gatherv = reduce_scatter = reduce_scatterv = broadcast = send = recv = nothing
+    group_start = group_end = destroy = nothing
+
+
+class PretendedFastAllReduce:
+    """It is turned off, so vLLM falls back to NCCL."""
+
+    disabled = True
+    __init__ = nothing
+    should_custom_ar = should_use_symm_mem = returning(False)
+
+
+def patch() -> None:
+    names.SAME_NODE.replace(lambda group, source_rank=0: [True] * group.size())
+    names.MESSAGE_QUEUE.replace(staticmethod(nothing))
+    names.NCCL.replace(PretendedNccl)
+    for all_reduce in names.FAST_ALL_REDUCES:
+        all_reduce.replace(PretendedFastAllReduce)
+    names.KERNEL_SERVER_REACHABLE.replace(returning(True))  # so that kernels are chosen as on a machine that is online
+    for operator, results in names.LIKE_FIRST_ARGUMENT.items():
+        operator_stand_ins[operator] = functools.partial(_like_first_argument, results)
+    operator_stand_ins[names.VIEW_OF_HOST_MEMORY] = _view_from_gpu
+
+
+def _like_first_argument(results: int, first: Any, *_: Any, **__: Any) -> Any:
+    result = first.new_empty(first.shape)
+    return result if results == 1 else (result,) * results
+
+
+def _view_from_gpu(on_host: Any) -> Any:
+    """Returns a tensor that claims to be on the GPU and takes none of its memory."""
+    view = on_host.new_empty(on_host.shape, device="meta")
+    return storage.attach(view, storage.Record("cuda"))
