@@ -41,6 +41,7 @@ class PretendedScope:
     """Stands in for the choice of a device, a stream or a memory pool."""
 
     id = (0, 1)
+    snapshot = returning([])
 
     def __init__(self, *_: Any, **__: Any) -> None:
         self.device = torch.device("cuda", 0)

@@ -12,7 +12,7 @@ from kernels_probe.pretence.patching import Name, nothing, returning, wrap
 # Importing its module also registers the "fake" back end.
 FAKE_STORE = Name("torch.testing._internal.distributed.fake_pg:FakeStore")
 WITHOUT_EFFECT = (
-    "all_reduce", "reduce", "broadcast", "broadcast_object_list", "barrier", "monitored_barrier", "send", "recv",
+    "reduce", "broadcast", "broadcast_object_list", "barrier", "monitored_barrier", "send", "recv",
     "gather", "scatter", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single",
 )  # fmt: skip
 
@@ -28,6 +28,7 @@ def install() -> None:
     wrap(dist, "new_group", lambda real, ranks=None, *_, **__: real(ranks, backend="fake"))
     collectives: dict[str, Callable[..., None]] = {
         **dict.fromkeys(WITHOUT_EFFECT, nothing),
+        "all_reduce": _reduce,
         "all_gather": _gather,
         "all_gather_object": _gather_objects,
         "all_gather_into_tensor": _gather_into,
@@ -46,6 +47,13 @@ def _collective(effect: Callable[..., None]) -> Callable[..., PretendedWork | No
         return PretendedWork() if async_op else None
 
     return run
+
+
+def _reduce(tensor: Any, op: Any = None, group: Any = None) -> None:
+    """Ranks also gather by adding up a table of integers in which each fills its own column."""
+    is_table = not tensor.is_floating_point() and tensor.shape[-1:] == (dist.get_world_size(group),)
+    if is_table and op in (None, dist.ReduceOp.SUM):
+        tensor.copy_(tensor[..., dist.get_rank(group), None].clone())
 
 
 def _gather(tensor_list: list[Any], tensor: Any, group: Any = None) -> None:

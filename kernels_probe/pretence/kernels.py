@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from kernels_probe.pretence.hollow import convert, settle, tensors_in, without_values
+from kernels_probe.pretence import shapes
+from kernels_probe.pretence.hollow import convert, settle, tensors_in
 from kernels_probe.pretence.journal import CannotTell
 from kernels_probe.pretence.patching import operator_stand_ins, wrap
 from kernels_probe.pretence.storage import record_of
@@ -69,7 +70,7 @@ def _shapes(operator: Any, name: str, args: Any, kwargs: Any) -> Any:
         if not overload._schema.returns:
             return None
         try:
-            result = operator(*convert(without_values, args), **convert(without_values, kwargs))
+            result = shapes.result_of(operator, args, kwargs)
         except Exception as error:
             raise CannotTell(f"The kernel {name} cannot run without a GPU.") from error
         return convert(lambda tensor: settle(tensor, "cuda"), result)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import _device
 
-from kernels_probe.pretence import hollow, kernels
+from kernels_probe.pretence import hollow, kernels, shapes
 from kernels_probe.pretence.hollow import convert, place_of, settle, tensors_in
 from kernels_probe.pretence.patching import wrap
 from kernels_probe.pretence.storage import note_invented_value_read, record_of
@@ -27,6 +27,11 @@ LARGE_HOST_ELEMENTS = 1 << 22
 DEVICES = {"cuda": torch.device("cuda", 0), "cpu": torch.device("cpu"), "meta": torch.device("meta")}
 FACTORIES = _device._device_constructors()
 FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+AFTER_EXAMPLE = {
+    torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like,
+    Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full,
+}  # fmt: skip
+GROWING = {"repeat", "repeat_interleave", "tile", "outer", "einsum", "matmul", "__matmul__"}
 NEEDS_VALUES = re.compile(r"meta|data.dependent|data-independent|without output_size", re.IGNORECASE)
 IN_PLACE = re.compile(r"[^_].*_|__setitem__|__i(add|sub|mul|truediv|floordiv|mod|and|or|xor|[lr]shift)__")
 
@@ -35,7 +40,8 @@ UNAFFECTED = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "data", "requires_grad", "T")),
     Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.element_size, Tensor.is_contiguous, Tensor.__len__,
     Tensor.is_floating_point, Tensor.untyped_storage, Tensor.storage_offset, Tensor.narrow, Tensor.view, Tensor.t,
-    Tensor.transpose, Tensor.unsqueeze, Tensor.squeeze, Tensor.detach, Tensor.__hash__, torch.device,
+    Tensor.transpose, Tensor.unsqueeze, Tensor.squeeze, Tensor.detach, Tensor.__hash__, Tensor.requires_grad_, Tensor.permute,
+    torch.device,
 }  # fmt: skip
 READS = {
     Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__bool__, Tensor.__int__, Tensor.__float__,
@@ -46,7 +52,7 @@ READS = {
 class PretendedTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in UNAFFECTED:
+        if func in UNAFFECTED or not all(issubclass(kind, Tensor) for kind in types):  # such as a tracer's proxy
             return func(*args, **kwargs)
         method = METHODS.get(func)
         if method is None and (name := kernels.extension_name(func)):
@@ -75,23 +81,29 @@ def _call(function: Function, args: Arguments, options: Options) -> Any:
     tensors = tensors_in((*args, *options.values()))
     if function in READS:
         return _read(function, args, options, tensors)
-    device = options.get("device")
-    if device is None and function in FACTORIES and not tensors:
-        device = _device.CURRENT_DEVICE or "cpu"
-    if device is not None:
-        return _create(function, args, options, _place_named(device))
+    if place := _place_to_create_in(function, options.get("device"), tensors):
+        return _create(function, args, options, place)
     if args and IN_PLACE.fullmatch(getattr(function, "__name__", "")) and isinstance(args[0], Tensor):
         return _write(function, args, options, tensors)
     return _compute(function, args, options, tensors)
 
 
-def _place_named(device: Any) -> str:
-    return "cuda" if isinstance(device, int) else str(torch.device(device).type)
+def _place_to_create_in(function: Function, device: Any, tensors: list[Any]) -> str | None:
+    """Returns None for a function that computes its result from other tensors."""
+    if device is None and function in FACTORIES and not tensors:
+        device = _device.CURRENT_DEVICE or "cpu"
+    if device is not None:
+        return "cuda" if isinstance(device, int) else str(torch.device(device).type)
+    if function in AFTER_EXAMPLE and (place_of(tensors[0]) == "cuda" or not tensors[0].is_meta):
+        return place_of(tensors[0])
+    return None
 
 
 def _read(function: Function, args: Arguments, options: Options, tensors: list[Any]) -> Any:
     if any(map(hollow.is_invented, tensors)):
         note_invented_value_read()
+        if len(tensors) == 2 and all(tensor.is_meta for tensor in tensors):
+            return tensors[0].shape == tensors[1].shape  # a comparison, and both would be all ones
         args = convert(hollow.with_values, args)
     return function(*args, **options)
 
@@ -104,12 +116,12 @@ def _create(function: Function, args: Arguments, options: Options, place: str) -
     if place == "meta" or options.get("out") is not None:
         return function(*args, **{**options, "device": place})
     name = getattr(function, "__name__", "")
-    tensor = function(*args, **{**options, "device": "meta"})
+    tensor = shapes.result_of(function, args, {**options, "device": "meta"})
     if place == "cpu" and tensor.numel() > LARGE_HOST_ELEMENTS and name in ("zeros", "empty"):
         return hollow.untouched_zeros(tensor)
     if place == "cpu" or hollow.keeps_values(tensor):
         tensor = function(*args, **{**options, "device": "cpu"})
-        if "empty" in name and place == "cuda":
+        if "empty" in name and hollow.keeps_values(tensor):
             tensor.untyped_storage().fill_(0)  # so that no run depends on what the memory held before
     if record := record_of(settle(tensor, place)):
         record.blank = "empty" in name
@@ -129,7 +141,7 @@ def _from_data(function: Function, args: Arguments, options: Options, place: str
 def _compute(function: Function, args: Arguments, options: Options, tensors: list[Any]) -> Any:
     places = set(map(place_of, tensors))
     place = "meta" if "meta" in places else "cuda" if "cuda" in places else "cpu"
-    if any(tensor.is_meta for tensor in tensors):
+    if any(tensor.is_meta for tensor in tensors) or (place == "cuda" and _grows_large(function, args, options)):
         result = _compute_shapes(function, args, options, place)
     else:
         result = function(*args, **options)
@@ -140,11 +152,20 @@ def _compute(function: Function, args: Arguments, options: Options, tensors: lis
     return result
 
 
+def _grows_large(function: Function, args: Arguments, options: Options) -> bool:
+    if getattr(function, "__name__", "") not in GROWING:
+        return False
+    try:
+        return not hollow.keeps_values(shapes.result_of(function, args, options))
+    except RuntimeError:  # the shape depends on the values
+        return False
+
+
 def _compute_shapes(function: Function, args: Arguments, options: Options, place: str) -> Any:
     try:
         if function is Tensor.__getitem__ and args[0].is_meta:
             return function(*args)  # a mask with values decides the shape
-        return function(*convert(hollow.without_values, args), **convert(hollow.without_values, options))
+        return shapes.result_of(function, args, options)
     except RuntimeError as error:
         if place == "meta" or not NEEDS_VALUES.search(str(error)):
             raise
@@ -158,11 +179,8 @@ def _write(function: Function, args: Arguments, options: Options, tensors: list[
         result = function(*args, **options)
         _note_written(target, invented=any(map(hollow.is_invented, tensors)))
         return result
-    if target.is_meta and len(tensors) == 1:
-        if function.__name__ not in ("uniform_", "normal_", "fill_", "zero_"):
-            function(*args, **options)  # it may change the shape or a flag
-    elif function is not Tensor.__setitem__:
-        function(*convert(hollow.without_values, args), **convert(hollow.without_values, options))
+    if function is not Tensor.__setitem__:
+        shapes.check_write(function, args, options)
     _note_written(target, invented=True)
     return None if function is Tensor.__setitem__ else target
 
