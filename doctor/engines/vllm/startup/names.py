@@ -47,6 +47,7 @@ KERNEL_HOLDERS = ("scheme", "kernel", "fp8_linear", "w8a8_block_fp8_linear", "ex
 
 # What needs other ranks or the network.
 SAME_NODE = Name("vllm.distributed.parallel_state:in_the_same_node_as")
+REDUCE_BY_SENDING = Name("vllm.distributed.parallel_state:cpu_all_reduce_", optional=True)
 MESSAGE_QUEUE = Name(f"{_COMMUNICATORS}.shm_broadcast:MessageQueue.create_from_process_group")
 NCCL = Name(f"{_COMMUNICATORS}.pynccl:PyNcclCommunicator")
 FAST_ALL_REDUCES = (
@@ -57,7 +58,11 @@ FAST_ALL_REDUCES = (
 KERNEL_SERVER_REACHABLE = Name("vllm.utils.flashinfer:has_nvidia_artifactory", optional=True)
 
 # Compiled operators that register no shapes, with the number of results that are shaped like the first argument.
-LIKE_FIRST_ARGUMENT = {"_vllm_fa2_C::varlen_fwd": 2, "_vllm_fa3_C::fwd": 4}
+LIKE_FIRST_ARGUMENT = {
+    "_vllm_fa2_C::varlen_fwd": 2,
+    "_vllm_fa3_C::fwd": 4,
+    "deep_gemm::transform_sf_into_required_layout": 1,
+}
 VIEW_OF_HOST_MEMORY = "_C::get_cuda_view_from_cpu_tensor"
 
 # Every start imports these, so runs share the cost.

@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from kernels_probe.pretence import storage
-from kernels_probe.pretence.patching import nothing, operator_stand_ins, returning
+from kernels_probe.pretence.patching import Name, nothing, operator_stand_ins, returning
 
 from . import names
 
@@ -37,6 +37,7 @@ class PretendedFastAllReduce:
 def patch() -> None:
     names.SAME_NODE.replace(lambda group, source_rank=0: [True] * group.size())
     names.MESSAGE_QUEUE.replace(staticmethod(nothing))
+    names.REDUCE_BY_SENDING.replace(_all_reduce)
     names.NCCL.replace(PretendedNccl)
     for all_reduce in names.FAST_ALL_REDUCES:
         all_reduce.replace(PretendedFastAllReduce)
@@ -46,7 +47,13 @@ def patch() -> None:
     operator_stand_ins[names.VIEW_OF_HOST_MEMORY] = _view_from_gpu
 
 
-def _like_first_argument(results: int, first: Any, *_: Any, **__: Any) -> Any:
+def _all_reduce(tensor: Any, group: Any, *_: Any) -> Any:
+    Name("torch.distributed:all_reduce").get()(tensor, group=group)
+    return tensor
+
+
+def _like_first_argument(results: int, *args: Any, **kwargs: Any) -> Any:
+    first = next(value for value in (*args, *kwargs.values()) if hasattr(value, "shape"))
     result = first.new_empty(first.shape)
     return result if results == 1 else (result,) * results
 
