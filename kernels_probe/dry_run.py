@@ -63,8 +63,7 @@ def _import_fails_plainly(job: Job, failed: Run) -> bool:
     step(f"importing {module} with nothing pretended")
     process = Watched(lambda _: template.import_plainly(job, module))
     control = process.run(job, job.get("patience", PATIENCE_SECONDS)).ending
-    same_module = (control.get("error") or {}).get("missing_module") == failed.ending["error"]["missing_module"]
-    return bool(same_module and control["origin"] == failed.ending["origin"])
+    return bool(control.get("origin") == failed.ending["origin"])
 
 
 def _plain_command_gets_further(job: Job, failed: Run) -> bool:

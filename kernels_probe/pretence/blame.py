@@ -25,7 +25,8 @@ NO_NETWORK = re.compile(
 )
 NO_GPU = re.compile(
     r"Pretended|\bmeta (tensor|device|kernel)|'Meta' backend|device\W+(type\W+)?meta\b|'CPU' backend|"
-    r"not implemented for '|CUDA (driver|runtime|error)|cuda(Error|GetDevice)|CUDA_ERROR|NVIDIA driver|libcuda\.so|"
+    r"not implemented for '|CUDA (driver|runtime|error)|cuda(Error|GetDevice)|CUDA_ERROR|NVIDIA driver|"
+    r"libcuda\.so|libnvidia-|libnvcuvid|active drivers|"
     r"NVML|No CUDA GPUs|not compiled with CUDA|undefined symbol: cu[A-Z]|can't allocate memory|Cannot allocate memory",
     re.IGNORECASE,
 )
@@ -34,6 +35,7 @@ FILE_NOT_THERE = re.compile(
     r"Invalid repository ID|No such file|No \S+ file found",
     re.IGNORECASE,
 )
+QUOTED_REPOSITORY = re.compile(r"""['"`](\w[\w.-]*/[\w.-]+)['"`]""")
 SHAPES_DISAGREE = re.compile(r"size of (the )?tensor|exceeds dimension|shape|out of range|number of sizes")
 ASSERTS_ON_ENVIRONMENT = re.compile(r"cuda|device|_ptr|is not None|isinstance|pinned|comm")
 WRITE_REFUSED = (errno.EACCES, errno.EROFS, errno.EXDEV)
@@ -97,6 +99,8 @@ def _cause_in_pretence(chain: list[BaseException]) -> str | None:
         return "reached code that needs a real GPU"
     if any(isinstance(link, OSError) and link.errno in WRITE_REFUSED for link in chain):
         return "needs access to a file, and a dry run may write only in its scratch folder"
+    if any(map(errors.is_wrong_call_of_stand_in, chain)):
+        return "called a stand-in in a way that the dry run does not know"
     if any(map(_follows_invented_value, chain)):
         return "failed on a tensor's value, which the dry run made up"
     return None
@@ -104,12 +108,13 @@ def _cause_in_pretence(chain: list[BaseException]) -> str | None:
 
 def _may_be_unstaged(words: str) -> bool:
     names_a_folder = any(os.path.isdir(argument.rpartition("=")[2]) for argument in sys.argv[1:])
-    return not names_a_folder or os.environ["HF_HUB_CACHE"] in words
+    names_a_repository = any(not os.path.exists(name) for name in QUOTED_REPOSITORY.findall(words))
+    return names_a_repository or not names_a_folder or os.environ["HF_HUB_CACHE"] in words
 
 
 def _follows_invented_value(error: BaseException) -> bool:
     frames = errors.foreign_frames(error)
-    if not frames or (progress.stage == "weights" and _is_about_names_or_shapes(error)):
+    if not frames or _is_plain_lookup(error):
         return False
     return frames[-1].code in progress.readers_of_invented_values
 
@@ -122,7 +127,9 @@ def _is_about_the_input(chain: list[BaseException], engine: str) -> bool:
         return True  # the control reads the same checkpoint, so it could say nothing
     if errors.frames_of(origin)[-1:] != errors.foreign_frames(origin)[-1:] and not isinstance(origin, ImportError):
         return progress.stage in BEFORE_DEVICES and isinstance(origin, (OverflowError, FileNotFoundError))
-    if progress.stage in BEFORE_DEVICES:
+    if progress.stage in BEFORE_DEVICES or _is_missing_setting(origin):
+        return True
+    if progress.stage == "server" and isinstance(origin, FileNotFoundError):
         return True
     return _is_deliberate(error, engine) and (_is_deliberate(origin, engine) or _is_plain_lookup(origin))
 
@@ -139,6 +146,11 @@ def _is_plain_lookup(error: BaseException) -> bool:
     """Says whether a name was missing: of a weight, a setting, a module or a file."""
     is_name = isinstance(error, KeyError) and bool(error.args) and isinstance(error.args[0], str)
     return is_name or isinstance(error, (ImportError, FileNotFoundError))
+
+
+def _is_missing_setting(error: BaseException) -> bool:
+    modules = [frame.module for frame in errors.frames_of(error)]
+    return isinstance(error, AttributeError) and modules[-1:] == ["transformers.configuration_utils"]
 
 
 def _is_deliberate(error: BaseException, engine: str) -> bool:
@@ -171,5 +183,5 @@ def ending(error: BaseException, engine: str) -> dict[str, Any]:
         **verdict._asdict(),
         "error": None if isinstance(error, CannotTell) else errors.describe(error, engine),
         "imported": imported,
-        "origin": type(errors.chain_of(error)[-1]).__name__,
+        "origin": errors.in_one_line(errors.chain_of(error)[-1]),
     }

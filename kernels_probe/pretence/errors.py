@@ -84,6 +84,15 @@ def foreign_frames(error: BaseException) -> list[Frame]:
     return [frame for frame in frames_of(error) if frame.package not in (*OWN_PACKAGES, "importlib")]
 
 
+def is_wrong_call_of_stand_in(error: BaseException) -> bool:
+    """Python raises a mismatch of arguments in the caller, so only the message shows whose function it was."""
+    called = re.match(r"(?:\S+\.)?([\w<>]+)\(\) (takes|got|missing)", str(error))
+    if not isinstance(error, TypeError) or not called:
+        return False
+    own = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] in OWN_PACKAGES]
+    return called[1] == "<lambda>" or any(called[1] in vars(module) for module in own)
+
+
 def message_of(error: BaseException) -> str:
     """Returns the error's words. An `assert` without any is quoted."""
     if isinstance(error, KeyError) and " " in str(error):

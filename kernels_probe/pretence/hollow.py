@@ -15,6 +15,7 @@ from kernels_probe.pretence.storage import Record, attach, record_of
 # Start-up code branches on the values of scales, maps and indices, so tensors of their size stay real.
 REAL_ELEMENTS = 4096
 REAL_INDICES = 1 << 16
+LARGE_HOST_ELEMENTS = 1 << 22
 INVENTED_ELEMENTS = 1 << 27
 
 
@@ -56,9 +57,15 @@ def move(tensor: Any, place: str, dtype: Any = None, copy: bool = False) -> Any:
         return tensor
     if source == "meta" and place != "meta":
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-    if tensor.is_meta or place == "meta" or (place == "cuda" and not keeps_values(tensor)):
+    too_large = not keeps_values(tensor) if place == "cuda" else _is_large_picture(tensor, dtype)
+    if tensor.is_meta or place == "meta" or too_large:
         return settle(torch.empty_like(tensor, dtype=dtype, device="meta"), place)
     return settle(tensor.to(dtype or tensor.dtype, copy=True), place, is_invented(tensor))
+
+
+def _is_large_picture(tensor: Any, dtype: Any) -> bool:
+    """An engine prepares the largest images and videos that it allows, which would take gigabytes as floats."""
+    return bool(dtype and dtype.is_floating_point and tensor.numel() > LARGE_HOST_ELEMENTS)
 
 
 def without_values(tensor: Any) -> Any:

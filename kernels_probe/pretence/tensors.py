@@ -23,7 +23,6 @@ Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
 
-LARGE_HOST_ELEMENTS = 1 << 22
 DEVICES = {"cuda": torch.device("cuda", 0), "cpu": torch.device("cpu"), "meta": torch.device("meta")}
 FACTORIES = _device._device_constructors()
 FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
@@ -40,8 +39,8 @@ UNAFFECTED = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "data", "requires_grad", "T")),
     Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.element_size, Tensor.is_contiguous, Tensor.__len__,
     Tensor.is_floating_point, Tensor.untyped_storage, Tensor.storage_offset, Tensor.narrow, Tensor.view, Tensor.t,
-    Tensor.transpose, Tensor.unsqueeze, Tensor.squeeze, Tensor.detach, Tensor.__hash__, Tensor.requires_grad_, Tensor.permute,
-    torch.device,
+    Tensor.transpose, Tensor.unsqueeze, Tensor.squeeze, Tensor.detach, Tensor.__hash__,
+    Tensor.requires_grad_, Tensor.permute, torch.device,
 }  # fmt: skip
 READS = {
     Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__bool__, Tensor.__int__, Tensor.__float__,
@@ -117,7 +116,7 @@ def _create(function: Function, args: Arguments, options: Options, place: str) -
         return function(*args, **{**options, "device": place})
     name = getattr(function, "__name__", "")
     tensor = shapes.result_of(function, args, {**options, "device": "meta"})
-    if place == "cpu" and tensor.numel() > LARGE_HOST_ELEMENTS and name in ("zeros", "empty"):
+    if place == "cpu" and tensor.numel() > hollow.LARGE_HOST_ELEMENTS and name in ("zeros", "empty"):
         return hollow.untouched_zeros(tensor)
     if place == "cpu" or hollow.keeps_values(tensor):
         tensor = function(*args, **{**options, "device": "cpu"})
