@@ -26,12 +26,19 @@ OTHER_SAFETENSORS_READERS = {
 
 def build(config: Any) -> Any:
     journal.enter("devices")
+    _leave_out_ray(config.parallel_config)
     _require_enough_gpus(config.parallel_config)
     _read_headers_only(config.load_config)
     _be_first_replica(config)
     _leave_out_connectors(config)
     names.PLAN_CACHE.wrap(_plan_cache)
     return names.ENGINE_CORE.get()(config, _executor_of_all_stages, False)
+
+
+def _leave_out_ray(parallel: Any) -> None:
+    if "ray" in (parallel.distributed_executor_backend, parallel.data_parallel_backend):
+        importlib.import_module("ray")
+        journal.gap("Ray was neither started nor asked to place the ranks.")
 
 
 def _require_enough_gpus(parallel: Any) -> None:

@@ -76,9 +76,10 @@ def _run_headless(*args: Any, vllm_config: Any = None, **_: Any) -> NoReturn:
     raise Started
 
 
-def _create_config(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _create_config(real: Callable[..., Any], engine_args: Any, *args: Any, **kwargs: Any) -> Any:
     journal.enter("configuration")
-    config = real(*args, **kwargs)
+    engine_args.download_dir = None  # the files are in the Hub's cache, and that folder is not ours to write in
+    config = real(engine_args, *args, **kwargs)
     model = config.model_config
     journal.note(dtype=str(model.dtype).removeprefix("torch."), max_model_len=model.max_model_len)
     journal.enter("tokenizer")
