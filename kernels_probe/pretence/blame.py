@@ -78,11 +78,12 @@ def judge(error: BaseException, engine: str) -> Verdict:
 
 @contextlib.contextmanager
 def skippable(what: str, engine: str | None = None) -> Iterator[None]:
-    """Turns a failure of a step into a gap, unless memory ran out or the `engine` clearly refused."""
+    """Turns a failure of a step into a gap, unless memory or a file is lacking, or the `engine` clearly refused."""
     try:
         yield
     except (Exception, CannotTell) as error:
-        if type(error).__name__ == "OutOfMemoryError" or (engine and judge(error, engine).outcome == "refused"):
+        may_decide = engine or isinstance(error, OSError) or type(error).__name__ == "OutOfMemoryError"
+        if may_decide and judge(error, engine or "").outcome == "refused":
             raise
         errors.log(error)
         detail = str(error).rstrip(".") if isinstance(error, CannotTell) else errors.in_one_line(error)

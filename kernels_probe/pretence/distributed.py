@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from kernels_probe.pretence.patching import Name, nothing, returning, wrap
 
 # Importing its module also registers the "fake" back end.
 FAKE_STORE = Name("torch.testing._internal.distributed.fake_pg:FakeStore")
+SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
 WITHOUT_EFFECT = (
     "reduce", "broadcast", "broadcast_object_list", "barrier", "monitored_barrier", "send", "recv",
     "gather", "scatter", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single",
@@ -19,6 +22,19 @@ WITHOUT_EFFECT = (
 
 class PretendedWork:
     wait = is_completed = returning(True)
+
+
+class PretendedPeers:
+    """Stands in for a handle on symmetric memory, in which each peer's buffer is this rank's own."""
+
+    multicast_ptr = 0
+    barrier = nothing
+
+    def __init__(self, tensor: Any, group: Any) -> None:
+        self._tensor = tensor
+
+    def get_buffer(self, rank: int, sizes: Any, dtype: Any, storage_offset: int = 0) -> Any:
+        return self._tensor.view(-1).view(dtype)[storage_offset : storage_offset + math.prod(sizes)].view(sizes)
 
 
 def install() -> None:
@@ -35,6 +51,8 @@ def install() -> None:
     }
     for name, effect in collectives.items():
         setattr(dist, name, _collective(effect))
+    Name(f"{SYMMETRIC_MEMORY}:empty", optional=True).replace(torch.empty)
+    Name(f"{SYMMETRIC_MEMORY}:rendezvous", optional=True).replace(PretendedPeers)
 
 
 def _join_world(real: Callable[..., None], *_: Any, world_size: int = 1, rank: int = 0, **__: Any) -> None:

@@ -226,6 +226,13 @@ def _address(tensor: Any) -> int:
     return int(record.address + tensor.storage_offset() * tensor.element_size() if record else tensor.data_ptr())
 
 
+def _is_nan(tensor: Any) -> Any:
+    """Engines look for NaN to find what was never loaded. The answer broadcasts to the tensor's shape."""
+    if not hollow.is_invented(tensor):
+        return settle(tensor.isnan(), place_of(tensor))
+    return settle(torch.zeros([1] * tensor.dim(), dtype=torch.bool, device="cpu"), place_of(tensor), invented=True)
+
+
 METHODS: dict[Function, Function] = {
     Tensor.device.__get__: lambda tensor: DEVICES[place_of(tensor)],
     Tensor.is_cuda.__get__: lambda tensor: place_of(tensor) == "cuda",
@@ -234,9 +241,12 @@ METHODS: dict[Function, Function] = {
     Tensor.get_device: lambda tensor: 0 if place_of(tensor) == "cuda" else -1,
     Tensor.data.__set__: _set_data,
     Tensor.data_ptr: _address,
+    Tensor.isnan: _is_nan,
+    torch.isnan: _is_nan,
     Tensor.copy_: _copy,
     Tensor.to: _to,
     Tensor.type_as: _to,
+    Tensor.float: lambda tensor, **_: _to(tensor, torch.float32),
     Tensor.cuda: lambda tensor, *_, **__: hollow.move(tensor, "cuda"),
     Tensor.cpu: lambda tensor, *_, **__: hollow.move(tensor, "cpu"),
     Tensor.pin_memory: lambda tensor, *_, **__: tensor,
