@@ -53,8 +53,10 @@ def _control_clears_pretence(job: Job, failed: Run) -> bool:
     control = failed.ending.get("control")
     if control == "import":
         return _import_fails_plainly(job, failed)
-    if control == "command" and job.get("control_arguments") not in (None, job["arguments"]):
-        return _plain_command_gets_further(job, failed)
+    key = "load" if "load" in job else "arguments"
+    plain = job.get(f"control_{key}")
+    if control == "command" and plain not in (None, job[key]):
+        return _plain_command_gets_further({**job, key: plain}, failed)
     return False
 
 
@@ -68,7 +70,7 @@ def _import_fails_plainly(job: Job, failed: Run) -> bool:
 
 def _plain_command_gets_further(job: Job, failed: Run) -> bool:
     step("starting the plain command as a control")
-    control = _start({**job, "arguments": job["control_arguments"]})
+    control = _start(job)
     order = list(STAGES)
     # An engine goes back from "weights" to "model" to prepare its kernels, so neither is further than the other.
     further = order.index(control.stage) > max(order.index(failed.stage), order.index("weights"))

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import sys
 from dataclasses import dataclass
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 MODULE = "llmdoctor_startup"
 
@@ -18,6 +18,7 @@ class Launch:
     program: list[str]
     arguments: list[str]
     skip_profile: bool = False  # set for a second try, after the profile pass crashed the first
+    load: dict[str, Any] | None = None  # what to load, for an engine that is a library and has no command
 
 
 class Driver(Protocol):

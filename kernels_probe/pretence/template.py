@@ -77,6 +77,7 @@ def _run(driver: Driver, request: Job) -> None:
     if not request["trust_remote_code"]:
         checkpoints.forbid_model_code()
     tensors.pretend()
-    sys.argv = [*request["program"], *request["arguments"]]
-    driver.start(Launch(request["program"], request["arguments"], request.get("skip_profile", False)))
+    program, arguments = request["program"], request.get("arguments", [])
+    sys.argv = [*program, *arguments]
+    driver.start(Launch(program, arguments, request.get("skip_profile", False), request.get("load")))
     raise Started
