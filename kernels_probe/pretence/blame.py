@@ -68,6 +68,8 @@ def judge(error: BaseException, engine: str) -> Verdict:
         return Verdict("refused")
     if cause := _cause_in_pretence(chain):
         return Verdict("unknown", f"The start-up {cause} ({errors.in_one_line(error)}).")
+    if error in progress.errors_seen_without_pretence:
+        return Verdict("refused")
     doubt = f"The start-up failed in a way that the pretence may have caused ({errors.in_one_line(error)})."
     if any(map(errors.module_being_imported, chain)):
         return Verdict("unknown", doubt, control="import")

@@ -39,6 +39,7 @@ class Progress:
     stage: str = "imports"
     stages_that_wanted_network: set[str] = field(default_factory=set)
     readers_of_invented_values: set[CodeType] = field(default_factory=set)
+    errors_seen_without_pretence: list[BaseException] = field(default_factory=list)
     pipe: IO[bytes] | None = None
 
 
