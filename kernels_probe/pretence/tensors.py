@@ -47,6 +47,9 @@ READS = {
     Tensor.__index__, Tensor.__contains__, Tensor.equal, Tensor.allclose, torch.equal, torch.allclose,
 }  # fmt: skip
 
+# For a driver to fill: factories whose large results are hollow on the host too, because weights are made there.
+hollow_on_host: set[str] = set()
+
 
 class PretendedTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
@@ -116,6 +119,8 @@ def _create(function: Function, args: Arguments, options: Options, place: str) -
         return function(*args, **{**options, "device": place})
     name = getattr(function, "__name__", "")
     tensor = shapes.result_of(function, args, {**options, "device": "meta"})
+    if place == "cpu" and name in hollow_on_host and not hollow.keeps_values(tensor):
+        return settle(tensor, place)
     if place == "cpu" and tensor.numel() > hollow.LARGE_HOST_ELEMENTS and name in ("zeros", "empty"):
         return hollow.untouched_zeros(tensor)
     if place == "cpu" or hollow.keeps_values(tensor):
