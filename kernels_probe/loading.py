@@ -56,22 +56,42 @@ def _quantization_config(method: str, dtype: Any, double_quant: bool) -> Any:
     return getattr(transformers, {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}[method])()
 
 
-def load(job: Job) -> tuple[Any, dict[str, list[str]]]:
-    """The model, and the names of the weights that did not arrive as they should."""
+def _revision(job: Job) -> dict[str, str]:
+    return {"revision": job["revision"]} if job.get("revision") else {}
+
+
+def read_config(job: Job) -> Any:
+    trust = job["trust_remote_code"]
+    return transformers.AutoConfig.from_pretrained(job["folder"], trust_remote_code=trust, **_revision(job))
+
+
+def load_base(job: Job, config: Any) -> tuple[Any, list[str], list[str]]:
+    """Returns the model without its adapter, the weights that it lacks, and those that it had no place for."""
     trust = {"trust_remote_code": job["trust_remote_code"]}
-    loader = model_class(job, transformers.AutoConfig.from_pretrained(job["folder"], **trust))
-    settings = {**options(job), **(trust if loader.__name__.startswith("Auto") else {})}
+    loader = model_class(job, config)
+    settings = {**options(job), **_revision(job), **(trust if loader.__name__.startswith("Auto") else {})}
     model, info = loader.from_pretrained(job["folder"], output_loading_info=True, **settings)
     unused = [name for name in info["unexpected_keys"] if _is_in_a_layer(name, model.config)]
     if "device_map" not in settings:
         model = model.to(job["devices"][0])
-    if job["adapter"]:
-        import peft
+    return model, sorted(info["missing_keys"]), unused
 
-        wrapped = peft.PeftModel(model, peft.PeftConfig.from_pretrained(job["adapter"]))
-        loaded = wrapped.load_adapter(job["adapter"], "default", torch_device=job["devices"][0])
-        unused += loaded.unexpected_keys
-        model = wrapped.get_base_model()
+
+def add_adapter(job: Job, model: Any) -> tuple[Any, list[str]]:
+    """Returns the adapted model, and the adapter's weights that it had no place for."""
+    import peft
+
+    wrapped = peft.PeftModel(model, peft.PeftConfig.from_pretrained(job["adapter"]))
+    loaded = wrapped.load_adapter(job["adapter"], "default", torch_device=job["devices"][0])
+    return wrapped.get_base_model(), list(loaded.unexpected_keys)
+
+
+def load(job: Job) -> tuple[Any, dict[str, list[str]]]:
+    """The model, and the names of the weights that did not arrive as they should."""
+    model, missing, unused = load_base(job, read_config(job))
+    if job["adapter"]:
+        model, unused_in_adapter = add_adapter(job, model)
+        unused += unused_in_adapter
     # A row first: reading every weight again would double the time of a large load.
     matrices = ((name, each) for name, each in model.named_parameters() if each.dim() == 2 and "lora_" not in name)
     zeroed = [
@@ -80,7 +100,7 @@ def load(job: Job) -> tuple[Any, dict[str, list[str]]]:
         if not each.is_meta and not each.data[-1].bool().any() and not each.data.bool().any()
     ]
     return model.eval(), {
-        "missing_weights": sorted(info["missing_keys"]),
+        "missing_weights": missing,
         "unused_weights": sorted(unused),
         "zeroed_weights": zeroed,
     }
