@@ -1,0 +1,54 @@
+"""Stands in for the parts of SGLang that need a compiler, a real GPU, other ranks or whole files."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from kernels_probe.pretence.gpus import MIB, gpus
+from kernels_probe.pretence.patching import Name, nothing, operator_stand_ins, returning
+
+from . import names
+
+
+class PretendedCommunicator:
+    """It is turned off, so SGLang falls back to torch's collectives."""
+
+    available, disabled = False, True
+    __init__ = nothing
+    should_custom_ar = returning(False)
+    change_state = returning(contextlib.nullcontext())
+
+
+def patch() -> None:
+    from kernels_probe.pretence.compilers import PretendedKernels  # it imports torch
+
+    names.replace_everywhere(names.COMPILE_KERNEL, returning(PretendedKernels()))
+    names.replace_everywhere(names.ASK_GPU_MEMORY, lambda: gpus.total_bytes // MIB)  # it would run nvidia-smi
+    names.replace_everywhere(names.SAME_NODE, lambda group, source_rank=0: [True] * group.size())
+    names.replace_everywhere(names.NCCL, PretendedCommunicator)
+    names.CHOOSE_FAST_ALL_REDUCE.replace(returning(PretendedCommunicator))
+    names.MESSAGE_QUEUE.replace(staticmethod(nothing))
+    names.BROADCAST.replace(lambda data, *_, **__: data)
+    operator_stand_ins.update(dict.fromkeys(names.SET_UP_DEEP_GEMM, nothing))
+    operator_stand_ins[names.COUNT_MULTIPROCESSORS] = lambda: gpus.multiprocessors
+    _read_headers_only()
+    _leave_sockets_unconnected()
+
+
+def _read_headers_only() -> None:
+    """Drops the options with which the readers would prefetch or copy whole files."""
+    read = names.READ_SAFETENSORS.get()
+
+    def read_plainly(files: list[str], *_: Any, **__: Any) -> Any:
+        return read(files)
+
+    names.READ_SAFETENSORS.replace(read_plainly)
+    names.READ_SAFETENSORS_IN_THREADS.replace(read_plainly)
+
+
+def _leave_sockets_unconnected() -> None:
+    """ZeroMQ opens its sockets in native code, which the dry run forbids."""
+    Name("zmq:Socket.bind").replace(nothing)
+    Name("zmq:Socket.connect").replace(nothing)
+    Name("zmq:Socket.bind_to_random_port").replace(returning(1))
