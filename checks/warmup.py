@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from checks.trials import with_trials
+from checks.weights import ONE_CHECKPOINT, missing_weights, some
 from doctor.facts import (
     Facts,
     Finding,
@@ -57,24 +58,17 @@ def _fallbacks(used: Used, plan: Plan) -> Iterator[Finding]:
         yield warned(f"The weights were dequantized: no layer is in {plan.quantization.method}", id="quant.supported")
 
 
-def _some(names: tuple[str, ...]) -> str:
-    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
-
-
 def _strays(used: Used) -> Iterator[Finding]:
-    fix = Fix("Use the config and the weight files of one and the same checkpoint.")
     if unused := used.unused_weights:
         # Scales and biases that a format or a config leaves out are dropped too, often harmlessly.
         is_grave = any(re.search(r"(proj|mlp\.\w+|lora_[AB](\.default)?)\.weight$", name) for name in unused)
         summary = "The checkpoint holds weights that the model has no place for, and they were dropped"
-        yield (failed if is_grave else warned)(summary, _some(unused), fix=fix, id="model.files")
+        yield (failed if is_grave else warned)(summary, some(unused), fix=ONE_CHECKPOINT, id="model.files")
     if zeroed := used.zeroed_weights:
         summary = f"{counted(len(zeroed), 'matrix holds', 'matrices hold')} only zeros, as after an unfinished copy"
         yield warned(
-            summary, _some(zeroed), fix=Fix("Compare the files' checksums with the publisher's."), id="model.files"
+            summary, some(zeroed), fix=Fix("Compare the files' checksums with the publisher's."), id="model.files"
         )
     if missing := used.missing_weights:
         summary = f"The checkpoint lacks {counted(len(missing), 'weight')}, filled in with random numbers"
-        # A missing pooler or task head is common, and often unused.
-        in_layers = any(part.isdigit() for name in missing for part in name.split("."))
-        yield (failed if in_layers else warned)(summary, _some(missing), fix=fix, id="model.files")
+        yield missing_weights(missing, summary)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from doctor.engines.registry import engine_named
 from doctor.facts import Facts, Model, Rehearsal
-from doctor.probing.warmup import loading_job
+from doctor.probing.loading import loading_job
 from doctor.probing.worker import DEFAULT_SECONDS, Worker
 
 NOT_PROVEN = (

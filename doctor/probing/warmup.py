@@ -1,16 +1,15 @@
 """The warm-up: through transformers as a library, or through the engine that will serve."""
 
-from typing import Any
-
 import msgspec
 from msgspec.structs import replace
 
 from doctor.engines.registry import speller_for
 from doctor.facts import MIB, Checkpoint, Facts, Failure, Model, Warmup, size
 from doctor.probing.download import fetch
+from doctor.probing.loading import loading_job
 from doctor.probing.server import start_and_question
 from doctor.probing.warmup_terms import ONLY_SHORT, asked_length, not_run
-from doctor.probing.worker import Worker, torch_devices
+from doctor.probing.worker import Worker
 from doctor.progress import Progress
 from doctor.target import Target
 
@@ -55,16 +54,3 @@ def _in_transformers(
     outcome = worker.run(job, "starting the warm-up", timeout)
     warmup = replace(msgspec.convert(outcome.values, Warmup), failure=outcome.failure)
     return replace(warmup, not_checked=(*warmup.not_checked, *([] if length else [ONLY_SHORT])))
-
-
-def loading_job(facts: Facts, task: str) -> dict[str, Any]:
-    plan, request, quantization = facts.plan, facts.request, facts.plan.quantization
-    return {
-        "task": task,
-        "trust_remote_code": request.trust_remote_code,
-        "devices": torch_devices(plan),
-        "dtype": plan.dtype,
-        "attention": None if request.attention == "auto" else request.attention,
-        "quantize": quantization.method if quantization and quantization.at_load else None,
-        "double_quant": bool(quantization and quantization.double_quant),
-    }
