@@ -17,6 +17,7 @@ _LENGTH = struct.Struct("<Q")
 class Header(NamedTuple):
     metadata: dict[str, Any]
     tensors: list[Tensor]
+    length: int  # in bytes
 
 
 class _Cursor:
@@ -81,7 +82,7 @@ def read_gguf(file: BinaryIO, size: int) -> Header:
     end = max((start + offset + tensor.bytes for tensor, offset in placed), default=cursor.position)
     if size < end:  # llama.cpp ignores whatever follows the tensors
         raise DamagedFile("truncated", f"{size:,} bytes where its header describes {end:,}")
-    return Header(metadata, [tensor for tensor, _ in placed])
+    return Header(metadata, [tensor for tensor, _ in placed], cursor.position)
 
 
 def _tensor(cursor: _Cursor) -> tuple[Tensor, int]:

@@ -56,6 +56,10 @@ class Hub:
         self._env, self._settings = target.env, hub_settings(target)
         self._client = http_client(target.env, PATIENCE_SECONDS)
 
+    @property
+    def cache(self) -> Path:
+        return self._settings.cache
+
     def close(self) -> None:
         self._client.close()
 
