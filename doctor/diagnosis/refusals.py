@@ -1,0 +1,86 @@
+"""Files an engine's refusal in a dry run under the check that owns it."""
+
+import functools
+import re
+
+from doctor.data import table
+from doctor.diagnosis.signatures import recognise
+from doctor.facts import Fact, Failure, Fix
+
+WORDS_SHOWN = 1500
+SUMMARY_LENGTH = 160
+OUT_OF_MEMORY = Fix("Quantize the model, split it across more GPUs, or use larger ones.")
+REINSTALL = "Reinstall it in a release that the engine asks for. `pip check` lists those that clash."
+
+
+class EngineError(Fact, frozen=True, kw_only=True):
+    """An error as a dry run's child reports it."""
+
+    type: str
+    message: str
+    place: str = ""
+    engine_place: str | None = None  # the engine's own last frame
+    missing_module: str | None = None  # or one that broke while it was imported
+    out_of_memory: bool = False
+
+    @property
+    def words(self) -> str:
+        return " ".join(f"{self.type}: {self.message}".split()) if self.type else " ".join(self.message.split())
+
+
+class _Subject(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    cause: str
+    fix: str
+    stages: tuple[str, ...] = ()
+    about: str | None = None
+    within: str | None = None
+
+    def fits(self, error: EngineError, stage: str) -> bool:
+        patterns = [(self.about, error.message), (self.within, error.place)]
+        found = [re.search(pattern, text, re.I | re.S) for pattern, text in patterns if pattern]
+        return (not self.stages or stage in self.stages) and (not found or any(found))
+
+
+class _Subjects(Fact, frozen=True):
+    subject: tuple[_Subject, ...]
+
+
+@functools.cache
+def _subjects() -> tuple[_Subject, ...]:
+    return table("subjects", _Subjects).subject
+
+
+def filed(error: EngineError, stage: str, engine: str) -> Failure:
+    evidence = (f"{engine} says: {error.words[:WORDS_SHOWN]}", *_places(error))
+    if error.out_of_memory:
+        summary = f"{engine} runs out of GPU memory at start-up"
+        return Failure(cause="memory.vram", summary=summary, evidence=evidence, fix=OUT_OF_MEMORY)
+    if error.missing_module:
+        return _of_package(error, error.missing_module, engine, evidence)
+    # A parser's complaint quotes the user's words, which may look like any message.
+    if stage != "arguments" and (known := recognise(error.words)):
+        return known.failure(*evidence)
+    subject = next(each for each in _subjects() if each.fits(error, stage))
+    summary = f"{engine} refuses to start: {_opening(error.message)}"
+    return Failure(cause=subject.cause, summary=summary, evidence=evidence, fix=Fix(subject.fix))
+
+
+def _places(error: EngineError) -> list[str]:
+    if error.engine_place and error.engine_place != error.place:
+        return [f"Raised at {error.place}, called from {error.engine_place}"]
+    return [f"Raised at {error.place}"] if error.place else []
+
+
+def _of_package(error: EngineError, module: str, engine: str, evidence: tuple[str, ...]) -> Failure:
+    package = module.partition(".")[0]
+    is_absent = module == package and re.search(r"No module named|not installed|pip install", error.message)
+    if is_absent:
+        summary, fix = f"{engine} needs {package} for this deploy, and it is not installed", f"Install {package}."
+    else:
+        summary, fix = f"{package} breaks when {engine} imports {'it' if module == package else module}", REINSTALL
+    return Failure(cause="engine.packages", summary=summary, evidence=evidence, fix=Fix(fix), subject=package)
+
+
+def _opening(message: str) -> str:
+    sentence = re.split(r"(?<=[a-z)'\"]\.)\s+(?=[A-Z])", " ".join(message.split()))[0].rstrip(".")
+    return sentence if len(sentence) <= SUMMARY_LENGTH else f"{sentence[:SUMMARY_LENGTH]}..."
