@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from doctor.errors import UsageError, did_you_mean
+from doctor.facts import DEPTHS
 
 
 class Setting(NamedTuple):
@@ -121,7 +122,7 @@ DEPLOY_SETTINGS = (
     Setting("url", "URL", "Send the prompts to a running server."),
     Setting("api_key_env", "NAME", "The variable that holds that server's key."),
     Setting("repeat", "N", "Rounds of prompts to send to a server.", int),
-    Setting("depth", "LEVEL", "static, probe or warmup (the default).", choices=_each("static probe warmup")),
+    Setting("depth", "LEVEL", "static, dry-run, probe or warmup (the default).", choices=DEPTHS),
     Setting("timeout", "SECONDS", "The limit for each child process's job.", float),
     Setting("ignore", "ID[:SUBJECT]", "Show a finding, but let it pass. Repeatable.", list),
     Setting("fail_on", "LEVEL", "fail or warn: the verdict that exits with 1.", choices=("fail", "warn")),

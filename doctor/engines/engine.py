@@ -9,7 +9,7 @@ from typing import Generic
 from doctor.engines.deploy import Behaviour, Deploy
 from doctor.engines.parts import Parts
 from doctor.engines.releases import Releases
-from doctor.facts import InstalledEngine, Model, Plan, Stack
+from doctor.facts import Device, InstalledEngine, Model, Plan, Stack
 from doctor.launch.command_line import NEVER, CommandLine, Options
 from doctor.launch.spelling import Changes
 from doctor.observe.model import ModelReader
@@ -41,6 +41,21 @@ class Serving:
     lists_own_model: bool = True  # first at /v1/models, perhaps under another name
 
 
+@dataclass(frozen=True, kw_only=True)
+class Startup:
+    """How a dry run starts the engine. It needs a `driver` or a `module`."""
+
+    driver: Path | None = (
+        None  # a package that runs in the target interpreter, as kernels_probe/pretence/driver.py says
+    )
+    module: str | None = None  # for a native engine: one that takes the same job in the doctor's own interpreter
+    is_library: bool = False  # its driver is given a model to load, rather than a command
+    devices: tuple[Device, ...] = ("cuda",)
+    blind_to: tuple[str, ...] = ()  # its rules about what a dry run does not reach, so a start leaves them be
+    settles: tuple[str, ...] = ()  # its cautions that it may not start, which a start withdraws
+    repository_options: tuple[str, ...] = ()  # options that name a Hub repository, whose small files it needs
+
+
 class Engine(ABC, Generic[Options, Behaviour]):
     name: str
     aliases: tuple[str, ...] = ()
@@ -48,6 +63,7 @@ class Engine(ABC, Generic[Options, Behaviour]):
     installation: Installation
     releases: Releases[Behaviour]
     serving = Serving()
+    startup: Startup | None = None  # without one, a dry run cannot tell
     logs: Path | None = None  # a TOML file of what its logs say
     prefers_gguf = False  # where a repository holds other weights too
     is_default_for_gguf = False

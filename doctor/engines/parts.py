@@ -103,6 +103,8 @@ class Choices:
 @dataclass(frozen=True, kw_only=True)
 class Memory:
     budgets: tuple[MemoryBudget, ...] = ()
+    # The parts of their overhead that come out of the cache, and that a pretended GPU does not show.
+    unseen_by_dry_run: tuple[str, ...] = ()
     fitted_lengths: Lengths | None = None  # where the engine shortens them to what its cache holds
     doubts: tuple[str, ...] = ()
     when_short: str | None = None

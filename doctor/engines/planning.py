@@ -10,15 +10,18 @@ from doctor.engines.common.models import overflows_in_float16
 from doctor.engines.deploy import Deploy
 from doctor.engines.engine import Engine
 from doctor.engines.objections import caution
+from doctor.engines.overruling import overruled
 from doctor.engines.registry import engine_named
-from doctor.facts import Finding, Launch, Machine, Model, Plan, Request, Stack, dotted, release
+from doctor.facts import DryRun, Finding, Launch, Machine, Model, Plan, Request, Stack, dotted, release
 from doctor.launch.inside_image import doctor_inside
 from doctor.target import changed_variables
 
 UNTAGGED = re.compile(r"0\.[01]\.dev|0\.0\.0")  # what a build from a shallow checkout calls itself
 
 
-def resolve(request: Request, machine: Machine, stack: Stack, model: Model | None) -> Plan:
+def resolve(
+    request: Request, machine: Machine, stack: Stack, model: Model | None, dry_run: DryRun | None = None
+) -> Plan:
     """It is pure, so that a replay, a what-if and the search for a fix are all just another call."""
     engine, launch = engine_named(request.engine), request.launch or Launch()
     installed = stack.engines.get(engine.name)
@@ -36,6 +39,9 @@ def resolve(request: Request, machine: Machine, stack: Stack, model: Model | Non
         version=dotted(version),
     )
     parts = engine.plan(deploy)
+    if dry_run:
+        parts = overruled(parts, dry_run, engine.command_line.settings.get("attention"))
+    has_started = dry_run is not None and dry_run.starts
     placement, precision, kernels = parts.choices.placement, parts.choices.precision, parts.choices.kernels
     memory, lengths = parts.memory, parts.memory.fitted_lengths or parts.choices.lengths
     return Plan(
@@ -72,7 +78,7 @@ def resolve(request: Request, machine: Machine, stack: Stack, model: Model | Non
         launched=kernels.launched,
         cpu_baselines=cpu_baselines(machine, stack, kernels.bitsandbytes) if kernels.uses_torch else (),
         memory=memory.budgets,
-        memory_doubts=(*memory.doubts, *_unmodelled_memory(launch)),
+        memory_doubts=(*memory.doubts, *(() if has_started else _unmodelled_memory(launch))),
         when_short=memory.when_short,
         host_ram_bytes=memory.host_ram_bytes,
         offloaded_bytes=memory.offloaded_bytes,
@@ -87,7 +93,12 @@ def resolve(request: Request, machine: Machine, stack: Stack, model: Model | Non
             *memory.objections,
             *command_objections(deploy),
         ),
-        not_checked=(*parts.not_checked, *_unchecked(launch), *_assumed(engine, known)),
+        not_checked=(
+            *parts.not_checked,
+            *(() if has_started else _unmodelled(launch)),
+            *_unchecked(launch),
+            *_assumed(engine, known),
+        ),
     )
 
 
@@ -113,9 +124,12 @@ def _unmodelled_memory(launch: Launch) -> Iterator[str]:
         yield f"The estimate leaves out the effect of {', '.join(launch.unmodelled_memory)}."
 
 
-def _unchecked(launch: Launch) -> Iterator[str]:
+def _unmodelled(launch: Launch) -> Iterator[str]:
     if flags := (*launch.unmodelled_memory, *launch.unmodelled):
         yield f"These flags are not modelled: {', '.join(flags)}."
+
+
+def _unchecked(launch: Launch) -> Iterator[str]:
     if launch.skipped:
         yield f"The shell line's other commands were neither run nor judged: {', '.join(launch.skipped)}."
     if launch.model:

@@ -2,6 +2,7 @@
 
 from doctor.facts.architecture import ADA, AMPERE, HOPPER, TURING, AmdArchitecture, Architecture, CudaArchitecture
 from doctor.facts.base import DEPTHS, GIB, MIB, Depth, Fact, Level, counted, dotted, release, size
+from doctor.facts.dry_run import DryRun, DryRunTerms, PretendedGpus, RankMemory
 from doctor.facts.finding import Basis, CheckId, Finding, Fix, Status, failed, passed, skipped, unanswered, warned
 from doctor.facts.library import Defect, GpuCode, InstructionNeed, Library, LinkKind, LinkProblem
 from doctor.facts.machine import (
@@ -112,6 +113,8 @@ __all__ = [
     "Device",
     "Download",
     "DriverError",
+    "DryRun",
+    "DryRunTerms",
     "Explanation",
     "Fact",
     "Facts",
@@ -146,9 +149,11 @@ __all__ = [
     "Observations",
     "Peak",
     "Plan",
+    "PretendedGpus",
     "ProbeResults",
     "Quantization",
     "Ram",
+    "RankMemory",
     "Rehearsal",
     "Report",
     "Request",

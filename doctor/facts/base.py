@@ -5,8 +5,8 @@ from typing import Literal
 import msgspec
 from packaging.version import InvalidVersion, Version
 
-Depth = Literal["static", "probe", "warmup"]
-DEPTHS: tuple[Depth, ...] = ("static", "probe", "warmup")
+Depth = Literal["static", "dry-run", "probe", "warmup"]
+DEPTHS: tuple[Depth, ...] = ("static", "dry-run", "probe", "warmup")
 
 # A compute capability or a CUDA version, as (major, minor).
 Level = tuple[int, int]

@@ -46,6 +46,7 @@ class Fix(Fact, frozen=True):
     text: str
     command: str | None = None
     tried: tuple[str, ...] = ()  # flags of the engine that each pass the static checks, the nearest first
+    starts: bool = False  # the engine started with `command` in a dry run
 
 
 class Finding(Fact, frozen=True, kw_only=True):
@@ -69,6 +70,10 @@ class Finding(Fact, frozen=True, kw_only=True):
     @property
     def blocks(self) -> bool:
         return self.status == "fail" and not self.ignored
+
+    @property
+    def is_engines_refusal(self) -> bool:
+        return self.status == "fail" and self.basis == "engine"
 
     @property
     def leaves_open(self) -> bool:

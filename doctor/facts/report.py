@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from doctor.facts.base import Depth, Fact
+from doctor.facts.dry_run import DryRun
 from doctor.facts.finding import Finding
 from doctor.facts.library import Library
 from doctor.facts.machine import Machine
@@ -24,6 +25,7 @@ class Observations(Fact, frozen=True, kw_only=True):
     machine: Machine
     stack: Stack
     model: Model | None = None
+    dry_runs: tuple[DryRun, ...] = ()  # of the request, and of the fixes that were tried
     probes: ProbeResults | None = None
     extra: dict[str, Any] = {}  # by the name of a plugin's observer
     observer_crashes: dict[str, str] = {}
@@ -34,6 +36,7 @@ class Facts(Observations, frozen=True, kw_only=True):
 
     request: Request
     plan: Plan
+    dry_run: DryRun | None = None  # the one among `dry_runs` that asked about this request
     warmup: Warmup | None = None
 
     @property

@@ -7,10 +7,12 @@ from msgspec.structs import replace
 
 from doctor.engines.planning import resolve
 from doctor.errors import UsageError, did_you_mean
-from doctor.facts import Depth, Facts, Finding, Fix, Observations, Request, Verdict
+from doctor.facts import Basis, Depth, Facts, Finding, Fix, Observations, Request, Verdict
 from doctor.pipeline.plugins import ORDER, rank
 from doctor.pipeline.reconciling import reconciled
 from doctor.plugin import Check
+
+BASIS_AT: dict[Depth, Basis] = {"static": "observed", "dry-run": "engine", "probe": "ran", "warmup": "ran"}
 
 
 def validate_ignores(ignores: Iterable[str], checks: Sequence[Check]) -> None:
@@ -22,13 +24,24 @@ def validate_ignores(ignores: Iterable[str], checks: Sequence[Check]) -> None:
 
 def with_plan(request: Request, seen: Observations) -> Facts:
     plan = resolve(request, seen.machine, seen.stack, seen.model)
-    return Facts(**{name: getattr(seen, name) for name in Observations.__struct_fields__}, request=request, plan=plan)
+    facts = Facts(**{name: getattr(seen, name) for name in Observations.__struct_fields__}, request=request, plan=plan)
+    if not seen.dry_runs:
+        return facts
+    from doctor.probing.dry_run.terms import terms_of
+
+    terms = terms_of(facts)
+    run = next((each for each in seen.dry_runs if each.terms == terms), None)
+    return (
+        replace(facts, dry_run=run, plan=resolve(request, seen.machine, seen.stack, seen.model, run)) if run else facts
+    )
 
 
 def run_checks(checks: Sequence[Check], facts: Facts, depth: Depth) -> list[Finding]:
-    found = [finding for check in checks if check.depth == depth for finding in _run(check, facts)]
+    """A dry run's answer revises the static findings, so the checks of those two depths run together."""
+    depths = (depth, "dry-run") if depth == "static" and facts.dry_run else (depth,)
+    found = [finding for check in checks if check.depth in depths for finding in _run(check, facts)]
     if depth == "static":
-        found = reconciled(found, facts.plan)
+        found = reconciled(found, facts)
     return [replace(finding, ignored=_is_ignored(finding, facts.request.ignore)) for finding in found]
 
 
@@ -36,8 +49,7 @@ def _run(check: Check, facts: Facts) -> Iterator[Finding]:
     try:
         for finding in check.run(facts):
             fix = finding.fix or (Fix(f"See `llmdoctor checks {check.id}`.") if finding.status == "fail" else None)
-            has_run = check.depth in ("probe", "warmup") and finding.basis == "observed"
-            basis = "ran" if has_run else finding.basis
+            basis = BASIS_AT[check.depth] if finding.basis == "observed" else finding.basis
             yield replace(finding, id=finding.id or check.id, depth=check.depth, basis=basis, fix=fix)
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -57,15 +69,18 @@ def _is_ignored(finding: Finding, ignores: tuple[str, ...]) -> bool:
 
 def fold(findings: Iterable[Finding], checks: Sequence[Check]) -> tuple[list[Finding], str | None]:
     """Gives the findings in order, each consequence marked with its cause, and the root cause."""
-    ordered = sorted(findings, key=lambda finding: rank(finding.id))
+    ordered = sorted(findings, key=lambda finding: (rank(finding.id), not finding.is_engines_refusal))
     failing = list(dict.fromkeys(finding.id for finding in ordered if finding.blocks))
 
     def cause_of(finding: Finding) -> str | None:
+        if finding.is_engines_refusal:  # it got as far as this refusal, whatever else the rules found
+            return None
         explanations = {cause for check in checks if check.id == finding.id for cause in check.explained_by}
         return next((cause for cause in failing if cause in explanations and cause != finding.id), None)
 
     folded = [replace(finding, caused_by=cause_of(finding)) if finding.blocks else finding for finding in ordered]
-    unexplained = (finding.id for finding in folded if finding.blocks and finding.caused_by is None)
+    engine_first = sorted(folded, key=lambda finding: not finding.is_engines_refusal)
+    unexplained = (finding.id for finding in engine_first if finding.blocks and finding.caused_by is None)
     # Plugins that explain each other in a circle leave nothing unexplained.
     return folded, next(unexplained, failing[0] if failing else None)
 

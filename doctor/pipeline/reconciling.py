@@ -1,31 +1,57 @@
-"""The one place where the checks' findings meet the engine's objections, and where rules age."""
+"""The one place where the checks' findings meet the engine's objections and its dry run, and where rules age."""
 
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from doctor.facts import Finding, Plan
+from doctor.engines.registry import engine_named
+from doctor.facts import Facts, Finding, Plan
 
 # Arithmetic, and what was read from the installed copy, hold for any release.
-AGEING = ("rule", "record")
+WRITTEN = ("rule", "record")
+# Doubts that are no more once the engine has started.
+SETTLED_BY_A_START = ("release-is-known",)
 
 
-def reconciled(findings: Iterable[Finding], plan: Plan) -> list[Finding]:
-    """Adds the engine's objections to the static findings. A check's all-clear gives way to one under its id."""
-    objected_to = {objection.id for objection in plan.objections}
-    kept = [
-        finding
-        for finding in findings
-        if finding not in plan.objections and not (finding.id in objected_to and _is_all_clear(finding))
-    ]
-    return [_aged(finding, plan) for finding in (*kept, *plan.objections)]
+def reconciled(findings: Iterable[Finding], facts: Facts) -> list[Finding]:
+    """Adds the engine's objections to the findings. An all-clear gives way to an objection or a refusal of its id."""
+    plan = facts.plan
+    found = [finding for finding in findings if finding not in plan.objections]
+    refusals = (finding for finding in found if finding.is_engines_refusal)
+    objected_to = {finding.id for finding in (*plan.objections, *refusals)}
+    kept = [finding for finding in found if not (finding.id in objected_to and _is_all_clear(finding))]
+    return [_aged(_overruled(finding, facts), plan) for finding in (*kept, *plan.objections)]
+
+
+def may_be_withdrawn(finding: Finding, facts: Facts) -> bool:
+    """Says whether it rests on a written rule about something that the engine's own start-up would show."""
+    startup = engine_named(facts.plan.engine).startup
+    if startup is None or finding.rule is None:
+        return False
+    return finding.basis in WRITTEN and finding.rule not in startup.blind_to
 
 
 def _is_all_clear(finding: Finding) -> bool:
-    return finding.status in ("pass", "skip") and not finding.incomplete
+    return finding.status in ("pass", "skip") and not finding.incomplete and finding.basis != "engine"
+
+
+def _overruled(finding: Finding, facts: Facts) -> Finding:
+    if not (facts.dry_run and facts.dry_run.starts):
+        return finding
+    is_refuted = finding.status == "fail" and may_be_withdrawn(finding, facts)
+    is_settled = finding.status == "warn" and finding.rule in _doubts_of(facts)
+    if not (is_refuted or is_settled):
+        return finding
+    summary = f"The dry run overrules this: {finding.summary}"
+    return replace(finding, status="pass", basis="engine", summary=summary, evidence=(), fix=None)
+
+
+def _doubts_of(facts: Facts) -> tuple[str, ...]:
+    startup = engine_named(facts.plan.engine).startup
+    return (*SETTLED_BY_A_START, *(startup.settles if startup else ()))
 
 
 def _aged(finding: Finding, plan: Plan) -> Finding:
     """A release that is newer than the engine's rules may well have lifted one."""
-    may_be_lifted = finding.rule is not None and finding.basis in AGEING and not plan.rules_are_current
+    may_be_lifted = finding.rule is not None and finding.basis in WRITTEN and not plan.rules_are_current
     return replace(finding, status="warn") if may_be_lifted and finding.status == "fail" else finding

@@ -31,16 +31,34 @@ def remedies_for(cause: str | None, facts: Facts, findings: list[Finding], check
     return list(itertools.islice(_Search(facts, findings, checks).remedies(cause), OFFERED)) if cause else []
 
 
+def trustworthy(remedies: list[Changes], cause: str | None, facts: Facts, checks: Sequence[Check]) -> list[Changes]:
+    """Rules that missed the engine's refusal cannot vouch for a remedy, so then only a dry run can."""
+    if not (remedies and facts.dry_run and facts.dry_run.failure):
+        return remedies
+    by_rules = run_checks(checks, with_plan(facts.request, replace(facts, dry_runs=())), "static")
+    if any(finding.blocks and finding.id == cause for finding in by_rules):
+        return remedies
+    return [changes for changes in remedies if _starts(changes, facts)]
+
+
+def _starts(changes: Changes, facts: Facts) -> bool:
+    run = with_plan(speller_for(facts.request).changed(changes), facts).dry_run if facts.dry_runs else None
+    return run is not None and run.starts
+
+
 def with_remedies(findings: list[Finding], cause: str | None, remedies: list[Changes], facts: Facts) -> list[Finding]:
-    """Writes the remedies into the fix of each finding that is the root cause."""
+    """Writes the remedies into the fix of the root cause: the engine's refusal, or else each finding of that id."""
     if not remedies:
         return findings
     speller = speller_for(facts.request)
     command = speller_for(speller.changed(remedies[0])).shell_line()
     # Leaving a flag out cannot be written as one, so only the whole command shows it.
     tried = tuple(shlex.join(speller.words(each)) for each in remedies if not {None, "auto"} & set(each.values()))
+    starts = _starts(remedies[0], facts)
+    causes = [each for each in findings if each.blocks and each.id == cause]
+    mended = [each for each in causes if each.is_engines_refusal] or causes
     return [
-        replace(each, fix=Fix(each.fix.text, command, tried)) if each.blocks and each.id == cause and each.fix else each
+        replace(each, fix=Fix(each.fix.text, command, tried, starts)) if each in mended and each.fix else each
         for each in findings
     ]
 
@@ -116,6 +134,8 @@ class _Search:
     def _shortened(self, changes: Changes) -> Changes | None:
         """Adds the longest context with which the changes pass, if there is one."""
         longest = min(self._plan.max_total_tokens, self._plan.context_limit or self._plan.max_total_tokens)
+        if not changes and self._facts.dry_run and (counted := self._plan.tightest) and counted.kv_bytes_per_token:
+            longest = min(longest, counted.max_context - counted.uncertainty_bytes // counted.kv_bytes_per_token)
         lengths = range(SHORTEST_CONTEXT, longest, STEP)
 
         def fails(tokens: int) -> bool:

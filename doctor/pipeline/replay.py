@@ -15,7 +15,7 @@ from doctor.pipeline.observing import as_launched, named_machine
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.reporting import report_of
 from doctor.pipeline.request import validated
-from doctor.pipeline.stages import may_go_deeper, static_findings
+from doctor.pipeline.stages import depth_without_running, may_go_deeper, static_findings
 from doctor.pipeline.values import by_main_name, tidied
 from doctor.pipeline.what_if import driver_named
 from doctor.plugin import Check
@@ -48,22 +48,26 @@ def replay(path: Path, settings: Mapping[str, Any]) -> Report:
     seen = replace(old.facts, machine=_machine(old.facts.machine, request, given))
     before = replace(with_plan(old.request, old.facts), warmup=old.warmup)
     facts = with_plan(request, seen)
-    findings = static_findings(facts, checks)
     if seen == old.facts and _runs_the_same(facts, before):
         is_untouched = request == replace(old.request, depth=request.depth)
         depth = old.depth_requested if is_untouched else old.depth_reached
         facts = replace(facts, warmup=old.warmup, request=replace(request, depth=depth))
-        return report_of(facts, checks, findings + _deeper_findings(facts, checks), old.depth_reached)
+        findings = static_findings(facts, checks) + _deeper_findings(facts, checks)
+        return report_of(facts, checks, findings, old.depth_reached)
+    findings = static_findings(facts, checks)
     if may_go_deeper(findings):
-        failures = [each for each in _deeper_findings(replace(before, request=request), checks) if each.blocks]
-        findings += map(_not_retested, failures)
-    return report_of(replace(facts, probes=None), checks, findings, "static")
+        earlier = replace(before, request=request)
+        refusals = run_checks(checks, earlier, "dry-run") if depth_without_running(facts) == "static" else []
+        findings += [_not_retested(each) for each in (*refusals, *_deeper_findings(earlier, checks)) if each.blocks]
+    return report_of(replace(facts, probes=None), checks, findings, depth_without_running(facts))
 
 
 def _runs_the_same(now: Facts, before: Facts) -> bool:
     same_plan = all(getattr(now.plan, name) == getattr(before.plan, name) for name in DECISIVE_IN_PLAN)
-    return same_plan and all(
-        getattr(now.request, name) == getattr(before.request, name) for name in DECISIVE_IN_REQUEST
+    return (
+        same_plan
+        and now.dry_run == before.dry_run
+        and all(getattr(now.request, name) == getattr(before.request, name) for name in DECISIVE_IN_REQUEST)
     )
 
 

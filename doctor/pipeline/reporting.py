@@ -55,7 +55,9 @@ def _unseen(facts: Facts) -> Iterator[str]:
 
 
 def _not_run(facts: Facts, reached: Depth) -> Iterator[str]:
-    if reached == "static":
+    if facts.dry_run and facts.dry_run.starts and reached != "warmup":
+        yield from (f"In the dry run: {gap}" for gap in facts.dry_run.gaps)
+    if reached in ("static", "dry-run"):
         yield "No kernel was run."
     if facts.model is None:
         yield "No model was named, so only the machine and the stack were judged."

@@ -124,14 +124,14 @@ def validated(fields: Fields) -> Request:
 
 
 def _validate_depth(fields: Fields) -> None:
-    if fields["depth"] == "warmup" and not (fields.get("model_id") or fields.get("url")):
-        raise UsageError("--depth warmup needs --model-id.")
+    if fields["depth"] in ("dry-run", "warmup") and not (fields.get("model_id") or fields.get("url")):
+        raise UsageError(f"--depth {fields['depth']} needs --model-id.")
     places = [flag_of(name) for name in PLACES if fields.get(name)]
     if len(places) > 1:
         raise UsageError(f"{places[0]} and {places[1]} contradict each other.")
-    depth = "warmup" if fields.get("url") else "static"
-    if places and fields["depth"] != depth:
-        raise UsageError(f"{places[0]} works at depth {depth} only.")
+    depths = ("warmup",) if fields.get("url") else ("static", "dry-run")
+    if places and fields["depth"] not in depths:
+        raise UsageError(f"{places[0]} works at depth {' or '.join(depths)} only.")
 
 
 def _validate_url(url: str, fields: Fields) -> None:

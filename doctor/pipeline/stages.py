@@ -22,7 +22,7 @@ from doctor.facts import (
 from doctor.pipeline.judging import fold, run_checks, validate_ignores, with_plan
 from doctor.pipeline.observing import observe, target_of
 from doctor.pipeline.plugins import load_checks, run_observers
-from doctor.pipeline.remedies import remedies_for, with_remedies
+from doctor.pipeline.remedies import remedies_for, trustworthy, with_remedies
 from doctor.pipeline.reporting import report_of
 from doctor.plugin import Check
 from doctor.progress import Progress
@@ -37,10 +37,19 @@ def examine(request: Request, host: Target, progress: Progress) -> Report:
     extra, crashes = run_observers(request, target)
     facts = with_plan(request, replace(observe(request, target, progress), extra=extra, observer_crashes=crashes))
     findings = static_findings(facts, checks)
-    reached: Depth = "static"
-    if request.depth != "static" and may_go_deeper(findings):
+    if request.depth != "static":
+        from doctor.pipeline.dry_running import with_dry_runs
+
+        facts = with_dry_runs(facts, findings, checks, target, progress)
+        findings = static_findings(facts, checks) if facts.dry_runs else findings
+    reached = depth_without_running(facts)
+    if request.depth in ("probe", "warmup") and may_go_deeper(findings):
         facts, reached = _go_deeper(facts, checks, findings, target, progress)
     return report_of(facts, checks, findings, reached)
+
+
+def depth_without_running(facts: Facts) -> Depth:
+    return "dry-run" if facts.dry_run and facts.dry_run.outcome != "unknown" else "static"
 
 
 def static_findings(facts: Facts, checks: Sequence[Check]) -> list[Finding]:
@@ -53,7 +62,8 @@ def static_findings(facts: Facts, checks: Sequence[Check]) -> list[Finding]:
         return []
     findings += run_checks(checks, facts, "static")
     _, cause = fold(findings, checks)
-    return with_remedies(findings, cause, remedies_for(cause, facts, findings, checks), facts)
+    remedies = trustworthy(remedies_for(cause, facts, findings, checks), cause, facts, checks)
+    return with_remedies(findings, cause, remedies, facts)
 
 
 def may_go_deeper(findings: Sequence[Finding]) -> bool:
@@ -80,7 +90,7 @@ def _go_deeper(
     from doctor.probing.worker import Worker, torch_devices
 
     if not torch_devices(facts.plan) or not facts.plan.engine_installed:  # their absence was ignored
-        return facts, "static"
+        return facts, depth_without_running(facts)
     with Worker(facts.stack.python, target.env, progress) as worker:
         facts = replace(facts, probes=probe_kernels(facts, worker))
         findings += run_checks(checks, facts, "probe")

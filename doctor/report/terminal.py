@@ -122,6 +122,8 @@ class TerminalReport:
             self._line(Text("      Fix: ", "bold green"), finding.fix.text)
             for flags in finding.fix.tried:
                 self._line(Text("      Passes with: ", "green"), flags, "cyan")
+            if finding.fix.starts:
+                self._line(Text("      "), wording.STARTS_WITH, "green")
         if finding.fix and finding.fix.command:
             self._command("      ", finding.fix.command)
 

@@ -19,8 +19,10 @@ SERVER_HEADLINES = {
     "fail": "This server does not answer sanely",
     "incomplete": "The server was not judged",
 }
+STARTS_WITH = "The engine starts in a dry run with this command:"
 PROVEN_AT = {
     "static": "The static checks passed",
+    "dry-run": "The static checks passed, and the engine starts in a dry run",
     "probe": "The checks passed and the chosen kernels ran",
     "warmup": "The model loaded, ran and answered",
 }
@@ -88,7 +90,8 @@ def warmup_figures(warmup: Warmup) -> str:
 def details(finding: Finding) -> list[str]:
     fix = finding.fix
     tried = [f"Passes with: {flags}" for flags in fix.tried] if fix else []
-    return [*finding.evidence, *([f"Fix: {fix.text}"] if fix else []), *tried]
+    proof = [STARTS_WITH] if fix and fix.starts else []
+    return [*finding.evidence, *([f"Fix: {fix.text}"] if fix else []), *tried, *proof]
 
 
 def _deploy(report: Report) -> list[str]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from doctor.engines.common import argparse_source, loading, paged
 from doctor.engines.common.kernels import server_requirements
-from doctor.engines.engine import Engine, Installation, Serving
+from doctor.engines.engine import Engine, Installation, Serving, Startup
 from doctor.engines.parts import Parts
 from doctor.engines.releases import Releases
 from doctor.engines.sglang.behaviour import Behaviour, SglangDeploy
@@ -24,6 +24,11 @@ class Sglang(Engine[Options, Behaviour]):
     logs = Path(__file__).with_name("logs.toml")
     installation = Installation(module="sglang", script="sglang", kernels={"sgl_kernel": ("*.so", "sm*/*.so")})
     serving = Serving(transport_flags="--ssl-.*")
+    startup = Startup(
+        driver=Path(__file__).with_name("startup"),
+        blind_to=("oldest-gpu", "attention-limits", "gpus-are-alike"),
+        repository_options=("tokenizer",),
+    )
     savings = (
         tuple({"gpu_memory_utilization": share} for share in (0.7, 0.8, 0.85, 0.9)),
         paged.FP8_CACHE,

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from doctor.engines.engine import Engine, Installation, Serving
+from doctor.engines.engine import Engine, Installation, Serving, Startup
 from doctor.engines.parts import Parts
 from doctor.engines.releases import Releases
 from doctor.engines.transformers.behaviour import Behaviour, TransformersDeploy
@@ -20,6 +20,12 @@ class Transformers(Engine[Options, Behaviour]):
     releases = Releases(Behaviour, Path(__file__).with_name("releases.toml"))
     installation = Installation(module="transformers", script="transformers")
     serving = Serving(lists_own_model=False)  # it lists its whole cache
+    startup = Startup(
+        driver=Path(__file__).with_name("startup"),
+        is_library=True,
+        devices=("cuda", "cpu"),
+        blind_to=("attention-limits", "quantization-limits", "bfloat16-needs-hardware"),
+    )
     can_rehearse = True
     savings = (({"quantize": "int8"}, {"quantize": "nf4"}),)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from doctor.engines.common import argparse_source, loading, paged
 from doctor.engines.common.kernels import server_requirements
-from doctor.engines.engine import Engine, Installation, Serving
+from doctor.engines.engine import Engine, Installation, Serving, Startup
 from doctor.engines.parts import Parts
 from doctor.engines.releases import Releases
 from doctor.engines.vllm import inspection
@@ -27,6 +27,12 @@ class Vllm(Engine[Options, Behaviour]):
         module="vllm", script="vllm", kernels={"vllm": ("_*.so", "vllm_flash_attn/*.so"), "vllm_flash_attn": ("*.so",)}
     )
     serving = Serving(key_variable="VLLM_API_KEY", transport_flags="--(uds|ssl-.*|root-path)")
+    startup = Startup(
+        driver=Path(__file__).with_name("startup"),
+        blind_to=("fp8-cache-compiles", "fp8-experts-run", "share-is-free"),
+        settles=("architecture-is-registered",),
+        repository_options=("tokenizer",),
+    )
     savings = (
         paged.FP8_CACHE,
         tuple({"gpu_memory_utilization": percent / 100} for percent in (95, *range(85, 0, -5))),

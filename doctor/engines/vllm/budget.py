@@ -35,6 +35,7 @@ def memory(deploy: VllmDeploy, choices: Choices) -> Memory:
     speculation = str(deploy.options.speculative.get("method") or "")
     return Memory(
         budgets=budgets,
+        unseen_by_dry_run=() if deploy.options.cache_bytes else tuple(budgets[0].overhead_parts),
         fitted_lengths=choices.lengths,
         doubts=(*paged.doubts(deploy, choices, speculation), *loading.doubts(deploy.options)),
         host_ram_bytes=host_ram_bytes,

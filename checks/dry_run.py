@@ -1,0 +1,41 @@
+"""The installed engine's own answer."""
+
+from collections.abc import Iterator
+
+from checks.weights import missing_weights
+from doctor.facts import DryRun, Facts, Finding, Fix, passed, skipped, unanswered
+from doctor.plugin import check
+
+SUBJECT = "dry run"
+WARM_UP = Fix("Run the check on the machine that will serve, at --depth warmup, or settle for --depth static.")
+
+
+@check("warmup.run", depth="dry-run")
+def check_engine_starts(facts: Facts) -> Iterator[Finding]:
+    """Does the engine itself accept this deploy?
+
+    Runs the installed engine's own start-up on pretended GPUs, with hollow weights and no network. A refusal is filed
+    under the check that owns it. A start withdraws the written rules that said otherwise.
+    """
+    run, engine = facts.dry_run, facts.plan.engine
+    if run is None:
+        return
+    if run.failure:
+        yield run.failure.finding()
+    elif run.starts:
+        yield passed(f"{engine} starts in a dry run{_choices(run)}", subject=SUBJECT)
+        yield from _unfilled(run, engine)
+    elif facts.request.depth == "dry-run":
+        yield unanswered("The dry run cannot tell", run.reason or "", fix=WARM_UP, subject=SUBJECT)
+    else:
+        yield skipped("The dry run cannot tell", run.reason or "", subject=SUBJECT)
+
+
+def _choices(run: DryRun) -> str:
+    chosen = ", ".join(filter(None, (run.dtype, *run.attention, *run.quantization)))
+    return f" ({chosen})" if chosen else ""
+
+
+def _unfilled(run: DryRun, engine: str) -> Iterator[Finding]:
+    if names := run.unloaded_weights:
+        yield missing_weights(names, f"The checkpoint lacks weights, and {engine} would run without them")

@@ -1,0 +1,103 @@
+"""Puts what the engine chose and counted in a dry run in the place of what the rules foretold."""
+
+from dataclasses import replace
+
+from msgspec.structs import replace as replace_fact
+
+from doctor.engines.parts import Choices, Memory, Parts
+from doctor.facts import Attention, DryRun, MemoryBudget, RankMemory
+from doctor.launch.flag import Flag
+
+ACTIVATIONS = "activations"
+MEASURED = "The weights and the cache are the engine's own figures, from a dry run."
+
+
+def overruled(parts: Parts, run: DryRun, attention_flag: Flag | None) -> Parts:
+    """A run that was refused for want of memory still gives its figures. One that could not tell gives nothing."""
+    if run.outcome == "unknown":
+        return parts
+    choices = _chosen(parts, run, attention_flag)
+    return replace(parts, choices=choices, memory=_counted(parts.memory, choices, run))
+
+
+def _chosen(parts: Parts, run: DryRun, attention_flag: Flag | None) -> Choices:
+    choices = parts.choices
+    lengths = parts.memory.fitted_lengths or choices.lengths
+    if total := run.max_model_len:
+        has_own_prompt_limit = lengths.prompt < lengths.total
+        lengths = replace(lengths, total=total, prompt=min(lengths.prompt, total) if has_own_prompt_limit else total)
+    return replace(
+        choices,
+        lengths=lengths,
+        precision=replace(choices.precision, dtype=run.dtype or choices.precision.dtype),
+        kernels=replace(choices.kernels, attention=_attention(choices.kernels.attention, run, attention_flag)),
+    )
+
+
+def _attention(foretold: Attention | None, run: DryRun, flag: Flag | None) -> Attention | None:
+    taken = [name.lower() for name in run.attention]
+    if foretold is None or not taken:
+        return foretold
+    if (flag.engine_word(foretold.name) if flag else foretold.name).lower() in taken:
+        return foretold
+    own_names = {word.lower(): name for word, name in flag.words.items()} if flag else {}
+    return Attention(own_names.get(taken[0], taken[0]))
+
+
+def _counted(memory: Memory, choices: Choices, run: DryRun) -> Memory:
+    split, by_stage = choices.placement.split, {rank.stage: rank for rank in run.ranks}
+    stages = [(split.first_rank + number) // split.tensor % split.pipeline for number in range(len(memory.budgets))]
+    ranks = [by_stage.get(stage, RankMemory()) for stage in stages]
+    is_whole = bool(ranks) and all(rank.kv_capacity_bytes is not None for rank in ranks)
+    return replace(
+        memory,
+        fitted_lengths=None,
+        budgets=tuple(
+            _budget(budget, rank, memory.unseen_by_dry_run, choices)
+            for budget, rank in zip(memory.budgets, ranks, strict=True)
+        ),
+        doubts=() if is_whole else memory.doubts,
+        assumptions=(MEASURED,) if is_whole else memory.assumptions,
+    )
+
+
+def _budget(estimate: MemoryBudget, rank: RankMemory, unseen: tuple[str, ...], choices: Choices) -> MemoryBudget:
+    if rank.weights_bytes is None:
+        return estimate
+    parts = dict(estimate.overhead_parts)
+    if ACTIVATIONS in parts and rank.activation_bytes is not None:
+        parts[ACTIVATIONS] = rank.activation_bytes
+        unseen = tuple(name for name in unseen if name != ACTIVATIONS)
+    fixed = rank.weights_bytes + sum(parts.values())
+    if rank.kv_capacity_bytes is None:
+        capacity = estimate.available_bytes - fixed
+    else:
+        capacity = rank.kv_capacity_bytes - sum(parts.get(name, 0) for name in unseen)
+    per_token = estimate.kv_bytes_per_token if rank.kv_bytes_per_token is None else rank.kv_bytes_per_token
+    needed = _cache_needed(estimate, rank, per_token, choices)
+    return replace_fact(
+        estimate,
+        weights_bytes=rank.weights_bytes,
+        kv_bytes_per_token=per_token,
+        kv_bytes=needed,
+        overhead_bytes=sum(parts.values()),
+        overhead_parts=parts,
+        available_bytes=max(fixed + capacity, 0),
+        kv_capacity_bytes=capacity,
+        max_context=_longest(capacity - needed, per_token, choices) if per_token else estimate.max_context,
+        yielding_bytes=needed if estimate.yielding_bytes == estimate.kv_bytes > 0 else estimate.yielding_bytes,
+    )
+
+
+def _cache_needed(estimate: MemoryBudget, rank: RankMemory, per_token: int, choices: Choices) -> int:
+    if rank.kv_bytes is not None:
+        return rank.kv_bytes
+    if per_token == estimate.kv_bytes_per_token:
+        return estimate.kv_bytes
+    return per_token * choices.lengths.total * choices.lengths.batch_size
+
+
+def _longest(spare: int, per_token: int, choices: Choices) -> int:
+    lengths = choices.lengths
+    longest = max(lengths.total + spare // (per_token * lengths.batch_size), 0)
+    return min(longest, max(lengths.limit or longest, lengths.total))

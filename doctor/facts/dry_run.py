@@ -1,0 +1,56 @@
+"""What the installed engine said when its own start-up ran without a GPU and without weights."""
+
+from typing import Literal
+
+from doctor.facts.base import Fact, Level
+from doctor.facts.runs import Failure
+
+
+class PretendedGpus(Fact, frozen=True, kw_only=True):
+    """They are all alike, and have as little free memory as the fullest of the real ones."""
+
+    count: int
+    name: str
+    capability: Level
+    total_bytes: int
+    free_bytes: int
+    context_bytes: int  # what a process takes before it allocates anything
+
+
+class DryRunTerms(Fact, frozen=True, kw_only=True):
+    """What the engine was asked. Its answer holds for every request that comes to the same terms."""
+
+    engine: str
+    engine_version: str | None = None
+    arguments: tuple[str, ...] = ()
+    gpus: PretendedGpus | None = None
+
+
+class RankMemory(Fact, frozen=True, kw_only=True):
+    """The engine's own figures for one GPU of a pipeline stage. None is a figure that it did not reach or has not."""
+
+    stage: int = 0
+    weights_bytes: int | None = None
+    activation_bytes: int | None = None
+    kv_bytes_per_token: int | None = None
+    kv_bytes: int | None = None  # for one sequence of the full length
+    kv_capacity_bytes: int | None = None
+
+
+class DryRun(Fact, frozen=True, kw_only=True):
+    terms: DryRunTerms
+    outcome: Literal["starts", "refused", "unknown"]
+    stage: str | None = None  # the last that it entered
+    failure: Failure | None = None  # why it refused
+    reason: str | None = None  # why the outcome is unknown
+    gaps: tuple[str, ...] = ()  # steps that were left out on the way
+    dtype: str | None = None
+    attention: tuple[str, ...] = ()  # the back ends, by the engine's own names
+    quantization: tuple[str, ...] = ()  # likewise, its methods and kernels
+    max_model_len: int | None = None
+    unloaded_weights: tuple[str, ...] = ()  # the first few that the checkpoint did not fill
+    ranks: tuple[RankMemory, ...] = ()
+
+    @property
+    def starts(self) -> bool:
+        return self.outcome == "starts"

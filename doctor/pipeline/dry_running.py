@@ -1,0 +1,67 @@
+"""When to ask the engine itself, about the request and about the first fix that is suggested for it."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from doctor.engines.registry import speller_for
+from doctor.facts import GIB, Facts, Finding, Request
+from doctor.pipeline.judging import fold, run_checks, with_plan
+from doctor.pipeline.reconciling import may_be_withdrawn
+from doctor.pipeline.remedies import remedies_for
+from doctor.plugin import Check
+from doctor.probing.dry_run.runner import DryRunner
+from doctor.progress import Progress
+from doctor.target import Target
+
+SMALL_WEIGHTS_BYTES = 4 * GIB  # these load in about the time that a dry run takes
+WEIGHTS_DOUBT = 0.1  # an estimate of the weights that is further than this above the memory needs no second opinion
+MOST_FIXES_TRIED = 3
+
+
+def with_dry_runs(
+    facts: Facts, findings: Sequence[Finding], checks: Sequence[Check], target: Target, progress: Progress
+) -> Facts:
+    """Gives the facts with the engine's answers added. `findings` are the static ones."""
+    if facts.model is None or any(finding.incomplete and not finding.ignored for finding in findings):
+        return facts
+    with DryRunner(target, progress) as runner:
+        if _is_worth_asking(facts, findings, checks):
+            facts = _asked(runner, facts.request, facts)
+        is_answering = facts.dry_run.outcome != "unknown" if facts.dry_run else facts.request.depth == "dry-run"
+        for _ in range(MOST_FIXES_TRIED if is_answering else 0):
+            untried = _first_fix_if_untried(facts, checks)
+            if untried is None:
+                break
+            progress.step("trying the first fix in a dry run")
+            facts = _asked(runner, untried, facts)
+    return facts
+
+
+def _is_worth_asking(facts: Facts, findings: Sequence[Finding], checks: Sequence[Check]) -> bool:
+    folded, _ = fold(findings, checks)
+    if causes := [finding for finding in folded if finding.blocks and finding.caused_by is None]:
+        return all(may_be_withdrawn(cause, facts) or _is_close_estimate(cause, facts) for cause in causes)
+    assert facts.model is not None
+    stored = sum(length for part in facts.model.parts for length in part.weight_files.values())
+    is_about_to_load = facts.request.depth == "warmup" and not facts.model.download_bytes
+    return not (is_about_to_load and stored < SMALL_WEIGHTS_BYTES)
+
+
+def _is_close_estimate(finding: Finding, facts: Facts) -> bool:
+    budget = facts.plan.tightest
+    if finding.id != "memory.vram" or finding.rule or budget is None:
+        return False
+    return budget.weights_bytes * (1 - WEIGHTS_DOUBT) <= budget.available_bytes
+
+
+def _asked(runner: DryRunner, request: Request, facts: Facts) -> Facts:
+    run = runner.ask(with_plan(request, replace(facts, dry_runs=())))
+    return with_plan(facts.request, replace(facts, dry_runs=(*facts.dry_runs, run)))
+
+
+def _first_fix_if_untried(facts: Facts, checks: Sequence[Check]) -> Request | None:
+    findings = run_checks(checks, facts, "static")
+    remedies = remedies_for(fold(findings, checks)[1], facts, findings, checks)
+    request = speller_for(facts.request).changed(remedies[0]) if remedies else None
+    return request if request and with_plan(request, facts).dry_run is None else None
