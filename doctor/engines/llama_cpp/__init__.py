@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from doctor.engines.engine import Engine, Installation, Serving
+from doctor.engines.engine import Engine, Installation, Serving, Startup
 from doctor.engines.llama_cpp.budget import memory
 from doctor.engines.llama_cpp.defaults import cache_types, choose
 from doctor.engines.llama_cpp.inspection import implementation
@@ -29,6 +29,11 @@ class LlamaCpp(Engine[Options, Fact]):
         back_ends=("libggml-cuda*.so", "libggml-hip*.so", "libggml-vulkan*.so"),  # of those for the CPU, one will suit
     )
     serving = Serving(key_variable="LLAMA_API_KEY", transport_flags="--(ssl-.*|api-prefix|api-key-file)")
+    startup = Startup(
+        module=f"{__name__}.startup",
+        devices=("cuda", "rocm", "mps", "cpu"),  # it reads a header in the same way for each
+        blind_to=("quantized-values-need-flash", "heads-fill-blocks"),
+    )
     prefers_gguf = is_default_for_gguf = True
     savings = (
         ({"kv_cache_dtype": "q8_0", "value_cache_dtype": "q8_0"},),
