@@ -14,6 +14,7 @@ from typing import Any
 from kernels_probe.channel import Job, step
 from kernels_probe.pretence import journal, processes
 
+MISSING_SYMBOL_STATUS = 127  # the loader ends a process that calls into the empty driver library
 RANK_FIGURES = ("weights_bytes", "activation_bytes", "kv_bytes_per_token", "kv_bytes", "kv_capacity_bytes")
 
 
@@ -118,4 +119,6 @@ class Watched:
 def _how_it_died(status: int) -> str:
     if os.WIFSIGNALED(status):
         return f"crashed ({signal.strsignal(os.WTERMSIG(status))})"
+    if os.WEXITSTATUS(status) == MISSING_SYMBOL_STATUS:
+        return "ended in native code that needs a real GPU driver"
     return f"exited with status {os.WEXITSTATUS(status)}"

@@ -13,7 +13,7 @@ from kernels_probe.pretence.journal import CannotTell
 from kernels_probe.pretence.patching import returning
 from kernels_probe.pretence.processes import Remote
 
-from . import names
+from . import names, stand_ins
 
 FORMATS_FED_FROM_HEADERS = ("auto", "hf", "safetensors", "pt", "mistral", "dummy", "bitsandbytes", "sharded_state")
 # Faster readers of the same files, with the package that each needs.
@@ -31,6 +31,8 @@ def build(config: Any) -> Any:
     _read_headers_only(config.load_config)
     _be_first_replica(config)
     _leave_out_connectors(config)
+    if config.parallel_config.world_size_across_dp > 1:
+        stand_ins.patch_communicators()
     names.PLAN_CACHE.wrap(_plan_cache)
     return names.ENGINE_CORE.get()(config, _executor_of_all_stages, False)
 

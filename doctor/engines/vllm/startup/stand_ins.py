@@ -38,13 +38,17 @@ def patch() -> None:
     names.SAME_NODE.replace(lambda group, source_rank=0: [True] * group.size())
     names.MESSAGE_QUEUE.replace(staticmethod(nothing))
     names.REDUCE_BY_SENDING.replace(_all_reduce)
-    names.NCCL.replace(PretendedNccl)
-    for all_reduce in names.FAST_ALL_REDUCES:
-        all_reduce.replace(PretendedFastAllReduce)
     names.KERNEL_SERVER_REACHABLE.replace(returning(True))  # so that kernels are chosen as on a machine that is online
     for operator, results in names.LIKE_FIRST_ARGUMENT.items():
         operator_stand_ins[operator] = functools.partial(_like_first_argument, results)
     operator_stand_ins[names.VIEW_OF_HOST_MEMORY] = _view_from_gpu
+
+
+def patch_communicators() -> None:
+    """Is called only for several ranks: one rank never imports these modules, so their faults must not count."""
+    names.NCCL.replace(PretendedNccl)
+    for all_reduce in names.FAST_ALL_REDUCES:
+        all_reduce.replace(PretendedFastAllReduce)
 
 
 def _all_reduce(tensor: Any, group: Any, *_: Any) -> Any:
