@@ -27,7 +27,8 @@ NO_GPU = re.compile(
     r"Pretended|\bmeta (tensor|device|kernel)|'Meta' backend|device\W+(type\W+)?meta\b|'CPU' backend|"
     r"not implemented for '|CUDA (driver|runtime|error)|cuda(Error|GetDevice)|CUDA_ERROR|NVIDIA driver|"
     r"libcuda\.so|libnvidia-|libnvcuvid|active drivers|"
-    r"NVML|No CUDA GPUs|not compiled with CUDA|undefined symbol: cu[A-Z]|can't allocate memory|Cannot allocate memory",
+    r"NVML|No CUDA GPUs|not compiled with CUDA|undefined symbol: cu[A-Z]|cuBLAS(Lt)? error|"
+    r"can't allocate memory|Cannot allocate memory",
     re.IGNORECASE,
 )
 FILE_NOT_THERE = re.compile(

@@ -37,6 +37,8 @@ class PretendedTritonDriver:
 class PretendedKernels:
     """Stands in for a module of compiled functions that write into their arguments."""
 
+    __call__ = nothing
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)

@@ -184,6 +184,7 @@ def _write(function: Function, args: Arguments, options: Options, tensors: list[
         _note_written(target, invented=any(map(hollow.is_invented, tensors)))
         return result
     if function is not Tensor.__setitem__:
+        options.pop("generator", None)  # meta kernels refuse one
         shapes.check_write(function, args, options)
     _note_written(target, invented=True)
     return None if function is Tensor.__setitem__ else target

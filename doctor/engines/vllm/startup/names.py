@@ -58,11 +58,11 @@ FAST_ALL_REDUCES = (
 KERNEL_SERVER_REACHABLE = Name("vllm.utils.flashinfer:has_nvidia_artifactory", optional=True)
 
 # Compiled operators that register no shapes, with the number of results that are shaped like the first argument.
-LIKE_FIRST_ARGUMENT = {
-    "_vllm_fa2_C::varlen_fwd": 2,
-    "_vllm_fa3_C::fwd": 4,
-    "deep_gemm::transform_sf_into_required_layout": 1,
-}
+LIKE_FIRST_ARGUMENT = {"_vllm_fa2_C::varlen_fwd": 2, "_vllm_fa3_C::fwd": 4}
+ARRANGE_SCALES = (
+    Name("vllm.utils.deep_gemm:transform_sf_into_required_layout", optional=True),
+    Name("vllm.model_executor.layers.quantization.utils.fp8_utils:transform_sf_into_required_layout", optional=True),
+)
 VIEW_OF_HOST_MEMORY = "_C::get_cuda_view_from_cpu_tensor"
 
 # Every start imports these, so runs share the cost.

@@ -30,7 +30,7 @@ class PretendedFastAllReduce:
     """It is turned off, so vLLM falls back to NCCL."""
 
     disabled = True
-    __init__ = nothing
+    __init__ = custom_all_gather = custom_reduce_scatter = nothing
     should_custom_ar = should_use_symm_mem = returning(False)
 
 
@@ -41,6 +41,8 @@ def patch() -> None:
     names.KERNEL_SERVER_REACHABLE.replace(returning(True))  # so that kernels are chosen as on a machine that is online
     for operator, results in names.LIKE_FIRST_ARGUMENT.items():
         operator_stand_ins[operator] = functools.partial(_like_first_argument, results)
+    for arrange in names.ARRANGE_SCALES:
+        arrange.replace(functools.partial(_like_first_argument, 1))
     operator_stand_ins[names.VIEW_OF_HOST_MEMORY] = _view_from_gpu
 
 
