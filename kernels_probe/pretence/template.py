@@ -18,16 +18,21 @@ from kernels_probe.pretence.driver import Driver, Launch, import_driver
 from kernels_probe.pretence.gpus import gpus
 from kernels_probe.pretence.journal import Started
 
+YOUNG_OBJECTS = 100_000
+
 
 def serve(job: Job, requests: Iterable[bytes]) -> None:
     """Prepares for the first `job`, then starts one run for each request."""
     journal.enter("imports")
     driver = _isolate(job)
+    gc.disable()  # importing makes millions of objects and little garbage
     try:
         _import_engine(driver, job["gpus"])
     except BaseException as error:
         processes.finish(error, driver.PACKAGE)
     gc.freeze()  # engines collect often, which would walk and copy all that was imported
+    gc.set_threshold(YOUNG_OBJECTS)
+    gc.enable()
     for line in requests:
         run = processes.fork(functools.partial(_run, driver, json.loads(line)), driver.PACKAGE)
         journal.send("exited", status=os.waitpid(run, 0)[1])

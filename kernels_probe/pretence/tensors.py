@@ -40,7 +40,7 @@ UNAFFECTED = {
     Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.element_size, Tensor.is_contiguous, Tensor.__len__,
     Tensor.is_floating_point, Tensor.untyped_storage, Tensor.storage_offset, Tensor.narrow, Tensor.view, Tensor.t,
     Tensor.transpose, Tensor.unsqueeze, Tensor.squeeze, Tensor.detach, Tensor.__hash__,
-    Tensor.requires_grad_, Tensor.permute, torch.device,
+    Tensor.requires_grad_, Tensor.permute, Tensor.select, Tensor.expand, torch.device,
 }  # fmt: skip
 READS = {
     Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__bool__, Tensor.__int__, Tensor.__float__,
@@ -54,7 +54,9 @@ hollow_on_host: set[str] = set()
 class PretendedTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in UNAFFECTED or not all(issubclass(kind, Tensor) for kind in types):  # such as a tracer's proxy
+        if func in UNAFFECTED or (func is Tensor.__getitem__ and type(args[1]) in (int, slice)):
+            return func(*args, **kwargs)
+        if types and not all(issubclass(kind, Tensor) for kind in types):  # such as a tracer's proxy
             return func(*args, **kwargs)
         method = METHODS.get(func)
         if method is None and (name := kernels.extension_name(func)):
