@@ -16,6 +16,7 @@ from kernels_probe.pretence.processes import Remote
 from . import names, stand_ins
 
 FORMATS_FED_FROM_HEADERS = ("auto", "hf", "safetensors", "pt", "mistral", "dummy", "bitsandbytes", "sharded_state")
+DOUBTFUL_SHARE_OF_PEAK = 0.5
 # Faster readers of the same files, with the package that each needs.
 OTHER_SAFETENSORS_READERS = {
     "fastsafetensors": "fastsafetensors",
@@ -121,15 +122,28 @@ def _executor_of_rank(config: Any, rank: int) -> Any:
     return type("PretendedExecutor", (single,), {names.EXECUTOR_RANKS: address_rank_and_device})(config)
 
 
-def _plan_cache(real: Callable[..., Any], config: Any, layers_by_rank: list[Any], *args: Any, **kwargs: Any) -> Any:
+def _plan_cache(real: Callable[..., Any], config: Any, layers_by_rank: list[Any], available: Any, *args: Any) -> Any:
     journal.enter("cache")
+    shortfall = _note_cache_needs(config, layers_by_rank) - min(available)
     try:
-        return real(config, layers_by_rank, *args, **kwargs)
-    finally:  # planning may shorten the context, and the figures matter most when it refuses
-        journal.note(max_model_len=config.model_config.max_model_len)
-        ranks_per_stage = len(layers_by_rank) // config.parallel_config.pipeline_parallel_size
-        for stage, layers in enumerate(layers_by_rank[::ranks_per_stage]):
-            journal.note_rank(stage, **_cache_needs(config, list(layers.values())))
+        plan = real(config, layers_by_rank, available, *args)
+    except ValueError as error:
+        # The pass ran eagerly, and a compiled one may need less.
+        if 0 < shortfall < (gpus.peak_bytes - gpus.allocated_bytes) * DOUBTFUL_SHARE_OF_PEAK:
+            raise CannotTell("The cache is too small by less than the profile pass may be wrong.") from error
+        raise
+    _note_cache_needs(config, layers_by_rank)  # planning may have shortened the context
+    return plan
+
+
+def _note_cache_needs(config: Any, layers_by_rank: list[Any]) -> int:
+    """Returns the most that any stage needs for one sequence."""
+    journal.note(max_model_len=config.model_config.max_model_len)
+    ranks_per_stage = len(layers_by_rank) // config.parallel_config.pipeline_parallel_size
+    needs = [_cache_needs(config, list(layers.values())) for layers in layers_by_rank[::ranks_per_stage]]
+    for stage, figures in enumerate(needs):
+        journal.note_rank(stage, **figures)
+    return max(figures["kv_bytes"] for figures in needs)
 
 
 def _cache_needs(config: Any, layers: list[Any]) -> dict[str, int]:
