@@ -33,6 +33,7 @@ BUILD_SCHEDULER = Name(f"{_SCHEDULER}:Scheduler.__init__")
 LOAD_TOKENIZER = Name(f"{_SCHEDULER}:Scheduler.init_tokenizer")
 BUILD_ATTENTION = Name(f"{_SCHEDULER}:Scheduler.init_all_attention_backends")
 CAPTURE_GRAPHS = Name(f"{_SCHEDULER}:Scheduler.init_all_cuda_graphs")
+PLACE_EXPERTS = Name(f"{_RUNNER}.maybe_init_expert_location_metadata")
 LOAD_MODEL = Name(f"{_RUNNER}.load_model")
 LOAD_WEIGHTS = Name(f"{_LOADER}:DefaultModelLoader.load_weights_only")
 ALLOCATE_CACHE = Name(f"{_RUNNER}.alloc_memory_pool")
@@ -43,6 +44,7 @@ ATTENTION_CHOICES = ("prefill_attention_backend_str", "decode_attention_backend_
 
 # What needs a compiler, a real GPU, other ranks or whole files.
 COMPILE_KERNEL = Name("sglang.kernels.jit.utils.compile.loader:load_jit")
+NGRAM_CORPUS = Name("sglang.srt.speculative.cpp_ngram.ngram_corpus:NgramCorpus.__init__", optional=True)
 ASK_GPU_MEMORY = Name("sglang.srt.utils.device:get_nvgpu_memory_capacity")
 SAME_NODE = Name("sglang.srt.distributed.parallel_state:in_the_same_node_as")
 BROADCAST = Name("sglang.srt.managers.tp_worker:broadcast_pyobj")

@@ -12,6 +12,8 @@ from kernels_probe.pretence.gpus import gpus
 
 from . import names
 
+EXPERT_MAP_ELEMENTS = 1 << 25
+
 # The model runners of this rank, in the order in which they began to load.
 _runners: list[Any] = []
 
@@ -23,6 +25,7 @@ class ReachedGraphs(BaseException):
 def patch() -> None:
     names.BUILD_SCHEDULER.wrap(_build_scheduler)
     names.LOAD_TOKENIZER.wrap(_load_tokenizer)
+    names.PLACE_EXPERTS.wrap(_place_experts)
     names.LOAD_MODEL.wrap(_load_model)
     names.ALLOCATE_CACHE.wrap(_allocate_cache)
     names.MEASURE_CACHE.wrap(_measure_cache)
@@ -58,6 +61,15 @@ def _load_tokenizer(real: Callable[..., None], scheduler: Any) -> None:
     journal.enter("tokenizer")
     real(scheduler)
     journal.enter("devices")
+
+
+def _place_experts(real: Callable[..., None], runner: Any) -> None:
+    """Keeps the values of the maps of experts, by which the loader places their weights."""
+    from kernels_probe.pretence import hollow  # it imports torch
+
+    usual, hollow.REAL_ELEMENTS = hollow.REAL_ELEMENTS, EXPERT_MAP_ELEMENTS
+    real(runner)
+    hollow.REAL_ELEMENTS = usual
 
 
 def _load_model(real: Callable[..., None], runner: Any) -> None:

@@ -28,6 +28,7 @@ def patch() -> None:
     names.replace_everywhere(names.SAME_NODE, lambda group, source_rank=0: [True] * group.size())
     names.replace_everywhere(names.NCCL, PretendedCommunicator)
     names.CHOOSE_FAST_ALL_REDUCE.replace(returning(PretendedCommunicator))
+    names.NGRAM_CORPUS.replace(nothing)  # its class comes from compiled code
     names.MESSAGE_QUEUE.replace(staticmethod(nothing))
     names.BROADCAST.replace(lambda data, *_, **__: data)
     operator_stand_ins.update(dict.fromkeys(names.SET_UP_DEEP_GEMM, nothing))
