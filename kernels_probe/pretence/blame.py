@@ -25,7 +25,7 @@ NO_NETWORK = re.compile(
 )
 NO_GPU = re.compile(
     r"Pretended|\bmeta (tensor|device|kernel)|'Meta' backend|device\W+(type\W+)?meta\b|'CPU' backend|"
-    r"not implemented for '|CUDA (driver|runtime|error)|cuda(Error|GetDevice)|CUDA_ERROR|NVIDIA driver|"
+    r"not implemented for '|CUDA (driver|runtime|error\b)|cuda(Error|GetDevice)|CUDA_ERROR|NVIDIA driver|"
     r"libcuda\.so|libnvidia-|libnvcuvid|active drivers|"
     r"NVML|No CUDA GPUs|not compiled with CUDA|undefined symbol: cu[A-Z]|cuBLAS(Lt)? error|"
     r"can't allocate memory|Cannot allocate memory",
