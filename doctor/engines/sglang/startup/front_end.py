@@ -60,14 +60,12 @@ def _launch_schedulers(arguments: Any, ports: Any, run_scheduler: Callable[..., 
     parallel = names.PARALLEL.get()()
     _require_enough_gpus(parallel)
     replica = 0 if parallel.num_dp_ranks > 1 else None
-    stages = [
-        Remote(returning(functools.partial(scheduler.build, run_scheduler, arguments, ports, stage, replica)), names.PACKAGE)
-        for stage in range(parallel.pp_size)
-    ]
+    build = functools.partial(scheduler.build, run_scheduler, arguments, ports, replica)
+    processes_of_stages = [Remote(returning(build), names.PACKAGE) for _ in range(parallel.pp_size)]
 
     def wait_for_ready() -> NoReturn:
-        for build in stages:
-            build()
+        for stage, build_in_process in enumerate(processes_of_stages):
+            build_in_process(stage)
         journal.gap(WHERE_IT_STOPS)
         processes.finish(Started(), names.PACKAGE)
 

@@ -44,6 +44,10 @@ ATTENTION_CHOICES = ("prefill_attention_backend_str", "decode_attention_backend_
 
 # What needs a compiler, a real GPU, other ranks or whole files.
 COMPILE_KERNEL = Name("sglang.kernels.jit.utils.compile.loader:load_jit")
+WARM_UPS = (
+    Name(f"{_RUNNER}.maybe_precompile_model_kernels_after_loading", optional=True),
+    Name("sglang.srt.models.deepseek_v4:DeepseekV4ForCausalLM._prewarm_mhc_kernels", optional=True),
+)
 NGRAM_CORPUS = Name("sglang.srt.speculative.cpp_ngram.ngram_corpus:NgramCorpus.__init__", optional=True)
 ASK_GPU_MEMORY = Name("sglang.srt.utils.device:get_nvgpu_memory_capacity")
 SAME_NODE = Name("sglang.srt.distributed.parallel_state:in_the_same_node_as")

@@ -35,7 +35,7 @@ def patch() -> None:
     names.LOAD_WEIGHTS.wrap(_load_weights)
 
 
-def build(run_scheduler: Callable[..., None], arguments: Any, ports: Any, stage: int, replica: int | None) -> None:
+def build(run_scheduler: Callable[..., None], arguments: Any, ports: Any, replica: int | None, stage: int) -> None:
     """Builds the first rank of a pipeline stage."""
     journal.enter("devices")
     with contextlib.suppress(ReachedGraphs):

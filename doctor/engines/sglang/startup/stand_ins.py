@@ -33,8 +33,15 @@ def patch() -> None:
     names.BROADCAST.replace(lambda data, *_, **__: data)
     operator_stand_ins.update(dict.fromkeys(names.SET_UP_DEEP_GEMM, nothing))
     operator_stand_ins[names.COUNT_MULTIPROCESSORS] = lambda: gpus.multiprocessors
+    _leave_out_warm_ups()
     _read_headers_only()
     _leave_sockets_unconnected()
+
+
+def _leave_out_warm_ups() -> None:
+    for warm_up in names.WARM_UPS:
+        with contextlib.suppress(Exception):  # SGLang too does without a model whose module fails to import
+            warm_up.replace(nothing)
 
 
 def _read_headers_only() -> None:
