@@ -60,6 +60,7 @@ READ_SAFETENSORS_IN_THREADS = Name(f"{_LOADER}:buffered_multi_thread_safetensors
 
 # DeepGEMM's native code asks the GPU for these.
 SET_UP_DEEP_GEMM = ("deep_gemm::set_pdl", "deep_gemm::set_num_sms")
+PACK_SCALES = "deep_gemm::get_mn_major_tma_aligned_packed_ue8m0_tensor"
 COUNT_MULTIPROCESSORS = "deep_gemm::get_num_sms"
 
 # Every start imports these, so runs share the cost.

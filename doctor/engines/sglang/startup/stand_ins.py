@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Any
 
 from kernels_probe.pretence.gpus import MIB, gpus
@@ -33,9 +34,17 @@ def patch() -> None:
     names.BROADCAST.replace(lambda data, *_, **__: data)
     operator_stand_ins.update(dict.fromkeys(names.SET_UP_DEEP_GEMM, nothing))
     operator_stand_ins[names.COUNT_MULTIPROCESSORS] = lambda: gpus.multiprocessors
+    operator_stand_ins[names.PACK_SCALES] = _packed_scales
     _leave_out_warm_ups()
     _read_headers_only()
     _leave_sockets_unconnected()
+
+
+def _packed_scales(scales: Any) -> Any:
+    """Returns DeepGEMM's layout: four scales in each integer, by column, with the rows padded to a multiple of four."""
+    *batch, rows, columns = scales.shape
+    packed = scales.int().new_empty((*batch, math.ceil(columns / 4), math.ceil(rows / 4) * 4))
+    return packed.transpose(-1, -2)[..., :rows, :]
 
 
 def _leave_out_warm_ups() -> None:
