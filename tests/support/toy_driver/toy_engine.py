@@ -24,7 +24,7 @@ def serve(checkpoint, rows="64"):
     journal.enter("weights")
     tensors = load_file(checkpoint) if checkpoint.endswith(".safetensors") else torch.load(checkpoint)
     for name, tensor in tensors.items():
-        model[name].data.copy_(tensor)
+        dict(model.named_parameters())[name].data.copy_(tensor)
     weights = torch.cuda.memory_allocated()
     journal.note(unloaded_weights=storage.never_filled(model), dtype=str(model["up_weight"].device))
     journal.enter("profile")
