@@ -13,6 +13,7 @@ from doctor.facts import (
     Finding,
     Fix,
     Model,
+    Shape,
     counted,
     failed,
     passed,
@@ -180,8 +181,14 @@ def check_length_is_within_limit(facts: Facts) -> Iterator[Finding]:
         summary = f"{plan.max_total_tokens:,} tokens are more than the model's limit of {plan.context_limit:,}"
         fix = Fix(f"Ask for at most {plan.context_limit:,} tokens.")
         if plan.context_enforced:
-            # How far RoPE scaling stretches the limit differs between releases.
-            too_long = failed(summary, fix=fix)
-            yield too_long.by_rule("scaled-context") if facts.shape.rope_factor != 1 else too_long
+            too_long, may_stretch = failed(summary, fix=fix), plan.max_total_tokens <= _widest_context(facts.shape)
+            yield too_long.by_rule("scaled-context") if may_stretch else too_long
         else:
             yield warned(summary, "It will run, but answers past that length degrade.", fix=fix)
+
+
+def _widest_context(shape: Shape) -> float:
+    """Gives the most that RoPE scaling could allow. Releases differ on which length its factor multiplies."""
+    stated = shape.context or 0
+    unscaled = stated if shape.rope_type in ("linear", "dynamic") else shape.rope_original_context or stated
+    return max(stated, unscaled * shape.rope_factor)

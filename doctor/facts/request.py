@@ -36,6 +36,7 @@ class Launch(Fact, frozen=True, kw_only=True):
     unmodelled: tuple[str, ...] = ()
     unmodelled_memory: tuple[str, ...] = ()
     refused: tuple[str, ...] = ()  # what the engine's own parser will say no to
+    refused_by_rule: tuple[str, ...] = ()  # those of them that rest on a written list of its words and forms
     skipped: tuple[str, ...] = ()  # other commands in the same shell line
 
 

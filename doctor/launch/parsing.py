@@ -17,10 +17,21 @@ class Parsed:
     unmodelled: list[str] = field(default_factory=list)
     unmodelled_memory: list[str] = field(default_factory=list)
     refused: list[str] = field(default_factory=list)
+    refused_by_rule: list[str] = field(default_factory=list)
+
+    def refuse(self, problem: str, *, by_rule: bool) -> None:
+        """A later release may take another word or form. It will not take a flag with no value, or a bad number."""
+        self.refused.append(problem)
+        if by_rule:
+            self.refused_by_rule.append(problem)
 
 
 class _Refused(Exception):
     """The engine's parser would stop here."""
+
+
+class _Unlisted(_Refused):
+    """The word is not among those written down for its flag."""
 
 
 def parse(arguments: Sequence[str], env: Mapping[str, str], line: CommandLine[Any]) -> Parsed:
@@ -28,15 +39,16 @@ def parse(arguments: Sequence[str], env: Mapping[str, str], line: CommandLine[An
     parsed, given = Parsed(), list(line.uses(arguments))
     flagged = [use for use in given if use.flag]
     parsed.flags = [use.flag for use in flagged]
-    if line.plain:
-        odd = (use for use in flagged if not _is_plain(use, line))
-        parsed.refused += [f"it does not read {' '.join(use.words)} in that form" for use in odd]
+    for use in flagged:
+        if line.plain and not _is_plain(use, line):
+            parsed.refuse(f"it does not read {' '.join(use.words)} in that form", by_rule=True)
     for use in (*_inherited(env, given, line), *flagged):
         _record(use, line, parsed)
     loose = [use.values[0] for use in given if not use.flag]
     if line.positional_model:
         _take_model(loose, flagged, line, parsed)
-    parsed.refused += [f"{word!r} belongs to no flag" for word in loose]
+    for word in loose:
+        parsed.refuse(f"{word!r} belongs to no flag", by_rule=True)
     parsed.values = line.interpret({name: value for name, value in parsed.values.items() if value not in (None, "")})
     return parsed
 
@@ -59,7 +71,7 @@ def _record(use: Use, line: CommandLine[Any], parsed: Parsed) -> None:
         try:
             parsed.values[use.name] = _value(use, line.flags[use.name], parsed.values.get(use.name))
         except _Refused as refusal:
-            parsed.refused.append(f"{use.flag} {refusal}")
+            parsed.refuse(f"{use.flag} {refusal}", by_rule=isinstance(refusal, _Unlisted))
     elif is_among(use.flag, line.moves_memory):
         parsed.unmodelled_memory.append(use.flag)
     elif not is_among(use.flag, line.harmless):
@@ -86,7 +98,7 @@ def _value(use: Use, flag: Flag, earlier: Any) -> Any:
     if flag.takes is JSON and use.key:
         return _nested(earlier or {}, use.key.replace("-", "_"), text)
     if flag.only_words and text not in flag.words:
-        raise _Refused(f"takes {', '.join(flag.words)}, not {text!r}")
+        raise _Unlisted(f"takes {', '.join(flag.words)}, not {text!r}")
     try:
         return flag.takes.read(flag.words.get(text, text))
     except ValueError:

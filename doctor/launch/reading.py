@@ -35,6 +35,7 @@ def read_workload(workload: Workload, start: Start, line: CommandLine[Any], env:
         unmodelled=tuple(dict.fromkeys(parsed.unmodelled)),
         unmodelled_memory=tuple(dict.fromkeys(parsed.unmodelled_memory + unread)),
         refused=tuple(parsed.refused),
+        refused_by_rule=tuple(parsed.refused_by_rule),
         skipped=workload.skipped,
     )
     return _tagged_version(workload, line) | _fields(parsed.values, line, workload) | {"launch": launch}

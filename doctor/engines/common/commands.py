@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import caution, refusal
 from doctor.errors import did_you_mean
-from doctor.facts import Finding, Launch
+from doctor.facts import Basis, Finding, Launch
 
 
 def command_objections(deploy: AnyDeploy) -> Iterator[Finding]:
@@ -15,7 +15,8 @@ def command_objections(deploy: AnyDeploy) -> Iterator[Finding]:
         return
     for problem in launch.refused:
         summary = f"{request.engine} will refuse the command: {problem}"
-        yield refusal("engine.flags", "command-parses", summary, fix="Correct it.")
+        basis: Basis = "rule" if problem in launch.refused_by_rule else "observed"
+        yield refusal("engine.flags", "command-parses", summary, fix="Correct it.", basis=basis)
     if request.model_id is None:
         summary = "The command names no model, so none was judged"
         yield caution("engine.flags", "model-is-named", summary, fix="Name it in the command.", basis="observed")

@@ -149,7 +149,8 @@ def adapter_objections(deploy: AnyDeploy, rank_limit: int | None) -> Iterator[Fi
         if rank_limit and rank_of(adapter) > rank_limit:
             summary = f"The adapter {adapter.id} has rank {rank_of(adapter)}, and the limit is {rank_limit}"
             fix = f"Raise {deploy.flag('lora_rank')} to its rank or above."
-            yield refusal("engine.flags", "adapter-within-rank", summary, fix=fix)
+            basis: Basis = "observed" if "lora_rank" in deploy.request.options else "rule"  # a default may change
+            yield refusal("engine.flags", "adapter-within-rank", summary, fix=fix, basis=basis)
 
 
 def rank_of(adapter: Model) -> int:

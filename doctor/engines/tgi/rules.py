@@ -10,7 +10,7 @@ from doctor.engines.tgi.behaviour import TgiDeploy
 from doctor.engines.tgi.kernels import ATTENTION
 from doctor.engines.tgi.lengths import chunks_prompts, infers_lengths, prefill_tokens
 from doctor.engines.tgi.options import AT_LOAD, CACHE_DTYPES, DTYPES, METHODS
-from doctor.facts import BITSANDBYTES_METHODS, Finding, Shape
+from doctor.facts import BITSANDBYTES_METHODS, Basis, Finding, Shape
 
 # These have a sharded form that needs no flash attention.
 SHARDS_WITHOUT_FLASH = ("bloom", "gpt_neox", "opt", "t5", "mpt", "galactica", "idefics")
@@ -56,7 +56,8 @@ def _batch(deploy: TgiDeploy, lengths: Lengths) -> Iterator[Finding]:
     if stated and stated < needed:
         summary = f"--max-batch-total-tokens ({stated:,}) must be at least {needed:,}"
         why, fix = "It must hold one sequence, and one prefill.", "Raise it, or leave it for TGI to work out."
-        yield refusal("engine.flags", "batch-holds-sequence", summary, why, fix=fix)
+        basis: Basis = "observed" if stated < (deploy.request.max_total_tokens or 0) else "rule"
+        yield refusal("engine.flags", "batch-holds-sequence", summary, why, fix=fix, basis=basis)
 
 
 def _dtypes(deploy: TgiDeploy) -> Iterator[Finding]:
@@ -89,10 +90,10 @@ def _shards(deploy: TgiDeploy, choices: Choices) -> Iterator[Finding]:
     sharded, shards = deploy.options.sharded, choices.placement.split.tensor
     if sharded and shards < 2:
         summary = "--sharded true needs two GPUs or more"
-        yield refusal("engine.flags", "sharded-agrees", summary, fix="Leave out --sharded.")
+        yield refusal("engine.flags", "sharded-agrees", summary, fix="Leave out --sharded.", basis="observed")
     if sharded is False and shards > 1:
         summary = "--sharded false contradicts --num-shard"
-        yield refusal("engine.flags", "sharded-agrees", summary, fix="Leave out --sharded.")
+        yield refusal("engine.flags", "sharded-agrees", summary, fix="Leave out --sharded.", basis="observed")
 
 
 def _quantization(choices: Choices) -> Iterator[Finding]:

@@ -55,8 +55,8 @@ def _flags(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
         summary, fix = "This build of vLLM needs a GPU", "Install its CPU build, or use a GPU."
         yield refusal("engine.flags", "build-suits-device", summary, fix=fix, basis="observed")
     if options.fits_context is False:
-        summary = "--max-model-len must be above zero"
-        yield refusal("engine.flags", "length-is-positive", summary, fix="Give a length, or leave it out.")
+        summary, fix = "--max-model-len must be above zero", "Give a length, or leave it out."
+        yield refusal("engine.flags", "length-is-positive", summary, fix=fix, basis="observed")
     if options.chooses_tools and not options.tool_parser:
         summary = "--enable-auto-tool-choice needs --tool-call-parser"
         yield refusal("engine.flags", "tools-need-parser", summary, fix="Name the model's parser.")
