@@ -98,6 +98,11 @@ def test_a_config_file_gives_way_to_flags(tmp_path, tiny, name, head, encoding):
     assert cli("check", "--config", tmp_path / name, "--ignore", "gpu.visible").returncode == 0
 
 
+def test_a_named_file_is_read_at_its_top_and_in_its_table(tmp_path):
+    (tmp_path / "my.toml").write_text("tp = 2\n[project]\nname = 'x'\n[[bin]]\n[tool.llmdoctor]\nfail-on = 'warn'")
+    assert read_config(tmp_path / "my.toml") == {"num_shard": 2, "fail_on": "warn"}
+
+
 def test_a_place_in_a_flag_replaces_the_configs():
     assert make_request({"gpu": "L4"}, (), {"machine": "prod.json"}).machine is None
 
@@ -116,6 +121,9 @@ def test_the_launch_command_wins_over_the_config():
         (b"engine-version = 0.10", "in quotes"),
         (b"engine = 'vlm'", "c.toml: engine: 'vlm' is not one of"),
         (b"dtype = ", "not valid TOML"),
+        (b"[tool.x]\ny = 1", r"has no \[tool.llmdoctor\] table"),
+        (b"quantise = 'nf4'\n[tool.llmdoctor]\ntp = 2", "no setting called quantise"),
+        (b"tp = 1\n[tool.llmdoctor]\ntp = 2", "set twice"),
         ("dtype = 'auto'".encode("utf-16"), "not UTF-8"),
         (b"#" * 1_000_001, "too large"),
     ],
@@ -136,6 +144,13 @@ def test_a_bad_config_names_its_fault(tmp_path, content, message):
         ("pyproject.toml", "[project]\nname = 'x'\n[tool.llmdoctor]\ntp = 2", {"num_shard": 2}),
         ("pyproject.toml", "[project]\ndependencies = ['llmdoctor']", {}),
         ("pyproject.toml", "[llmdoctor]\ntp = 2", "must be called"),
+        ("pyproject.toml", "[tool.LLM_doctor]\ntp = 2", "must be called"),
+        ("pyproject.toml", "[tools.llmdoctor]\ntp = 2", "must be called"),
+        ("pyproject.toml", "tp = 2\n[tool.llmdoctor]\nfail-on = 'warn'", "tp must be under"),
+        ("pyproject.toml", "[tool.llmdoctor-plugin]\nx = 1", {}),
+        ("llmdoctor.toml", "tp = 2\n[tool.llm-doctor]\nfail-on = 'warn'", "must be called"),
+        ("llmdoctor.toml", "[tool.x]\ntp = 2", "has no"),
+        ("llmdoctor.toml", "# nothing yet", {}),
         ("pyproject.toml", "[tool.llmdoctor]\ntp = 2".encode("utf-16"), "not UTF-8"),
     ],
 )

@@ -1,6 +1,7 @@
 """Settings from llmdoctor.toml, or from [tool.llmdoctor] in pyproject.toml."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from doctor.pipeline.values import tidy
 from doctor.settings import DEPLOY_SETTINGS, SETTINGS, Setting
 
 OWN_FILE, SHARED_FILE = "llmdoctor.toml", "pyproject.toml"
+TABLE = "llmdoctor"
+OWN_NAME = re.compile(r"ll?m[-_ ]?doct[oe]r", re.I)  # however it is spelt
 LIMIT_BYTES = 1_000_000
 KEYS = SETTINGS | {"command": Setting("command", "", "The launch command.", list)}
 VERSIONS = ("engine_version", "driver", "revision")
@@ -39,24 +42,47 @@ def read_config(named: Path | None) -> dict[str, Any]:
 
 
 def _entries(path: Path, is_named: bool) -> Iterator[tuple[str, Any]]:
-    """Yields the doctor's keys: at the top of its own file, and in its table among other tools'."""
+    """Yields the doctor's keys: at the top of the file, and in its table among other tools'."""
     document = _document(path, is_named)
     tools = document.pop("tool") if isinstance(document.get("tool"), dict) else {}
-    table = tools.get("llmdoctor")
-    is_shared = path.name == SHARED_FILE or (path.name != OWN_FILE and table is not None)
-    if is_shared and "llmdoctor" in document:
-        raise UsageError(f"{path}: the table must be called [tool.llmdoctor], not [llmdoctor].")
-    if not isinstance(table, dict) and (table is not None or (is_shared and is_named)):
+    _refuse_misnamed_table(path, document, tools)
+    table = tools.get(TABLE)
+    needs_table = is_named if path.name == SHARED_FILE else bool(tools) and not document
+    if not isinstance(table, dict) and (table is not None or needs_table):
         raise UsageError(f"{path} has no [tool.llmdoctor] table.")
-    yield from () if is_shared else document.items()
+    yield from _top_entries(path, document, has_table=table is not None)
     yield from (table or {}).items()
+
+
+def _top_entries(path: Path, document: dict[str, Any], has_table: bool) -> Iterator[tuple[str, Any]]:
+    """Passes over tables such as [project], in a file that the doctor shares."""
+    is_shared = has_table and path.name != OWN_FILE
+    for key, value in document.items():
+        is_setting = key.replace("-", "_") in KEYS
+        if path.name == SHARED_FILE:
+            if is_setting and not isinstance(value, dict):
+                raise UsageError(f"{path}: {key} must be under [tool.llmdoctor].")
+        elif is_setting or not (is_shared and _holds_tables(value)):
+            yield key, value
+
+
+def _holds_tables(value: Any) -> bool:
+    return isinstance(value[0] if isinstance(value, list) and value else value, dict)
+
+
+def _refuse_misnamed_table(path: Path, document: dict[str, Any], tools: dict[str, Any]) -> None:
+    plural = document["tools"] if isinstance(document.get("tools"), dict) else {}
+    for prefix, names in (("", document), ("tools.", plural), ("tool.", tools.keys() - {TABLE})):
+        if misnamed := next(filter(OWN_NAME.fullmatch, names), None):
+            raise UsageError(f"{path}: the table must be called [tool.llmdoctor], not [{prefix}{misnamed}].")
 
 
 def _document(path: Path, is_named: bool) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(LIMIT_BYTES + 1)
-        if path.name == SHARED_FILE and not is_named and b"llmdoctor" not in content.replace(b"\0", b""):
+        mentions_doctor = OWN_NAME.search(content.replace(b"\0", b"").decode("latin-1"))
+        if path.name == SHARED_FILE and not is_named and not mentions_doctor:
             return {}  # another tool's file, whatever state it is in
         if len(content) > LIMIT_BYTES:
             raise UsageError(f"{path} is too large for a config: the limit is {LIMIT_BYTES:,} bytes.")
