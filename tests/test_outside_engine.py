@@ -19,14 +19,20 @@ gpu-memory-full = ['the slots do not fit']
 """
 
 
-@pytest.fixture
-def env(tmp_path):
-    (tmp_path / "releases.toml").write_text(RELEASES)
-    (tmp_path / "logs.toml").write_text(LOGS)
+def installed(folder, old="", new="", **engines):
+    """Installs the page's engine, with `old` replaced in whichever of its files holds it."""
     source = SOURCE.replace(
         '    name = "tiny"\n', '    name = "tiny"\n    logs = Path(__file__).with_name("logs.toml")\n'
     )
-    return install(tmp_path, source, engines={"tiny": "Tiny", "gone": "Missing"})
+    assert old in source + RELEASES + LOGS
+    (folder / "releases.toml").write_text(RELEASES.replace(old, new))
+    (folder / "logs.toml").write_text(LOGS.replace(old, new))
+    return install(folder, source.replace(old, new), engines={"tiny": "Tiny", **engines})
+
+
+@pytest.fixture
+def env(tmp_path):
+    return installed(tmp_path, gone="Missing")
 
 
 def check(env, version, command):
@@ -67,3 +73,43 @@ def test_one_that_cannot_be_loaded_is_named_and_spoils_no_other(env):
     assert "could not be loaded: AttributeError" in cli("check", "--engine", "list", env=env).stdout
     done = cli("check", "--engine", "gone", env=env)
     assert (done.returncode, "The engine gone could not be loaded" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "problem"),
+    [
+        ("command = programs =", "command =", "TinyCommandLine.programs must be set"),
+        ('programs = "tinyserve"', 'programs = "tiny("', "programs is not a regular expression"),
+        ("installation =", "instalation =", "Tiny.installation must be set"),
+        ("= TinyCommandLine()", "= TinyCommandLine", "Tiny.command_line must be set"),
+        ('"logs.toml"', '"nope.toml"', "nope.toml, are not a file"),
+        ("from pathlib", "import nowhere\nfrom pathlib", "No module named 'nowhere'"),
+        ("[trait.most_slots]", "[trait.most_slot]", "the trait most_slot is no field of Behaviour"),
+        ('"0" = 4', '"0" = "four"', "Expected `int`"),
+        ('"0" = 4', '"old" = 4', "must be a release"),
+        ('newest = "2.0"', "", "`newest` must name"),
+        ("    port: Annotated", "    door: Annotated", "no flag for port"),
+        ("    slots: Annotated", "    batch_size: Annotated", "Options.batch_size has the name of a Request's field"),
+    ],
+)
+def test_a_faulty_one_is_left_out_and_its_command_says_why(tmp_path, old, new, problem):
+    done = cli("check", "--", "tinyserve", "--model", "m", env=installed(tmp_path, old, new))
+    assert (done.returncode, "The engine tiny could not be loaded" in done.stderr) == (2, True)
+    assert problem in " ".join(done.stderr.split())
+
+
+def test_a_faulty_one_spoils_no_check(tmp_path, tiny):
+    env = installed(tmp_path, "installation =", "instalation =")
+    assert check(env, "0.11.0", f"vllm serve {tiny}")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"logs.toml"', '"nope.toml"'), ("mentions =", "mention ="), ("gpu-memory-full", "full"), ("slots do", "slots (")],
+)
+def test_faulty_logs_spoil_no_explanation(tmp_path, old, new):
+    env = installed(tmp_path, old, new)
+    report = json.loads(cli("explain", "-", "--json", input="RuntimeError: CUDA out of memory.\n", env=env).stdout)
+    assert report["root_cause"] == "memory.vram"
+    assert "The messages of tiny could not be loaded" in report["not_checked"][-1]
+    assert "could not be loaded" in cli("check", "--engine", "list", env=env).stdout

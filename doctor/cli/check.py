@@ -69,9 +69,12 @@ def _list_gpus() -> None:
 
 
 def _list_engines() -> None:
+    from doctor.diagnosis.tables import broken_logs
     from doctor.engines.registry import broken_engines, installed_engines
 
     for name, engine in installed_engines().items():
         print(f"{name:<16} {engine.command_line.command}")
     for name, problem in broken_engines().items():
         print(f"{name:<16} could not be loaded: {problem}")
+    for name, problem in broken_logs().items():
+        print(f"{name:<16} has logs that could not be loaded: {problem}")

@@ -1,13 +1,16 @@
 """The known messages: those in doctor/data/signatures.toml, joined with each engine's own."""
 
 import functools
+import re
 from collections.abc import Iterable, Mapping
-from typing import Literal, TypeVar
+from itertools import chain
+from typing import Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from doctor.data import table
+from doctor.diagnosis.phrases import wording
 from doctor.engines.registry import installed_engines
 from doctor.facts import Fact
 
@@ -80,25 +83,62 @@ class EngineLogs(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
 Entry = TypeVar("Entry", Signature, Symptom)
 
 
-@functools.cache
-def engine_logs() -> Mapping[str, EngineLogs]:
-    files = {name: engine.logs for name, engine in installed_engines().items() if engine.logs}
-    return {name: msgspec.toml.decode(file.read_bytes(), type=EngineLogs) for name, file in files.items()}
+class _Tables(NamedTuple):
+    known: Knowledge
+    logs: dict[str, EngineLogs]
+    problems: dict[str, str]
 
 
-@functools.cache
 def knowledge() -> Knowledge:
-    known = table("signatures", Knowledge)
-    for engine, logs in engine_logs().items():
-        if strays := logs.wordings.keys() - {each.id for each in known.signature} - {each.id for each in known.symptom}:
-            raise KeyError(f"{engine}'s logs add wordings to {strays.pop()}, which is no entry")
-        known = replace(
-            known,
-            signature=_joined(known.signature, logs.signature, logs, engine),
-            symptom=_joined(known.symptom, logs.symptom, logs, engine),
-            milestone={name: (*shared, *logs.milestone.get(name, ())) for name, shared in known.milestone.items()},
-        )
-    return known
+    return _load().known
+
+
+def engine_logs() -> Mapping[str, EngineLogs]:
+    return _load().logs
+
+
+def broken_logs() -> Mapping[str, str]:
+    """Says why each engine's logs.toml that was left out was. A static check never reads them."""
+    return _load().problems
+
+
+@functools.cache
+def _load() -> _Tables:
+    known, sound, problems = table("signatures", Knowledge), {}, {}
+    for name, engine in installed_engines().items():
+        if engine.logs is None:
+            continue
+        try:
+            logs = msgspec.toml.decode(engine.logs.read_bytes(), type=EngineLogs)
+            _validate(logs, known)
+            known, sound[name] = _extended(known, logs, name), logs
+        except (OSError, ValueError, re.error, msgspec.DecodeError) as error:
+            problems[name] = f"{engine.logs}: {error}"
+    return _Tables(known, sound, problems)
+
+
+def _validate(logs: EngineLogs, known: Knowledge) -> None:
+    own: tuple[_Known, ...] = (*logs.signature, *logs.symptom)
+    if strays := logs.wordings.keys() - {each.id for each in known.signature} - {each.id for each in known.symptom}:
+        raise ValueError(f"it adds wordings to {min(strays)}, which is no entry")
+    if strays := {suspect for each in logs.symptom for suspect in each.suspects} - known.suspect.keys():
+        raise ValueError(f"{min(strays)} is not a known suspect")
+    sources = chain(*logs.wordings.values(), *logs.milestone.values(), *(entry.match for entry in own))
+    for source in sources:
+        re.compile(wording(source).source, re.I)
+    for pattern in (logs.mentions, logs.version, logs.before_model, logs.image, *logs.signs_of_release.values()):
+        re.compile(pattern)
+    for entry in own:
+        re.compile(entry.unless or "")
+
+
+def _extended(known: Knowledge, logs: EngineLogs, engine: str) -> Knowledge:
+    return replace(
+        known,
+        signature=_joined(known.signature, logs.signature, logs, engine),
+        symptom=_joined(known.symptom, logs.symptom, logs, engine),
+        milestone={name: (*shared, *logs.milestone.get(name, ())) for name, shared in known.milestone.items()},
+    )
 
 
 def _joined(shared: Iterable[Entry], own: Iterable[Entry], logs: EngineLogs, engine: str) -> tuple[Entry, ...]:

@@ -1,11 +1,13 @@
 """Finds the engines. The built-in ones load as a third party's do, through an entry point."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
 from doctor.engines.engine import Engine
+from doctor.engines.validation import validate
 from doctor.errors import UsageError
 from doctor.facts import Request
 from doctor.launch.spelling import Speller
@@ -23,9 +25,10 @@ def _load() -> _Loaded:
     for point in sorted(entry_points(group="llmdoctor.engines"), key=lambda point: point.name):
         try:
             engine = point.load()()
+            validate(engine)
             if loaded.engines.setdefault(engine.name, engine).__class__ is not engine.__class__:
                 raise ValueError(f"another engine is called {engine.name}")
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             loaded.problems[point.name] = f"{type(error).__name__}: {error}"
     return loaded
 
@@ -39,16 +42,30 @@ def broken_engines() -> Mapping[str, str]:
     return _load().problems
 
 
+@contextlib.contextmanager
+def naming_broken_engines() -> Iterator[None]:
+    """Adds them to a complaint that no engine fits, since one of them may be the one that was meant."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError("\n".join([str(error), *map(_not_loaded, broken_engines())])) from error
+
+
+def _not_loaded(name: str) -> str:
+    return f"The engine {name} could not be loaded: {broken_engines()[name]}"
+
+
 def engine_named(name: str) -> Engine[Any, Any]:
     engines, problems = _load()
     if name in engines:
         return engines[name]
     if name in problems:
-        raise UsageError(f"The engine {name} could not be loaded: {problems[name]}")
-    if not engines:
-        raise UsageError("No engines are installed. Reinstall llmdoctor.")
+        raise UsageError(_not_loaded(name))
     aliases = {alias: engine.name for engine in engines.values() for alias in engine.aliases}
-    return engines[SETTINGS["engine"]._replace(choices=tuple(engines), spellings=aliases).choose(name) or name]
+    with naming_broken_engines():
+        if not engines:
+            raise UsageError("No engines are installed. Reinstall llmdoctor.")
+        return engines[SETTINGS["engine"]._replace(choices=tuple(engines), spellings=aliases).choose(name) or name]
 
 
 def speller_for(request: Request) -> Speller:

@@ -18,7 +18,6 @@ class Trait(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     since: dict[str, Any]  # a release: the value from it on
     source: str  # where the engine's source shows it: a release, a file, and a name within that
     adds: bool = False  # each list adds to those before it
-    estimated: bool = False  # the change lies between two releases that were read
     only_if_known: bool = False  # it takes something away, so a release that is merely assumed keeps the first value
 
     def value_in(self, version: Version, is_known: bool) -> Any:
@@ -30,7 +29,6 @@ class Trait(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class History(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    repository: str = ""
     newest: str = ""  # the last release whose source was read
     rules_age: bool = True  # False where nearly all is read from the installed copy
     trait: dict[str, Trait] = {}
@@ -50,6 +48,28 @@ class Releases(Generic[Behaviour]):
     @functools.cached_property
     def newest(self) -> Version:
         return release(self.history.newest)
+
+    def validate(self) -> None:
+        """Raises ValueError unless every release has a behaviour."""
+        try:
+            self._validate()
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise ValueError(f"{self._file or 'its releases'}: {error}") from error
+
+    def _validate(self) -> None:
+        traits = self.history.trait
+        if self._file and not self.newest:
+            raise ValueError("`newest` must name the last release that was read")
+        if strays := traits.keys() - set(self._behaviour.__struct_fields__):
+            raise ValueError(f"the trait {min(strays)} is no field of {self._behaviour.__name__}")
+        for name, trait in traits.items():
+            if not trait.since or not all(map(release, trait.since)):
+                raise ValueError(f"each key of {name}'s `since` must be a release, and it needs one")
+        # Each value is tried once, which is far quicker than resolving each release.
+        first = {name: next(iter(trait.since.values())) for name, trait in traits.items()}
+        changes = ({name: value} for name, trait in traits.items() for value in trait.since.values())
+        for change in ({}, *changes):
+            msgspec.convert(first | change, self._behaviour)
 
     def is_beyond(self, version: Version) -> bool:
         """Tells whether a release is newer than the written rules. A patch release changes none of them."""

@@ -52,6 +52,11 @@ class CommandLine(Generic[Options]):
     def __init__(self) -> None:
         if strays := self.settings.keys() - set(Request.__struct_fields__):
             raise TypeError(f"{type(self).__name__}.settings has keys that no Request has: {', '.join(strays)}")
+        if taken := set(self.options.__struct_fields__) & set(Request.__struct_fields__):
+            raise TypeError(
+                f"{self.options.__name__}.{min(taken)} has the name of a Request's field, so it would never be set."
+                " Rename it, or give its flag in `settings`"
+            )
 
     def interpret(self, values: dict[str, Any]) -> dict[str, Any]:
         """Settles flags that stand for others. The keys are names of settings and of options."""
@@ -124,9 +129,12 @@ class CommandLine(Generic[Options]):
     def _names(self) -> dict[str, str]:
         return {spelling: name for name, flag in self.flags.items() for spelling in flag.spellings}
 
+    @functools.cached_property
+    def _hints(self) -> dict[str, Any]:
+        return typing.get_type_hints(self.options, include_extras=True)
+
     def _marked(self, kind: type[Mark]) -> dict[str, Mark]:
-        hints = typing.get_type_hints(self.options, include_extras=True)
-        marks = ((name, mark) for name, hint in hints.items() for mark in getattr(hint, "__metadata__", ()))
+        marks = ((name, mark) for name, hint in self._hints.items() for mark in getattr(hint, "__metadata__", ()))
         return {name: mark for name, mark in marks if isinstance(mark, kind)}
 
 

@@ -5,7 +5,8 @@ import io
 from collections.abc import Iterator
 
 from doctor.diagnosis.log import LogReading, read_log
-from doctor.diagnosis.tables import knowledge
+from doctor.diagnosis.tables import broken_logs, knowledge
+from doctor.engines.registry import broken_engines
 from doctor.errors import UsageError
 from doctor.facts import Explanation, Finding, Fix, LogFacts, Verdict, passed, unanswered, warned
 from doctor.report.documents import stamp
@@ -32,13 +33,18 @@ def explain(log: io.BufferedReader, name: str) -> Explanation:
         depth_reached="static",
         root_cause=reading.failure.cause if reading.failure else None,
         findings=tuple(_findings(reading)),
-        not_checked=("Only the log was read, not the machine.",),
+        not_checked=("Only the log was read, not the machine.", *_unknown_engines()),
         request={"log": name},
         facts=LogFacts(
             outcome=reading.outcome, hardware=reading.hardware, misleading=reading.misleading, command=reading.command
         ),
     )
     return redacted(report, context=reading.opening)
+
+
+def _unknown_engines() -> Iterator[str]:
+    for name, problem in {**broken_engines(), **broken_logs()}.items():
+        yield f"The messages of {name} could not be loaded: {problem}"
 
 
 def _findings(reading: LogReading) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from doctor.engines.registry import engine_named, installed_engines
+from doctor.engines.registry import engine_named, installed_engines, naming_broken_engines
 from doctor.errors import UsageError
 from doctor.facts import Request
 from doctor.launch.flag import Flag
@@ -57,10 +57,11 @@ def _read_command(command: Sequence[str], named: str | None, usual: str | None, 
     def is_server(words: Sequence[str], image: str | None) -> bool:
         return bool(start_of(words, lines) or (image and (named or usual or engine_of_image(image, lines))))
 
-    workload, *others = read_command(command, env, is_server)
-    if others:
-        raise UsageError(f"The shell line starts {len(others) + 1} servers. Check each by itself.")
-    start = recognise(workload, lines, named, usual)
+    with naming_broken_engines():
+        workload, *others = read_command(command, env, is_server)
+        if others:
+            raise UsageError(f"The shell line starts {len(others) + 1} servers. Check each by itself.")
+        start = recognise(workload, lines, named, usual)
     return read_workload(workload, start, lines[start.engine], env) | {"engine": start.engine}
 
 

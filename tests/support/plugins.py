@@ -1,5 +1,7 @@
 """Plugins that lie outside the repository, as another project's would."""
 
+import os
+
 
 def install(folder, source, **groups):
     """Gives the environment in which the doctor finds it. Each group maps an entry point to a name in `source`."""
@@ -10,4 +12,4 @@ def install(folder, source, **groups):
     for group, points in groups.items():
         lines += [f"[llmdoctor.{group}]", *(f"{point} = acme:{name}" for point, name in points.items())]
     (folder / "acme-1.dist-info/entry_points.txt").write_text("\n".join(lines))
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
