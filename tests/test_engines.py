@@ -212,6 +212,16 @@ def test_tgis_wiggle_room_is_of_the_cache_alone_before_3_0(llama_8b):
     assert new.available_bytes == pytest.approx(0.9 * whole)
 
 
+@pytest.mark.parametrize(
+    ("engine", "left_out"),
+    [("vllm", 0), ("sglang", 0), ("tgi", 0), ("transformers", 1), ("llama.cpp", 3)],
+)
+def test_only_a_setting_that_the_engine_cannot_be_told_is_left_out(tiny, engine, left_out):
+    settings = {"attention": "sdpa", "batch_size": 2, "num_shard": 2, "gpu_memory_utilization": 0.5}
+    plan = facts_of(machine("A100", "A100"), tiny, engine=engine, **settings).plan
+    assert [each.rule for each in plan.objections].count("setting-exists") == left_out
+
+
 def test_a_build_from_an_untagged_checkout_is_not_taken_for_an_ancient_release(llama_8b):
     assert deploy("vllm 0.1.dev9000+gabc", "V100", llama_8b).facts.plan.dtype == "float16"
 

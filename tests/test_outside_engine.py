@@ -113,3 +113,12 @@ def test_faulty_logs_spoil_no_explanation(tmp_path, old, new):
     assert report["root_cause"] == "memory.vram"
     assert "The messages of tiny could not be loaded" in report["not_checked"][-1]
     assert "could not be loaded" in cli("check", "--engine", "list", env=env).stdout
+
+
+def test_a_setting_that_it_has_no_flag_for_draws_a_warning(env, tiny):
+    given = {"--quantize": "fp8", "--dtype": "float16", "--batch-size": "4", "--num-shard": "2"}
+    settings = [word for pair in given.items() for word in pair]
+    _, report = cli_report("--gpu", "L4", "--engine", "tiny", "--model-id", tiny, *settings, env=env)
+    assert [each["summary"] for each in report["findings"] if each["rule"] == "setting-exists"] == [
+        f"tiny has no setting like {flag}, so it was left out" for flag in given
+    ]

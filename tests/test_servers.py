@@ -8,6 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 import doctor
+from doctor.engines.engine import Serving
+from doctor.engines.registry import engine_named
 from doctor.facts import Sample
 from doctor.probing.peers import free_port
 from doctor.probing.server import start_and_question
@@ -94,6 +96,12 @@ def test_without_a_command_one_is_built_and_its_whole_tree_is_torn_down(tmp_path
     assert start(tmp_path, tiny, script, dtype="float16").served.answers == 3
     assert (tmp_path / "called").read_text().startswith(f"serve {tiny} --dtype float16 --host 127.0.0.1 --port ")
     assert not psutil.wait_procs(running(tmp_path), timeout=3)[1]
+
+
+def test_readiness_is_asked_at_the_engines_own_path(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(engine_named("vllm"), "serving", Serving(health_path=standin_server.NEVER_READY))
+    warmup = start(tmp_path, tiny, f'exec {sys.executable} {standin_server.__file__} "$@"', timeout=2)
+    assert "No answer in 2 s" in repr(warmup.failure)
 
 
 @pytest.mark.parametrize(

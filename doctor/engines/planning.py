@@ -7,6 +7,7 @@ from typing import Any
 from doctor.engines.common.baselines import cpu_baselines
 from doctor.engines.common.commands import command_objections
 from doctor.engines.common.models import overflows_in_float16
+from doctor.engines.common.settings import unsupported_settings
 from doctor.engines.deploy import Deploy
 from doctor.engines.engine import Engine
 from doctor.engines.objections import caution
@@ -90,6 +91,7 @@ def resolve(
         objections=(
             *_beyond_what_is_known(engine, version, placement.split.spans_machines),
             *parts.objections,
+            *unsupported_settings(deploy),
             *memory.objections,
             *command_objections(deploy),
         ),

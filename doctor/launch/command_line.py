@@ -38,6 +38,7 @@ class CommandLine(Generic[Options]):
     programs: str  # a pattern for every way of starting it
     options: type[Options]  # its own flags and variables: fields annotated with a Flag or a Variable
     settings: Mapping[str, Flag]  # its flags for the fields of a Request
+    without_flags: tuple[str, ...] = ()  # settings that its plan honours all the same. Any other draws a warning.
     harmless = ""
     moves_memory = ""  # flags that are not modelled, and change how much memory it needs
     greedy: tuple[str, ...] = ()  # flags that are not modelled, and take every word that follows

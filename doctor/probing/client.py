@@ -53,9 +53,9 @@ class Client:
         except ValueError:
             return None
 
-    def is_ready(self) -> bool:
+    def is_ready(self, health_path: str) -> bool:
         try:
-            self.call("/health", timeout=5)
+            self.call(health_path, timeout=5)
         except ServerError as error:
             return error.status in (401, 403, 404)
         return True

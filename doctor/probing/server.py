@@ -74,7 +74,7 @@ class _Server:
             self._pid = event.get("pid", self._pid)
             if "returncode" in event or "chain" in event:
                 return self._death(event, doing)
-            if client.is_ready():
+            if client.is_ready(engine_named(self._engine).serving.health_path):
                 return None
         # One worker's death often leaves the others waiting for it.
         return self._from_log() or deaths.hang(list(self._child.log), doing, "warmup.run", self._timeout)

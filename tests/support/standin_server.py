@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 WORDS = ["The", " capital", " of", " France", " is", " Paris", "."]
+NEVER_READY = "/loading"
 
 
 class Server(ThreadingHTTPServer):
@@ -36,6 +37,8 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps(body).encode())
 
     def do_GET(self):
+        if self.path == NEVER_READY:
+            return self.reply(503, {})
         if self.server.key and self.headers["Authorization"] != f"Bearer {self.server.key}":
             return self.reply(401, {"error": f"bad key {self.headers['Authorization']}"})
         return self.reply(200, {"data": [{"id": "served"}]}) if self.server.dialect == "openai" else self.reply(404, {})

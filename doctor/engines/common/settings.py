@@ -6,6 +6,17 @@ from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import caution, refusal
 from doctor.facts import Finding
 
+# Only the engine can act on these. The others describe the model, the traffic or the check.
+ENGINE_SETTINGS = (
+    "quantize",
+    "dtype",
+    "attention",
+    "kv_cache_dtype",
+    "gpu_memory_utilization",
+    "batch_size",
+    "num_shard",
+)
+
 
 def length_objections(deploy: AnyDeploy) -> Iterator[Finding]:
     prompt, total = deploy.request.max_input_tokens, deploy.request.max_total_tokens
@@ -20,9 +31,11 @@ def length_objections(deploy: AnyDeploy) -> Iterator[Finding]:
         )
 
 
-def unsupported_settings(deploy: AnyDeploy, *names: str) -> Iterator[Finding]:
-    """Warns of each of these settings that is set, since the engine has no equal of it."""
-    for name in names:
-        if getattr(deploy.request, name) not in (None, "auto"):
+def unsupported_settings(deploy: AnyDeploy) -> Iterator[Finding]:
+    """Warns of each setting that is set, and that the engine has no way to be told."""
+    line = deploy.command_line
+    for name in ENGINE_SETTINGS:
+        is_honoured = name in line.settings or name in line.without_flags
+        if not is_honoured and getattr(deploy.request, name) not in (None, "auto"):
             summary = f"{deploy.request.engine} has no setting like {deploy.flag(name)}, so it was left out"
             yield caution("engine.flags", "setting-exists", summary)

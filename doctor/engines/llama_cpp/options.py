@@ -92,6 +92,7 @@ class LlamaCommandLine(CommandLine[Options]):
     harmless = HARMLESS
     moves_memory = MOVES_MEMORY
     options = Options
+    without_flags = ("num_shard",)
     settings = {
         "model_id": _flag("-m --model", "MODEL"),
         "max_total_tokens": _flag("--ctx-size -c", "CTX_SIZE", INTEGER),

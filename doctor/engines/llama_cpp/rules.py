@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from doctor.engines.common.settings import length_objections, unsupported_settings
+from doctor.engines.common.settings import length_objections
 from doctor.engines.llama_cpp.defaults import cache_types, chosen_gpus, named_devices
 from doctor.engines.llama_cpp.inspection import has_back_end
 from doctor.engines.llama_cpp.options import CACHE_BYTES, LlamaDeploy
@@ -15,7 +15,6 @@ QUANTIZED_BLOCK = 32
 
 def objections(deploy: LlamaDeploy, choices: Choices) -> Iterator[Finding]:
     yield from length_objections(deploy)
-    yield from unsupported_settings(deploy, "dtype", "attention", "gpu_memory_utilization")
     if choices.placement.gpus:
         yield from _devices(deploy, choices.placement)
     yield from _bare_flash_flag(deploy)

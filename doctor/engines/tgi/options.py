@@ -60,6 +60,7 @@ class TgiCommandLine(CommandLine[Options]):
     harmless = HARMLESS
     moves_memory = "rope-scaling rope-factor enable-prefill-logprobs"
     options = Options
+    without_flags = ("attention",)
     settings = {
         "model_id": _flag("--model-id"),
         "revision": _flag("--revision"),

@@ -19,6 +19,7 @@ class TransformersCommandLine(CommandLine[Options]):
     harmless = "log-level default-seed enable-cors input-validation model-timeout chat-template* reasoning non-blocking"
     moves_memory = "continuous-batching cb-* compile"
     options = Options
+    without_flags = ("batch_size", "num_shard")
     settings = {
         "model_id": Flag("--force-model"),
         "trust_remote_code": Flag("--trust-remote-code", takes=SWITCH),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from doctor.engines.common.models import model_objections
-from doctor.engines.common.settings import length_objections, unsupported_settings
+from doctor.engines.common.settings import length_objections
 from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices
 from doctor.engines.transformers.behaviour import TransformersDeploy
@@ -17,7 +17,6 @@ OTHER_KERNEL = "Choose another kernel with --attention."
 def objections(deploy: TransformersDeploy, choices: Choices) -> Iterator[Finding]:
     model, device, shards = deploy.model, choices.placement.device, deploy.request.num_shard or 1
     yield from length_objections(deploy)
-    yield from unsupported_settings(deploy, "kv_cache_dtype", "gpu_memory_utilization")
     if device in ("cpu", "mps") and shards > 1:
         summary = f"A {device} deploy cannot be split into {shards} shards"
         yield refusal("engine.flags", "shards-need-gpus", summary, fix="Leave out --num-shard.", basis="observed")
