@@ -154,6 +154,9 @@ def check_gpus_are_visible(facts: Facts) -> Iterator[Finding]:
         else:
             yield skipped("This is a CPU deploy")
         return
+    if not plan.gpus_needed:
+        yield skipped("This machine's part of the deploy uses no GPU")
+        return
     faults = [] if len(plan.gpus) >= plan.gpus_needed else [_shortage(facts)]
     faults += _wrong_torch(facts)
     if not faults:

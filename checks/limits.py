@@ -24,7 +24,7 @@ def limit_findings(name: str, limits: Limits, facts: Facts, fix: Fix, rule: str)
 def _of_device(limits: Limits, plan: Plan) -> Iterator[str]:
     if limits.devices and plan.device not in limits.devices:
         yield f"does not run on {DEVICE_NAMES[plan.device]}"
-    elif limits.devices and "cpu" not in limits.devices and not plan.gpus:
+    elif limits.devices and "cpu" not in limits.devices and plan.gpus_needed and not plan.gpus:
         yield "needs a GPU, and the process sees none"
     if floor := limits.min_capability:
         yield from (

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import refusal
 from doctor.engines.parts import Split
-from doctor.facts import Basis, Finding, Shape, StoredQuantization
+from doctor.facts import Basis, Finding, Shape, StoredQuantization, counted
 
 USUAL_MACHINE_GPUS = 8
 
@@ -31,6 +31,18 @@ def split_objections(
         sound = ", ".join(str(count) for count in counts if not division.problem(count))
         fix = f"Set {deploy.flag('num_shard')} to one of {sound}."
         yield refusal("parallel.shape", problem.rule, problem.summary, fix=fix, basis=problem.basis)
+
+
+def node_objections(deploy: AnyDeploy, nodes: int, rank: int, gpus: int | None) -> Iterator[Finding]:
+    """`gpus` is how many the machines must share evenly, where that is known."""
+    if not 0 <= rank < nodes:
+        summary = f"{deploy.flag('node_rank')} {rank} is outside a deploy of {counted(nodes, 'machine')}"
+        fix = f"Give each machine a rank from 0 to {nodes - 1}, or correct {deploy.flag('nodes')}."
+        yield refusal("engine.flags", "node-rank-exists", summary, fix=fix, basis="observed")
+    if gpus and gpus % nodes:
+        summary = f"{counted(gpus, 'GPU')} cannot be split across {nodes} machines"
+        fix = f"Change {deploy.flag('nodes')} or {deploy.flag('num_shard')}, so that each machine has as many."
+        yield refusal("engine.flags", "gpus-divide-across-nodes", summary, fix=fix, basis="observed")
 
 
 @dataclass(frozen=True)

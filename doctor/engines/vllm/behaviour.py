@@ -11,6 +11,7 @@ class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     dtype_follows_gpu: bool
     yarn_length_is_scaled: bool  # it takes a YaRN config's length to be the one after scaling
     falls_back_to_transformers: bool
+    ranks_need_experts: bool  # it refuses --data-parallel-rank for a dense model
 
     has_flash_attention_3: bool
     attention_without_flash: str

@@ -8,7 +8,7 @@ from doctor.engines.common.models import lengths_of, overflows_in_float16, quant
 from doctor.engines.parts import Choices, Lengths, Placement, Precision, Split
 from doctor.engines.vllm.behaviour import VllmDeploy
 from doctor.engines.vllm.kernels import kernels
-from doctor.engines.vllm.options import AT_LOAD
+from doctor.engines.vllm.options import AT_LOAD, Options
 from doctor.engines.vllm.scheduling import is_pooling
 from doctor.facts import AMPERE, BITSANDBYTES_METHODS, TURING, Architecture, Level, Limits, Quantization
 
@@ -40,17 +40,27 @@ def is_cpu_build(deploy: VllmDeploy) -> bool:
 def _placement(deploy: VllmDeploy) -> Placement:
     options, tensor = deploy.options, deploy.request.num_shard or 1
     device = deploy.device(serves_on_cpu=is_cpu_build(deploy))
-    at_hand, needed = len(deploy.gpus(device)), math.ceil(tensor * options.pipeline * options.replicas / options.nodes)
-    uses_cluster = options.executor == "ray" and 0 < at_hand < needed
+    replicas = _replicas_started(options)
+    at_hand, needed = len(deploy.gpus(device)), math.ceil(tensor * options.pipeline * replicas / options.nodes)
+    uses_cluster = "ray" in (options.executor, options.replica_executor) and 0 < at_hand < needed
     split = Split(
         tensor=tensor,
         attention=tensor,
         experts=tensor * options.replicas,  # its replicas share one set of experts
         pipeline=options.pipeline,
         first_rank=options.node_rank * needed,
-        spans_machines=options.nodes > 1 or uses_cluster,
+        spans_machines=options.nodes > 1 or uses_cluster or replicas < options.replicas,
     )
     return deploy.placed("cpu" if device == "mps" else device, at_hand if uses_cluster else needed, split)
+
+
+def _replicas_started(options: Options) -> int:
+    """Counts those on the machines that --nnodes covers. Other commands start the rest."""
+    if options.nodes > 1:
+        return options.replicas
+    if options.replica_rank is not None:
+        return 1
+    return options.replicas if options.local_replicas is None else min(max(options.local_replicas, 0), options.replicas)
 
 
 def _dtype(deploy: VllmDeploy, architecture: Architecture) -> str:

@@ -54,13 +54,16 @@ kv-sharing-fast-prefill cpu-offload-params *context-parallel-size dcp pcp mamba-
 skip-mm-profiling language-model-only encoder-cache-size compilation-config cc *cudagraph-capture-size*
 cuda-graph-sizes max-seq-len-to-capture quantization-config model-impl enable-eplb eplb-config num-redundant-experts
 fully-sharded-loras lora-dtype disable-sliding-window task runner convert spec-method device-ids
-data-parallel-size-local dpl speculative-* enable-dbo
+speculative-* enable-dbo
 """
 
 
 class Options(Fact, frozen=True, kw_only=True):
     pipeline: Annotated[int, Flag("--pipeline-parallel-size", "-pp", takes=GPU_COUNT)] = 1
     replicas: Annotated[int, Flag("--data-parallel-size", "-dp", takes=GPU_COUNT)] = 1
+    local_replicas: Annotated[int | None, Flag("--data-parallel-size-local", "-dpl", takes=INTEGER)] = None
+    replica_rank: Annotated[int | None, Flag("--data-parallel-rank", "-dpn", takes=INTEGER)] = None
+    replica_executor: Annotated[str | None, Flag("--data-parallel-backend", "-dpb")] = None
     nodes: Annotated[int, Flag("--nnodes", "-n", takes=GPU_COUNT)] = 1
     node_rank: Annotated[int, Flag("--node-rank", "-r", takes=INTEGER)] = 0
     expert_parallel: Annotated[bool, Flag("--enable-expert-parallel", "-ep", takes=SWITCH)] = False

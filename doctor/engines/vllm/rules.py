@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from doctor.engines.common.kernels import flashinfer_objections
 from doctor.engines.common.models import adapter_objections, model_objections
 from doctor.engines.common.settings import length_objections
-from doctor.engines.common.splitting import split_objections
+from doctor.engines.common.splitting import node_objections, split_objections
 from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices
 from doctor.engines.vllm.behaviour import VllmDeploy
@@ -14,11 +14,12 @@ from doctor.engines.vllm.defaults import is_cpu_build
 from doctor.engines.vllm.kernels import COMPILED_ATTENTION
 from doctor.engines.vllm.options import AT_LOAD
 from doctor.engines.vllm.scheduling import is_pooling, step_of
-from doctor.facts import BITSANDBYTES_METHODS, Finding
+from doctor.facts import BITSANDBYTES_METHODS, Finding, counted
 
 # Configs that it reads by itself, for when its own list cannot be read.
 OWN_MODEL_TYPES = ("chatglm", "dbrx", "deepseek_v3", "deepseek_vl_v2", "internvl_chat", "jais", "kimi_vl", "RefinedWeb")
 GGML_CACHES = ("f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+CONTEXT_SPLITS = ("--prefill-context", "-pcp")  # they multiply the GPUs, and are not modelled
 USUAL_METHODS = ("awq", "gptq", "fp8")
 UNLISTED_METHODS = ("auto-round", "undeclared", "gguf")  # it may load them under another name
 
@@ -31,6 +32,8 @@ def objections(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
     yield from _adapters(deploy)
     yield from _model(deploy)
     yield from _split(deploy, choices)
+    yield from _nodes(deploy, choices)
+    yield from _replicas(deploy)
     if method := choices.precision.method:
         yield from _method_exists(deploy, choices, method)
         yield from _method_runs(deploy, choices, method)
@@ -120,6 +123,34 @@ def _split(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
         yield refusal("parallel.shape", "stages-have-layers", summary, fix="Use fewer stages.", basis="observed")
     keeps_blocks = deploy.options.expert_parallel or deploy.behaviour.refines_expert_blocks
     yield from split_objections(deploy, split, replicates_kv_heads=True, expert_groups=None if keeps_blocks else 1)
+
+
+def _nodes(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
+    options, split, launch = deploy.options, choices.placement.split, deploy.request.launch
+    if options.nodes > 1 or options.node_rank < 0:
+        has_more_ranks = launch and any(flag.startswith(CONTEXT_SPLITS) for flag in launch.flags)
+        gpus = None if has_more_ranks else split.tensor * split.pipeline * options.replicas
+        yield from node_objections(deploy, options.nodes, options.node_rank, gpus)
+    elif options.node_rank:
+        summary = "--node-rank has no effect without --nnodes"
+        yield caution("engine.flags", "node-rank-needs-nodes", summary, fix="Add --nnodes, or leave it out.")
+
+
+def _replicas(deploy: VllmDeploy) -> Iterator[Finding]:
+    options = deploy.options
+    for name, value, most in (
+        ("local_replicas", options.local_replicas, options.replicas),
+        ("replica_rank", options.replica_rank, options.replicas - 1),
+    ):
+        if value is not None and not 0 <= value <= most:
+            summary = f"{deploy.flag(name)} {value} is outside a deploy of {counted(options.replicas, 'replica')}"
+            fix = f"Keep it between 0 and {most}, or correct --data-parallel-size."
+            yield refusal("engine.flags", "replicas-exist", summary, fix=fix, basis="observed")
+    is_balanced_outside = options.replica_rank is not None and options.replicas > 1
+    if is_balanced_outside and deploy.shape and not deploy.has_experts and deploy.behaviour.ranks_need_experts:
+        summary = "--data-parallel-rank is only for a model with experts"
+        fix = "Start independent servers, with no --data-parallel flags."
+        yield refusal("engine.flags", "ranks-need-experts", summary, fix=fix)
 
 
 def _method_exists(deploy: VllmDeploy, choices: Choices, method: str) -> Iterator[Finding]:
