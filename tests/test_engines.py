@@ -222,6 +222,23 @@ def test_only_a_setting_that_the_engine_cannot_be_told_is_left_out(tiny, engine,
     assert [each.rule for each in plan.objections].count("setting-exists") == left_out
 
 
+@pytest.mark.parametrize(
+    ("dtype", "declared", "fails"),
+    [
+        ("I8", {"quant_method": "compressed-tensors"}, False),
+        ("I8", None, False),
+        ("BF16", None, True),
+        ("I8", {"load_in_8bit": True}, True),
+    ],
+)
+def test_sglangs_int8_kernel_needs_weights_that_it_reads(tmp_path, dtype, declared, fails):
+    plain = checkpoints.llama_tensors(**checkpoints.TINY)
+    tensors = {name: (dtype if "_proj" in name else kept, shape) for name, (kept, shape) in plain.items()}
+    config = checkpoints.llama_config(**checkpoints.TINY) | {"quantization_config": declared}
+    result = deploy("sglang 1.0.1", "A100", checkpoints.write(tmp_path, config, tensors), "--quantization w8a8_int8")
+    assert ("fail" in result.statuses("quant.checkpoint")) == fails
+
+
 def test_a_build_from_an_untagged_checkout_is_not_taken_for_an_ancient_release(llama_8b):
     assert deploy("vllm 0.1.dev9000+gabc", "V100", llama_8b).facts.plan.dtype == "float16"
 

@@ -123,6 +123,28 @@ def test_a_command_that_cannot_be_read_says_why(line, settings, message):
         request(line, **settings)
 
 
+@pytest.mark.parametrize(
+    ("engine", "name", "word", "meaning"),
+    [
+        ("vllm", "quantize", "Experts-Int8", "experts_int8"),
+        ("vllm", "quantize", "AWQ-Marlin", "awq_marlin"),
+        ("vllm", "quantize", "BitsAndBytes", "nf4"),
+        ("vllm", "quantize", "None", None),
+        ("vllm", "attention", "torch-sdpa", "sdpa"),
+        ("sglang", "quantize", "w8a8_int8", "w8a8_int8"),
+        ("tgi", "quantize", "bitsandbytes", "int8"),
+        ("tgi", "quantize", "awq_marlin", "awq"),
+    ],
+)
+def test_an_engines_own_words_are_taken_in_any_case(engine, name, word, meaning):
+    assert getattr(request("", engine=engine, **{name: word}), name) == meaning
+
+
+def test_an_unknown_word_is_answered_with_the_engines_own_too():
+    with pytest.raises(UsageError, match=r"is not one of nf4, .* experts_int8, .* Did you mean experts_int8"):
+        request("", engine="vllm", quantize="expert_int8")
+
+
 def test_a_container_is_described_and_its_paths_are_followed(tmp_path):
     found = request(
         f"""docker run -d --name tgi --gpus '"device=1,2"' --shm-size=1g -m 16g -v {tmp_path}:/data:ro -e MAX_TOTAL_TOKENS=512"""

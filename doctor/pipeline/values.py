@@ -49,9 +49,12 @@ def tidy(setting: Setting, value: Any, flag: Flag | None = None) -> Any:
 
 
 def _choice(setting: Setting, word: str, flag: Flag | None) -> str | None:
-    if flag and word in flag.choices:
-        return word
-    return setting.choose((flag and flag.words.get(word)) or word)
+    """The engine's own words count as the general ones do, and win over them."""
+    if flag is None:
+        return setting.choose(word)
+    own = {each: meaning for each, meaning in flag.words.items() if meaning} | {each: each for each in flag.choices}
+    choices = (*setting.choices, *(each for each in own if each.lower() not in setting.choices))
+    return setting._replace(choices=choices, spellings={**setting.spellings, **own}).choose(word)
 
 
 def _tokens(name: str, text: str) -> int:

@@ -11,6 +11,12 @@ from doctor.facts import BITSANDBYTES_METHODS, Basis, Finding, Fix, Limits, Mode
 FLOAT16_UNSAFE = ("gemma2", "gemma3", "gemma3_text", "shieldgemma2", "glm4", "plamo2")
 # They need calibration data, so no release can make them while it loads.
 CALIBRATED = ("awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "exl2")
+# Kernels that read formats which their names do not show. SGLang lists its own in srt/configs/model_config.py.
+FORMATS_READ = {
+    **dict.fromkeys(("marlin", "moe_wna16"), ("awq", "gptq")),
+    **dict.fromkeys(("w8a8_int8", "w8a8_fp8"), ("compressed-tensors", "compressed_tensors")),
+    "petit_nvfp4": ("modelopt",),
+}
 
 
 def overflows_in_float16(shape: Shape | None) -> bool:
@@ -73,7 +79,8 @@ def model_objections(
         )
     elif model.implementation:
         yield _known_to_transformers(deploy, model, shape.model_type, basis)
-    yield from _checkpoint_objections(deploy.request.quantize, deploy.stored_method, at_load)
+    asked = deploy.request.quantize
+    yield from _checkpoint_objections(asked, deploy.stored_method or _undeclared_method(model, asked), at_load)
 
 
 def _known_to_transformers(deploy: AnyDeploy, model: Model, model_type: str, basis: Basis) -> Finding:
@@ -134,7 +141,14 @@ def _checkpoint_objections(asked: str | None, stored: str | None, at_load: Colle
 
 def _reads(kernel: str, stored: str) -> bool:
     """A kernel's name, such as awq_marlin or moe_wna16, stands for the formats that it reads."""
-    return stored in kernel or (kernel in ("marlin", "moe_wna16") and stored in ("awq", "gptq"))
+    if stored in BITSANDBYTES_METHODS:  # its int8 and fp4 are not those of other kernels
+        return stored == kernel
+    return stored in kernel or stored in FORMATS_READ.get(kernel, ())
+
+
+def _undeclared_method(model: Model, asked: str | None) -> str | None:
+    """Some checkpoints for this kernel have no quantization_config, and rely on the flag."""
+    return asked if asked == "w8a8_int8" and any(group.dtype == "I8" for group in model.tensors) else None
 
 
 def adapter_objections(deploy: AnyDeploy, rank_limit: int | None) -> Iterator[Finding]:

@@ -14,7 +14,12 @@ from doctor.engines.sglang.options import AT_LOAD
 from doctor.facts import AMPERE, TURING, Attention, Compiles, Limits, Quantization
 
 FALLBACK_CONTEXT = 2048
-CAPABILITIES = {"gptq": (6, 0), "awq": TURING, **dict.fromkeys(("awq_marlin", "gptq_marlin", "fp8", "mxfp4"), AMPERE)}
+CAPABILITIES = {
+    "gptq": (6, 0),
+    "awq": TURING,
+    "w8a8_int8": TURING,
+    **dict.fromkeys(("awq_marlin", "gptq_marlin", "fp8", "mxfp4"), AMPERE),
+}
 ATTENTION = {
     "flash_attention_3": replace(FLASH, devices=("cuda",)),
     "flashinfer": Limits(devices=("cuda",), min_capability=TURING, dtypes=SIXTEEN_BITS),

@@ -22,6 +22,7 @@ from doctor.launch.flag import (
 )
 
 AT_LOAD = ("fp8", "nf4", "w8a8_fp8")
+NAMED_KERNELS = ("awq_marlin", "gptq_marlin", "w8a8_int8", "w4afp8", "modelopt_fp8", "modelopt_fp4", "petit_nvfp4")
 BACK_ENDS = {"fa3": "flash_attention_3", "fa4": "flash_attention_4", "torch_native": "sdpa"}
 HARMLESS = """
 served-model-name api-key admin-api-key *log-* *-metrics* bucket-* *-buckets collect-tokens-histogram show-time-cost
@@ -91,9 +92,7 @@ class SglangCommandLine(CommandLine[Options]):
         "model_id": Flag("--model-path", "--model"),
         "revision": Flag("--revision"),
         "trust_remote_code": Flag("--trust-remote-code", takes=SWITCH),
-        "quantize": Flag(
-            "--quantization", words={"bitsandbytes": "nf4"}, choices=(*AT_LOAD, "awq_marlin", "gptq_marlin")
-        ),
+        "quantize": Flag("--quantization", words={"bitsandbytes": "nf4"}, choices=(*AT_LOAD, *NAMED_KERNELS)),
         "dtype": Flag("--dtype", words=FLOAT_WORDS, only_words=True),
         "attention": Flag("--attention-backend", words=BACK_ENDS),
         "kv_cache_dtype": Flag("--kv-cache-dtype", words={"fp8_e4m3": "fp8"}),
