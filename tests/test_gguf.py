@@ -4,6 +4,7 @@ import os
 import subprocess
 
 import gguf
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -146,5 +147,11 @@ def test_the_tables_of_types_are_the_gguf_packages():
 
 def test_a_quantized_file_is_not_called_float32(tmp_path):
     report = doctor.check(ggufs.hollow(tmp_path / "m.gguf", checkpoints.LLAMA_8B), gpu="A100")
-    assert report.plan.dtype == "q8_0"
-    assert "float32" not in repr(report.findings)
+    assert (report.plan.dtype, report.plan.quantization.method) == ("mixed", "Q8_0")
+    assert b"float32" not in msgspec.json.encode(report)
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang", "transformers"])
+def test_an_engine_that_computes_in_one_dtype_never_plans_a_mixed_one(tmp_path, engine):
+    report = doctor.check(ggufs.hollow(tmp_path / "m.gguf", checkpoints.LLAMA_8B), gpu="A100", engine=engine)
+    assert report.plan.dtype in ("float16", "bfloat16", "float32")

@@ -41,6 +41,11 @@ class Deploy(Generic[Options, Behaviour]):
         return self.model.quantization.method if self.model and self.model.quantization else None
 
     @property
+    def stored_dtype(self) -> str:
+        """Gives float32 where the model names no floating type, as loaders do."""
+        return self.shape.dtype if self.shape and self.shape.dtype != "mixed" else "float32"
+
+    @property
     def has_experts(self) -> bool:
         return self.shape is not None and self.shape.experts > 0
 

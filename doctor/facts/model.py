@@ -74,7 +74,7 @@ class Shape(Fact, frozen=True, kw_only=True):
     model_type: str
     architectures: tuple[str, ...] = ()
     task: Task = "causal"
-    dtype: str = "float32"
+    dtype: str = "float32"  # "mixed" for a quantized GGUF file, which names no floating type
     layers: tuple[LayerKind, ...] = ()
     hidden: int = 0
     intermediate: int = 0

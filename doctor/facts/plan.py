@@ -101,7 +101,7 @@ class Plan(Fact, frozen=True, kw_only=True):
     uses_nccl: bool = False  # a process for each GPU, and shared memory between them
     cuda_runtime: Level | None = None
     dtype: str
-    computes_in_dtype: bool = True  # False where each tensor keeps its own type, and `dtype` only names the file's
+    computes_in_dtype: bool = True  # False where each tensor keeps its own type, and `dtype` is "mixed"
     emulates_bfloat16: bool = False  # rather than refusing a GPU that has no hardware for it
     float16_unsafe: bool = False
     quantization: Quantization | None = None

@@ -15,7 +15,7 @@ CACHE_WORDS = {"auto": "f16", "float16": "f16", "bfloat16": "bf16"}
 def choose(deploy: LlamaDeploy) -> Choices:
     method, loaded = deploy.stored_method, loaded_by(["*"], deploy.stack)
     precision = Precision(
-        dtype=method.lower() if method else "auto",
+        dtype="mixed",
         computes_in_dtype=False,
         quantization=Quantization(method=method) if method else None,
         kv_cache_dtype="/".join(dict.fromkeys(cache_types(deploy))),

@@ -66,8 +66,8 @@ def _dtype(deploy: SglangDeploy, placement: Placement) -> str:
         return "float16"  # whatever was asked for
     if deploy.request.dtype != "auto":
         return deploy.request.dtype
-    if deploy.shape and deploy.shape.dtype != "float32":
-        return deploy.shape.dtype
+    if deploy.stored_dtype != "float32":
+        return deploy.stored_dtype
     return "bfloat16" if deploy.shape and deploy.shape.model_type.startswith("gemma") else "float16"
 
 

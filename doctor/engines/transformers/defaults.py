@@ -34,9 +34,8 @@ QUANTIZATION_LIMITS = {
 def choose(deploy: TransformersDeploy) -> Choices:
     request = deploy.request
     placement = deploy.placed(deploy.device(), request.num_shard or 1)
-    stored_dtype = deploy.shape.dtype if deploy.shape else "float32"
     precision = Precision(
-        dtype=stored_dtype if request.dtype == "auto" else request.dtype,
+        dtype=deploy.stored_dtype if request.dtype == "auto" else request.dtype,
         emulates_bfloat16=True,
         quantization=_quantization(deploy, placement),
     )

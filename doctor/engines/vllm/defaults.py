@@ -66,7 +66,7 @@ def _replicas_started(options: Options) -> int:
 def _dtype(deploy: VllmDeploy, architecture: Architecture) -> str:
     if deploy.request.dtype != "auto":
         return deploy.request.dtype
-    stored = deploy.shape.dtype if deploy.shape else "float32"
+    stored = deploy.stored_dtype
     usable = _usable_dtypes(deploy, architecture)
     if stored != "float32":
         return stored if stored in usable or not deploy.behaviour.dtype_follows_gpu else usable[0]

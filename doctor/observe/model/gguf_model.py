@@ -13,6 +13,7 @@ from doctor.threads import in_parallel
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 DEFAULT_TAG = "Q4_K_M"
+FLOAT_FILES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Every nth layer attends to everything. llama.cpp has these in its code, not in the file.
 WINDOW_PATTERNS = {"gemma2": 2, "gemma3": 6, "gemma3n": 5, "cohere2": 4, "gpt-oss": 2, "exaone4": 4, "olmo2": 4}
 
@@ -108,6 +109,7 @@ def _shape(metadata: dict[str, Any], tensors: tuple[TensorGroup, ...]) -> Shape:
     return Shape(
         model_type=family,
         task="encoder" if metadata.get(f"{family}.attention.causal") is False else "causal",
+        dtype=FLOAT_FILES.get(file_type(metadata), "mixed"),
         layers=tuple(kind(layer) for layer in range(count)),
         hidden=hidden,
         intermediate=number("feed_forward_length"),
