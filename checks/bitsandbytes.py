@@ -30,7 +30,7 @@ def check_bitsandbytes_picks_a_usable_library(facts: Facts) -> Iterator[Finding]
     elif library.chosen_by == "no-gpu" and device in ("cuda", "rocm"):
         summary = f"{installed} will load its CPU library, because torch sees no GPU"
         yield failed(summary, fix=Fix("Install a build of torch for this GPU."), subject=library.file)
-    elif library.chosen_by == "no-gpu" and () < stack.release_of("bitsandbytes") < FIRST_WITH_CPU_BACKEND:
+    elif library.chosen_by == "no-gpu" and stack.has_before("bitsandbytes", FIRST_WITH_CPU_BACKEND):
         yield failed(f"{installed} runs only on NVIDIA GPUs", fix=Fix("Upgrade it.", upgrade), subject=library.file)
     elif library.file not in stack.bitsandbytes_libraries:
         yield failed(

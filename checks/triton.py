@@ -20,7 +20,7 @@ def check_kernels_can_be_compiled(facts: Facts) -> Iterator[Finding]:
         return
     say = failed if plan.compiles.certain else warned
     why = f"{plan.engine} {'compiles' if plan.compiles.certain else 'may compile'} {plan.compiles.what} with Triton."
-    uses_cache = () < stack.release_of("triton") < FIRST_TO_READ_LIBRARY_PATH and "TRITON_LIBCUDA_PATH" not in stack.env
+    uses_cache = stack.has_before("triton", FIRST_TO_READ_LIBRARY_PATH) and "TRITON_LIBCUDA_PATH" not in stack.env
     if tools.compiler is None and tools.named_compiler:
         yield say(f"CC names {tools.named_compiler}, which was not found", why, fix=Fix("Correct CC.", "unset CC"))
     elif tools.compiler is None:

@@ -92,6 +92,7 @@ def deploy(engine, cards, folder, flags="", software=None, **changes):
             "--max-batch-prefill-tokens 100",
         ),
         ("tgi 2.3.1", "A100", "--kv-cache-dtype fp8_e5m2", "engine.flags", ""),
+        ("tgi 3.3.7", "A100", "--validation-workers 0", "engine.flags", "--validation-workers 4"),
         ("tgi 3.3.7", "A100", "--sharded true", "engine.flags", "--sharded false"),
         ("tgi 3.3.7", "V100 V100", "--num-shard 2", "attention.supported", ""),
         ("sglang 0.5.3", "H100", "--context-length 9000", "model.context", ""),

@@ -62,6 +62,11 @@ class Stack(Fact, frozen=True, kw_only=True):
     def release_of(self, package: str) -> tuple[int, ...]:
         return release(self.packages.get(package))
 
+    def has_before(self, package: str, first: tuple[int, ...]) -> bool:
+        """Says whether the package is installed, in a version that is known to precede that one."""
+        installed = self.release_of(package)
+        return bool(installed) and installed < first
+
     def pip(self, arguments: str) -> str:
         """A pip command for this very interpreter."""
         return f"{shlex.quote(self.python)} -m pip {arguments}"

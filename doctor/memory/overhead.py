@@ -2,19 +2,28 @@
 
 import re
 
-from doctor.facts import GIB, MIB, Gpu, Shape
+from doctor.facts import AMPERE, GIB, HOPPER, MIB, Architecture, Gpu, Shape
+
+CONTEXT_BEFORE_AMPERE_BYTES, USUAL_CONTEXT_BYTES, CONTEXT_FROM_HOPPER_BYTES = 120 * MIB, 350 * MIB, 520 * MIB
+LARGE_GPU_BYTES = 70 * GIB
+WORKSPACE_BYTES, LARGE_WORKSPACE_BYTES = 0.08 * GIB, 0.25 * GIB
+WITH_NCCL_BYTES, LARGE_WITH_NCCL_BYTES = 0.5 * GIB, 2.1 * GIB
+VIDEO_POSITION_FACTOR = 4  # video takes positions past the text's
 
 
 def cuda_context(gpu: Gpu | None) -> float:
     """It grows with the number of multiprocessors: about 0.1 GiB on a T4, and 0.5 on an H100."""
-    capability = gpu.capability if gpu and gpu.capability else (8, 0)
-    return (520 if capability >= (9, 0) else 120 if capability < (8, 0) else 350) * MIB
+    architecture = gpu.architecture if gpu else Architecture()
+    if architecture.reaches(HOPPER):
+        return CONTEXT_FROM_HOPPER_BYTES
+    return CONTEXT_BEFORE_AMPERE_BYTES if architecture.is_below(AMPERE) else USUAL_CONTEXT_BYTES
 
 
 def libraries(gpu: Gpu | None, communicates: bool) -> float:
     """cuBLAS's workspace, and NCCL's buffers, which are far larger with NVLink's many channels."""
-    is_large = gpu is not None and gpu.total_bytes > 70 * GIB
-    return ((2.1 if is_large else 0.5) if communicates else (0.25 if is_large else 0.08)) * GIB
+    if gpu is not None and gpu.total_bytes > LARGE_GPU_BYTES:
+        return LARGE_WITH_NCCL_BYTES if communicates else LARGE_WORKSPACE_BYTES
+    return WITH_NCCL_BYTES if communicates else WORKSPACE_BYTES
 
 
 def prefill(shape: Shape, tokens: int, element: int, tensor_parallel: int) -> float:
@@ -31,8 +40,8 @@ def rotary_table(shape: Shape, element: int) -> float:
     if shape.learned_positions or shape.task == "encoder":
         return 0
     positions = (shape.context or 0) * (shape.rope_factor if shape.rope_type == "linear" else 1)
-    if re.match(r"qwen\w+_vl", shape.model_type):  # video takes positions past the text's
-        positions *= 4
+    if re.match(r"qwen\w+_vl", shape.model_type):
+        positions *= VIDEO_POSITION_FACTOR
     return positions * shape.head_dim * element
 
 

@@ -54,7 +54,6 @@ class Options(Fact, frozen=True, kw_only=True):
 
     value_cache_dtype: Annotated[str | None, _one_of("--cache-type-v -ctv", "CACHE_TYPE_V", [*CACHE_BYTES])] = None
     slots: Annotated[int, _flag("--parallel -np", "N_PARALLEL", INTEGER)] = -1
-    unified_cache: Annotated[bool | None, Flag("--kv-unified", "-kvu", takes=SWITCH)] = None
     micro_batch: Annotated[int, _flag("--ubatch-size -ub", "UBATCH", COUNT)] = 512
     flash: Annotated[bool | None, _flag("--flash-attn -fa", "FLASH_ATTN", SWITCH, valued=True)] = None
     full_windows: Annotated[bool, Flag("--swa-full", takes=SWITCH)] = False

@@ -37,7 +37,7 @@ class Options(Fact, frozen=True, kw_only=True):
     sharded: Annotated[bool | None, _flag("--sharded", SWITCH)] = None
     prefill_tokens: Annotated[int | None, _flag("--max-batch-prefill-tokens", COUNT)] = None
     batch_tokens: Annotated[int | None, _flag("--max-batch-total-tokens", COUNT)] = None
-    validation_workers: Annotated[int | None, _flag("--validation-workers", COUNT)] = None
+    validation_workers: Annotated[int | None, _flag("--validation-workers", INTEGER)] = None
     graphs: Annotated[str | None, _flag("--cuda-graphs")] = None
     speculate: Annotated[int, _flag("--speculate", INTEGER)] = 0
     adapters: Annotated[tuple[str, ...], _flag("--lora-adapters", LIST)] = ()

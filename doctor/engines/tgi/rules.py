@@ -19,6 +19,7 @@ SHARDS_WITHOUT_FLASH = ("bloom", "gpt_neox", "opt", "t5", "mpt", "galactica", "i
 def objections(deploy: TgiDeploy, choices: Choices) -> Iterator[Finding]:
     yield from _prompt(deploy, choices.lengths)
     yield from _batch(deploy, choices.lengths)
+    yield from _workers(deploy)
     yield from _dtypes(deploy)
     yield from _cache(deploy, choices)
     yield from _shards(deploy, choices)
@@ -58,6 +59,12 @@ def _batch(deploy: TgiDeploy, lengths: Lengths) -> Iterator[Finding]:
         why, fix = "It must hold one sequence, and one prefill.", "Raise it, or leave it for TGI to work out."
         basis: Basis = "observed" if stated < (deploy.request.max_total_tokens or 0) else "rule"
         yield refusal("engine.flags", "batch-holds-sequence", summary, why, fix=fix, basis=basis)
+
+
+def _workers(deploy: TgiDeploy) -> Iterator[Finding]:
+    if (workers := deploy.options.validation_workers) is not None and workers < 1:
+        summary = "--validation-workers must be above zero"
+        yield refusal("engine.flags", "has-validation-worker", summary, fix="Leave it out.", basis="observed")
 
 
 def _dtypes(deploy: TgiDeploy) -> Iterator[Finding]:
