@@ -1,6 +1,7 @@
 """What one row of a log says: a known message, an unknown exception, or how far the server got."""
 
 import enum
+import functools
 import re
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from doctor.diagnosis.messages import Message, bare, readings
 from doctor.diagnosis.passages import Passage
 from doctor.diagnosis.phrases import squeezed, wording
 from doctor.diagnosis.signatures import Match, matches
-from doctor.diagnosis.tables import Milestone, Signature, Symptom, knowledge
+from doctor.diagnosis.tables import Milestone, Signature, Symptom, engine_logs, knowledge
 
 SHOWN = 300
 
@@ -26,13 +27,20 @@ _TOLERATED = re.compile(
 )
 # Source code in a traceback, and NCCL's search for optional plugins, quote errors that did not happen.
 _NOT_A_MESSAGE = re.compile(r'(raise|assert|except) |f"|warnings\.warn\(|logger\.\w+\(|File "|[│❱]|.{0,80}NCCL INFO')
-# A user's prompt may hold any text at all.
-_REQUEST = re.compile(r"Received request |Request \S{1,80} details: |Receive: obj=|\bprompt: ['\"]|: Input: ")
+# A user's prompt may hold any text at all. Each engine's logs.toml adds to this and the next.
+_REQUEST = r"\bprompt: ['\"]"
 # One client's mistake, or the noise of an orderly exit.
-_HARMLESS = re.compile(
-    r"maximum context length|longer than the (maximum model|model's context) length|CancelledError|ClientDisconnect"
-    r"|Input validation error|RequestValidationError|VLLMValidationError|TemplateError|BadRequestError"
-)
+_HARMLESS = "maximum context length|ClientDisconnect|(Cancelled|RequestValidation|Template|BadRequest)Error"
+
+
+@functools.cache
+def _requests() -> re.Pattern[str]:
+    return re.compile("|".join([_REQUEST, *(each for logs in engine_logs().values() for each in logs.requests)]))
+
+
+@functools.cache
+def _harmless() -> re.Pattern[str]:
+    return re.compile("|".join([_HARMLESS, *(each for logs in engine_logs().values() for each in logs.client_errors)]))
 
 
 class Level(enum.IntEnum):
@@ -58,7 +66,7 @@ class Clue:
 def read_row(passage: Passage, row: int) -> Iterator[Clue | Milestone]:
     line = passage.numbers[row]
     text, line_start = passage.rows[row], passage.rows[bisect_left(passage.numbers, line)]
-    if _NOT_A_MESSAGE.match(bare(text)) or _REQUEST.search(line_start):
+    if _NOT_A_MESSAGE.match(bare(text)) or _requests().search(line_start):
         return
     messages = readings(passage, row)
     clue = _clue(messages, line, line_start)
@@ -76,7 +84,7 @@ def _clue(messages: list[Message], line: int, line_start: str) -> Clue | None:
         match, message = min(found, key=lambda pair: pair[0].rank)
         level = _level(message.text[: match.end], line_start, fatal=match.known.fatal)
         return Clue(line, _trimmed(message.text, match), level, match.known, match.subject, match.rank)
-    if raised and not _HARMLESS.search(likeliest.text):
+    if raised and not _harmless().search(likeliest.text):
         level = _level(likeliest.text[: raised.end()], line_start, fatal=False)
         return Clue(line, _printable(bare(likeliest.text[raised.start() :]))[:SHOWN], level)
     return None

@@ -73,6 +73,8 @@ class EngineLogs(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     signs_of_release: dict[str, str] = {}  # a release: what only it and later ones print
     before_model: str = "(?!)"  # what precedes the model's name, where no flag does
     image: str = "(?!)"  # its images, without a tag
+    requests: tuple[str, ...] = ()  # how it starts a line that quotes a client's prompt
+    client_errors: tuple[str, ...] = ()  # its errors for one bad request, after which it serves on
     setting_names: dict[str, tuple[str, ...]] = {}  # what it calls a setting, beside its flags
     wordings: dict[str, tuple[str, ...]] = {}  # further `match` patterns, by the id of a shared entry
     milestone: dict[Milestone, tuple[str, ...]] = {}
@@ -128,8 +130,8 @@ def _validate(logs: EngineLogs, known: Knowledge) -> None:
         re.compile(wording(source).source, re.I)
     for pattern in (logs.mentions, logs.version, logs.before_model, logs.image, *logs.signs_of_release.values()):
         re.compile(pattern)
-    for entry in own:
-        re.compile(entry.unless or "")
+    for pattern in (*logs.requests, *logs.client_errors, *(entry.unless or "" for entry in own)):
+        re.compile(f"(?:{pattern})")  # as one alternative among others
 
 
 def _extended(known: Knowledge, logs: EngineLogs, engine: str) -> Knowledge:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from doctor.engines.registry import engine_named
+from doctor.engines.registry import engine_named, installed_engines
 from doctor.facts import SCHEMA_VERSION, Fact, Machine, Report, Request, Stack, dotted, release, size
 from doctor.report.wording import details
 
@@ -25,7 +25,7 @@ TOPICS = {
     "package": (10, "(?!)"),
 }
 KERNEL_PACKAGES = re.compile(
-    r"torch|transformers|tokenizers|accelerate|bitsandbytes|vllm|sgl|flash|xformers|triton|text-generation|numpy|peft"
+    r"torch|transformers|tokenizers|accelerate|bitsandbytes|flash|xformers|triton|numpy|peft"
     r"|nvidia-(cu|nccl)|auto-?(awq|gptq)|gptqmodel|compressed-tensors|kernels|safetensors"
 )
 NOT_THE_DEPLOY = (
@@ -140,12 +140,20 @@ def _of_stack(stack: Stack, engine: str) -> Iterator[Feature]:
     versions |= {name: installed.version for name, installed in stack.engines.items()} | {
         "python": stack.python_version
     }
+    of_engines = tuple(_engine_packages())
     for name, version in versions.items():
-        holds_kernels = KERNEL_PACKAGES.match(name) or name in (engine, "python")
+        holds_kernels = KERNEL_PACKAGES.match(name) or name.startswith(of_engines) or name in (engine, "python")
         yield "kernel package" if holds_kernels else "package", name, version
     if stack.toolchain:
         yield "toolchain", "C compiler", stack.toolchain.compiler
         yield "toolchain", "Python.h", stack.toolchain.python_headers
+
+
+def _engine_packages() -> Iterator[str]:
+    for engine in installed_engines().values():
+        installation = engine.installation
+        names = (installation.distribution, installation.module, *installation.kernels)
+        yield from (name.replace("_", "-") for name in names if name)
 
 
 def _of_machine(machine: Machine) -> Iterator[Feature]:

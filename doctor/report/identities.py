@@ -7,6 +7,8 @@ import re
 import socket
 from collections.abc import Iterator, Sequence
 
+from doctor.engines.registry import installed_engines
+
 HOME = re.compile(r"(?<![\w.-])(?:(?:/var|/mnt/\w+|/export)?/(?:home|Users)/|[A-Za-z]:\\+Users\\+)([^/\\\s'\":]+)")
 PLACES = re.compile(
     r"""://(?:[^/\s]*@)?([\w.-]+)                                       # an address
@@ -20,7 +22,7 @@ PLACES = re.compile(
 # They name nobody, and are too common in reports to take out.
 IMPERSONAL = re.compile(
     r"root|user|admin|ubuntu|debian|app|runner|docker|container|models?|server|gpu|cuda|python|test|main|dev|none|data"
-    r"|vllm|tgi|sglang|llama|torch|transformers|triton|nvidia|(llm)?doctor|numpy|flash|cache|host|self\..*|args\..*"
+    r"|llama|torch|transformers|triton|nvidia|(llm)?doctor|numpy|flash|cache|host|self\..*|args\..*"
     r"|localhost|127\.0\.0\.1|0\.0\.0\.0|(.*\.)?(huggingface\.co|hf\.co|github\.com|pytorch\.org|nvidia\.com|vllm\.ai)",
     re.I,
 )
@@ -36,7 +38,11 @@ def without_homes(text: str) -> str:
 def names_in(text: str, command: Sequence[str]) -> dict[str, str]:
     """Each name, and what stands in for it. This machine's and this user's are always among them."""
     found = _candidates(f"{text}\n{' '.join(command)}")
-    return {name: label for name, label in found if len(name) > 2 and not IMPERSONAL.fullmatch(name)}
+    return {name: label for name, label in found if len(name) > 2 and not _is_impersonal(name)}
+
+
+def _is_impersonal(name: str) -> bool:
+    return name.lower() in installed_engines() or bool(IMPERSONAL.fullmatch(name))
 
 
 def _candidates(text: str) -> Iterator[tuple[str, str]]:
