@@ -10,8 +10,10 @@ from doctor.facts import (
     Facts,
     Finding,
     Fix,
+    Gpu,
     Machine,
     NvidiaDriver,
+    Plan,
     counted,
     dotted,
     failed,
@@ -183,31 +185,55 @@ def _shortage(facts: Facts) -> Finding:
     plan, machine = facts.plan, facts.machine
     if plan.device == "mps":
         return failed("--device mps needs an Apple GPU, and there is none", fix=Fix("Leave out --device."))
-    present = [gpu for gpu in machine.gpus if gpu.vendor == ("nvidia" if plan.device == "cuda" else "amd")]
     if plan.device == "cuda" and not machine.nvidia.has_libcuda:
         return _no_driver(machine)
     if machine.nvidia.stalled.get("cuda") or (plan.device == "cuda" and _start_fault(machine.nvidia)):
         return failed("No GPU can be used while the driver does not start", fix=Fix("Repair the driver."))
-    seen = f"{len(plan.gpus)} of the {plan.gpus_needed} GPUs needed" if plan.gpus else "no GPU"
-    listing = [f"{gpu.label}: {gpu.error or ('hidden' if gpu.ordinal is None else 'visible')}" for gpu in present]
-    masks = [name for name in machine.masks if name.endswith("VISIBLE_DEVICES") and name != "NVIDIA_VISIBLE_DEVICES"]
+    present = [gpu for gpu in machine.gpus if gpu.vendor == ("nvidia" if plan.device == "cuda" else "amd")]
+    return _unusable(plan, present) or _masked(facts, present) or _too_few(facts, present)
+
+
+def _seen(plan: Plan) -> str:
+    return f"{len(plan.gpus)} of the {plan.gpus_needed} GPUs needed" if plan.gpus else "no GPU"
+
+
+def _listing(present: list[Gpu]) -> list[str]:
+    return [f"{gpu.label}: {gpu.error or ('hidden' if gpu.ordinal is None else 'visible')}" for gpu in present]
+
+
+def _unusable(plan: Plan, present: list[Gpu]) -> Finding | None:
     if any(gpu.mig == "unpartitioned" for gpu in present):
         fix = Fix("Create a MIG instance with `nvidia-smi mig`, or turn MIG off.")
-        return failed(f"The process sees {seen}: MIG is on, with no instance", *listing, fix=fix)
+        return failed(f"The process sees {_seen(plan)}: MIG is on, with no instance", *_listing(present), fix=fix)
     if any(gpu.error for gpu in present):
         fix = AMD_DEVICES if plan.device == "rocm" else NVIDIA_DEVICES
-        return failed(f"The process sees {seen}: a device cannot be opened", *listing, fix=fix)
-    if masks and any(gpu.ordinal is None for gpu in present):
-        setting = ", ".join(f"{name}={machine.masks[name]!r}" for name in masks)
-        rule = "An empty list hides every GPU, and the list ends at the first entry that names none."
-        is_inherited = not (facts.request.launch and masks[0] in facts.request.launch.env)
-        fix = Fix("Leave it out, or list enough GPUs that exist.", f"unset {' '.join(masks)}" if is_inherited else None)
-        return failed(f"{setting} leaves the process {seen}", *listing, rule, fix=fix, subject=masks[0])
-    if plan.gpus:
-        return failed(f"The process sees {seen}", *listing, fix=Fix("Use fewer shards, or attach more GPUs."))
-    if plan.device == "rocm":
+        return failed(f"The process sees {_seen(plan)}: a device cannot be opened", *_listing(present), fix=fix)
+    return None
+
+
+def _masked(facts: Facts, present: list[Gpu]) -> Finding | None:
+    machine, launch = facts.machine, facts.request.launch
+    masks = [name for name in machine.masks if name.endswith("VISIBLE_DEVICES") and name != "NVIDIA_VISIBLE_DEVICES"]
+    if not masks or all(gpu.ordinal is not None for gpu in present):
+        return None
+    setting = ", ".join(f"{name}={machine.masks[name]!r}" for name in masks)
+    is_inherited = not (launch and masks[0] in launch.env)
+    return failed(
+        f"{setting} leaves the process {_seen(facts.plan)}",
+        *_listing(present),
+        "An empty list hides every GPU, and the list ends at the first entry that names none.",
+        fix=Fix("Leave it out, or list enough GPUs that exist.", f"unset {' '.join(masks)}" if is_inherited else None),
+        subject=masks[0],
+    )
+
+
+def _too_few(facts: Facts, present: list[Gpu]) -> Finding:
+    if facts.plan.gpus:
+        fix = Fix("Use fewer shards, or attach more GPUs.")
+        return failed(f"The process sees {_seen(facts.plan)}", *_listing(present), fix=fix)
+    if facts.plan.device == "rocm":
         return failed("There is no AMD GPU or driver on this machine", fix=AMD_DEVICES)
-    return failed("The driver is here, but it has no GPU to offer", *listing, fix=_attach(machine))
+    return failed("The driver is here, but it has no GPU to offer", *_listing(present), fix=_attach(facts.machine))
 
 
 def _attach(machine: Machine) -> Fix:

@@ -72,13 +72,19 @@ def _start_up(elf: Elf) -> list[Function]:
     return [_decode(elf, start, min(length, SAMPLED_BYTES)) for start, length in filter(None, found)]
 
 
-def required_instructions(elf: Elf, is_kernel_package: bool) -> tuple[InstructionNeed, ...]:
+def _sampled(elf: Elf, is_kernel_package: bool) -> tuple[int, int]:
+    """Counts the modern functions and those with legacy SSE, until the answer is plain."""
     modern = legacy = 0
     for function in _spread(elf, SAMPLED_FUNCTIONS, SAMPLED_BYTES):
         modern += function.modern and not function.legacy_sse
         legacy += function.legacy_sse
         if legacy > SAMPLED_FUNCTIONS * (1 - MODERN_SHARE) and (modern or not is_kernel_package):
             break
+    return modern, legacy
+
+
+def required_instructions(elf: Elf, is_kernel_package: bool) -> tuple[InstructionNeed, ...]:
+    modern, legacy = _sampled(elf, is_kernel_package)
     # A function that asks the CPU itself may go on to use what it found.
     start_up = [found for found in _start_up(elf) if found.modern and Code.CPUID not in found.opcodes]
     raised_baseline = bool(start_up) or (modern > 0 and modern >= MODERN_SHARE * (modern + legacy))

@@ -156,17 +156,8 @@ class Loader:
             yield _problem("library", library.missing)
         if library.elf is None:
             return
-        lacking: dict[str, list[str]] = {}
         versions = list(library.elf.needed_versions())
-        for file, version, _ in versions:
-            provider = library.needs.get(file)
-            if (
-                provider
-                and provider.elf
-                and provider.elf.defined_versions
-                and version not in provider.elf.defined_versions
-            ):
-                lacking.setdefault(provider.path, []).append(version)
+        lacking = _lacking_versions(library, ((file, version) for file, version, _ in versions))
         yield from (_problem("version", absent, path) for path, absent in lacking.items())
         scope = list(dict.fromkeys([*library.needs.values(), *root.closure(), *self._global_scope]))
         if lacking or any(other.missing or other.unreadable for other in root.closure()):
@@ -177,6 +168,16 @@ class Loader:
         names = [name for name in names if not (library.needs_driver and DRIVER_SYMBOL.match(name))]
         if undefined := [name for name in names if not _is_defined(name, scope)]:
             yield _problem("symbol", [name.decode(errors="replace") for name in undefined])
+
+
+def _lacking_versions(library: Loaded, needed: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    """Gives the versions that a provider does not define, by its path. One that defines none satisfies all."""
+    lacking: dict[str, list[str]] = {}
+    for file, version in needed:
+        provider = library.needs.get(file)
+        if provider and provider.elf and provider.elf.defined_versions and version not in provider.elf.defined_versions:
+            lacking.setdefault(provider.path, []).append(version)
+    return lacking
 
 
 def _is_defined(name: bytes, scope: list[Loaded]) -> bool:

@@ -54,17 +54,16 @@ def probe_kernels(facts: Facts, worker: Worker) -> ProbeResults:
     if len(devices) > 1 and all(result.healthy for result in results):
         results += probe_peers(facts, devices, worker)
     rehearsal = rehearse(facts, worker) if all(result.healthy for result in results) else None
-    owners = {probe.owner for probe in probes}
-    unprobed = [
-        f"No probe runs the {name} kernels by themselves."
-        for owner, name in (
-            ("attention.supported", plan.attention and plan.attention.name),
-            ("quant.supported", _packed_method(plan)),
-        )
-        if name and owner not in owners
-    ]
     unproven = [NOT_PROVEN] if rehearsal and rehearsal.used and facts.request.depth == "probe" else []
-    return ProbeResults(kernels=tuple(results), rehearsal=rehearsal, not_checked=(*unprobed, *unproven))
+    return ProbeResults(kernels=tuple(results), rehearsal=rehearsal, not_checked=(*_unprobed(plan, probes), *unproven))
+
+
+def _unprobed(plan: Plan, probes: list[Probe]) -> Iterator[str]:
+    owners = {probe.owner for probe in probes}
+    kernels = {"attention.supported": plan.attention and plan.attention.name, "quant.supported": _packed_method(plan)}
+    for owner, name in kernels.items():
+        if name and owner not in owners:
+            yield f"No probe runs the {name} kernels by themselves."
 
 
 def _launches(plan: Plan, prefix: str) -> bool:

@@ -32,14 +32,7 @@ def _paragraphs(report: Judgement) -> Iterator[str]:
     yield _list([f"{label}: {text}" for label, text in wording.overview(report).items()])
     notable = [each for each in report.findings if each.status in ("fail", "warn", "error") or each.incomplete]
     for finding in sorted(notable, key=lambda each: (not each.blocks, each.id != report.root_cause)):
-        is_root = finding.blocks and finding.id == report.root_cause
-        role = (
-            "root cause" if is_root else f"follows from {finding.caused_by}" if finding.caused_by else _status(finding)
-        )
-        yield f"### {_text(f'{finding.id} ({role})')}"
-        yield _text(finding.summary)
-        yield _list(wording.details(finding))
-        yield _block(finding.fix.command) if finding.fix and finding.fix.command else ""
+        yield from _in_full(finding, report.root_cause)
     if isinstance(report, Explanation):
         yield _list([f"Misleading: {message}" for message in report.facts.misleading])
         yield f"To confirm it on that machine:\n\n{_block(report.facts.command)}"
@@ -54,6 +47,17 @@ def _paragraphs(report: Judgement) -> Iterator[str]:
     yield "\n".join(["| Check | Result | Summary |", "|---|---|---|", *rows])
     yield "</details>"
     yield f"Not checked:\n\n{_list(report.not_checked)}" if report.not_checked else ""
+
+
+def _in_full(finding: Finding, root_cause: str | None) -> Iterator[str]:
+    if finding.blocks and finding.id == root_cause:
+        role = "root cause"
+    else:
+        role = f"follows from {finding.caused_by}" if finding.caused_by else _status(finding)
+    yield f"### {_text(f'{finding.id} ({role})')}"
+    yield _text(finding.summary)
+    yield _list(wording.details(finding))
+    yield _block(finding.fix.command) if finding.fix and finding.fix.command else ""
 
 
 def _status(finding: Finding) -> str:

@@ -93,10 +93,9 @@ class TerminalReport:
         failures = [finding for finding in report.findings if finding.blocks]
         root = [finding for finding in failures if finding.id == report.root_cause]
         consequences = [finding for finding in failures if finding.caused_by and finding not in root]
+        is_symptom = isinstance(report, Explanation) and report.facts.outcome == "symptom"
         sections = {
-            "First suspect"
-            if isinstance(report, Explanation) and report.facts.outcome == "symptom"
-            else "Root cause": root,
+            "First suspect" if is_symptom else "Root cause": root,
             "Also failing": [finding for finding in failures if finding not in root + consequences],
             "Not answered": [finding for finding in report.findings if finding.leaves_open],
             "Other suspects" if report.kind == "explain" else "Warnings": [
@@ -105,14 +104,19 @@ class TerminalReport:
         }
         shown = []
         for title, findings in sections.items():
-            if findings:
-                self._heading(title)
-            for finding in findings:
-                self._in_full(finding)
-                if finding is [other for other in findings if other.id == finding.id][-1] and finding.blocks:
-                    shown += self._consequences(finding.id, consequences)
-            shown += findings
+            shown += self._section(title, findings, consequences)
         return shown
+
+    def _section(self, title: str, findings: list[Finding], consequences: list[Finding]) -> list[Finding]:
+        """Gives what it showed. A check's consequences follow the last of its findings."""
+        if findings:
+            self._heading(title)
+        shown, last_of = [], {finding.id: finding for finding in findings}
+        for finding in findings:
+            self._in_full(finding)
+            if finding is last_of[finding.id] and finding.blocks:
+                shown += self._consequences(finding.id, consequences)
+        return shown + findings
 
     def _in_full(self, finding: Finding) -> None:
         self._line(Text.assemble(self._mark(finding), (printable(finding.id), "bold"), "  "), finding.summary)

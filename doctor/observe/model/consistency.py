@@ -11,11 +11,18 @@ def config_against_tensors(model: Model, shape: Shape) -> Iterator[str]:
     tensors, method = model.tensors, model.quantization.method if model.quantization else ""
     if method in PACKED_TENSORS and not any(PACKED_TENSORS[method] in group.name for group in tensors):
         yield f"it declares {method}, but no tensor is stored that way"
-    if shape.task != "causal":
-        return
-    stored_layers = {layer for group in tensors for layer in group.layers}
+    if shape.task == "causal":
+        yield from _depth(model, shape)
+        yield from _widths(tensors, shape)
+
+
+def _depth(model: Model, shape: Shape) -> Iterator[str]:
+    stored_layers = {layer for group in model.tensors for layer in group.layers}
     if stored_layers and max(stored_layers) + 1 < len(shape.layers) and not model.remote_code:
         yield f"it has {len(shape.layers)} layers, and the weights have {max(stored_layers) + 1}"
+
+
+def _widths(tensors: tuple[TensorGroup, ...], shape: Shape) -> Iterator[str]:
     widths = {group.shape for group in tensors if group.name.endswith(".input_layernorm.weight")}
     if widths and shape.hidden and (shape.hidden,) not in widths:
         yield f"its hidden size is {shape.hidden}, and the weights' is {min(widths)[-1]}"

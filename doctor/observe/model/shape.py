@@ -74,9 +74,7 @@ def shape_of(config: Config, defaults: Config, tensors: tuple[TensorGroup, ...])
     text = text_section(config)
     figures = _Figures(text, config, defaults, FAMILY_DEFAULTS.get(str(text.get("model_type")), {}))
     number = figures.number
-    for name in ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"):
-        if name in text and not text[name] and defaults.get(name) and "mamba" not in str(text.get("model_type")):
-            raise BadConfig(f"{name} is {text[name]!r}, where a positive number belongs")
+    _refuse_empty_sizes(text, defaults)
     hidden = number("hidden_size", "n_embd", "d_model", "dim", "n_embed")
     heads = number("num_attention_heads", "n_head", "num_heads", "n_heads", "decoder_attention_heads")
     head_dim = number("head_dim", "d_kv", "kv_channels", "attention_head_dim") or (hidden // heads if heads else 0)
@@ -115,6 +113,12 @@ def shape_of(config: Config, defaults: Config, tensors: tuple[TensorGroup, ...])
         state_elements=state,
         convolution_elements=convolution,
     )
+
+
+def _refuse_empty_sizes(text: Config, defaults: Config) -> None:
+    for name in ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"):
+        if name in text and not text[name] and defaults.get(name) and "mamba" not in str(text.get("model_type")):
+            raise BadConfig(f"{name} is {text[name]!r}, where a positive number belongs")
 
 
 def _context(figures: _Figures) -> int | None:
