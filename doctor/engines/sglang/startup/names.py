@@ -58,6 +58,9 @@ CHOOSE_FAST_ALL_REDUCE = Name(f"{_COMMUNICATORS}.custom_all_reduce:dispatch_cust
 READ_SAFETENSORS = Name(f"{_LOADER}:safetensors_weights_iterator")
 READ_SAFETENSORS_IN_THREADS = Name(f"{_LOADER}:buffered_multi_thread_safetensors_weights_iterator")
 
+# What would stay in /dev/shm after a run.
+SHARED_FILE = Name("sglang.srt.managers.load_snapshot:shm_path_for")
+
 # DeepGEMM's native code asks the GPU for these.
 SET_UP_DEEP_GEMM = ("deep_gemm::set_pdl", "deep_gemm::set_num_sms")
 PACK_SCALES = "deep_gemm::get_mn_major_tma_aligned_packed_ue8m0_tensor"

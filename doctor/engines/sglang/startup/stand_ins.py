@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import multiprocessing
+import os
+import tempfile
 from typing import Any
 
 from kernels_probe.pretence.gpus import MIB, gpus
@@ -38,9 +41,10 @@ def patch() -> None:
     _leave_out_warm_ups()
     _read_headers_only()
     _leave_sockets_unconnected()
+    _leave_nothing_in_shared_memory()
 
 
-def _packed_scales(scales: Any) -> Any:
+def _packed_scales(scales: Any, *_: Any) -> Any:
     """Returns DeepGEMM's layout: four scales in each integer, by column, with the rows padded to a multiple of four."""
     *batch, rows, columns = scales.shape
     packed = scales.int().new_empty((*batch, math.ceil(columns / 4), math.ceil(rows / 4) * 4))
@@ -69,3 +73,15 @@ def _leave_sockets_unconnected() -> None:
     Name("zmq:Socket.bind").replace(nothing)
     Name("zmq:Socket.connect").replace(nothing)
     Name("zmq:Socket.bind_to_random_port").replace(returning(1))
+
+
+def _leave_nothing_in_shared_memory() -> None:
+    """A run is killed at its end, so SGLang's own clean-up never comes."""
+    shared_path = names.SHARED_FILE.get()
+
+    def scratch_path(name: str) -> str:
+        return os.path.join(tempfile.gettempdir(), os.path.basename(shared_path(name)))
+
+    names.replace_everywhere(names.SHARED_FILE, scratch_path)
+    multiprocessing.set_start_method("fork", force=True)  # under "spawn", each lock keeps a file
+    Name("multiprocessing:set_start_method").replace(nothing)
