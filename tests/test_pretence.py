@@ -182,6 +182,11 @@ def test_a_patch_that_does_not_apply_cannot_tell(tmp_path):
     assert "json:renamed" in answer["reason"]
 
 
+def test_a_drivers_import_of_a_module_that_has_moved_cannot_tell(tmp_path):
+    with DryRuns(tmp_path, {"TOY_IMPORTS": "json.moved"}) as dry_run:
+        assert dry_run("parse", gpus=[])["outcome"] == "unknown"
+
+
 def test_a_crash_or_a_hang_cannot_tell_and_the_next_job_runs(dry_run):
     crashed, hung = dry_run("crash", "model"), dry_run("hang", patience=1)
     assert (crashed["outcome"], hung["outcome"]) == ("unknown", "unknown")

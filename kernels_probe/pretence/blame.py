@@ -67,7 +67,7 @@ def judge(error: BaseException, engine: str) -> Verdict:
         return Verdict("unknown", str(limit))
     if isinstance(error, UsageError) or type(error).__name__ == "OutOfMemoryError":
         return Verdict("refused")
-    if cause := _cause_in_pretence(chain):
+    if cause := _cause_in_pretence(chain, engine):
         return Verdict("unknown", f"The start-up {cause} ({errors.in_one_line(error)}).")
     if error in progress.errors_seen_without_pretence:
         return Verdict("refused")
@@ -93,7 +93,7 @@ def skippable(what: str, engine: str | None = None) -> Iterator[None]:
         journal.gap(f"{what} did not finish without a GPU ({detail}).")
 
 
-def _cause_in_pretence(chain: list[BaseException]) -> str | None:
+def _cause_in_pretence(chain: list[BaseException], engine: str) -> str | None:
     words = "\n".join(f"{type(link).__name__}: {link}" for link in chain)
     if NO_NETWORK.search(words) or progress.stage in progress.stages_that_wanted_network:
         return "needs the network or a file from the Hub, which a dry run does not have"
@@ -105,9 +105,19 @@ def _cause_in_pretence(chain: list[BaseException]) -> str | None:
         return "needs access to a file, and a dry run may write only in its scratch folder"
     if any(map(errors.is_wrong_call_of_stand_in, chain)):
         return "called a stand-in in a way that the dry run does not know"
+    if _is_drivers_own_import(chain[-1], engine):
+        return "looked for a name that this release does not have"
     if any(map(_follows_invented_value, chain)):
         return "failed on a tensor's value, which the dry run made up"
     return None
+
+
+def _is_drivers_own_import(error: BaseException, engine: str) -> bool:
+    """A driver may ask for a whole package on the engine's behalf. Anything else that it fails to import has moved."""
+    frames = [frame for frame in errors.frames_of(error) if frame.package != "importlib"]
+    if not isinstance(error, ImportError) or not frames or frames[-1].package not in errors.OWN_PACKAGES:
+        return False
+    return not isinstance(error, ModuleNotFoundError) or "." in (error.name or ".") or error.name == engine
 
 
 def _may_be_unstaged(words: str) -> bool:
