@@ -1,6 +1,7 @@
 """Puts what the engine chose and counted in a dry run in the place of what the rules foretold."""
 
 from dataclasses import replace
+from string import digits
 
 from msgspec.structs import replace as replace_fact
 
@@ -35,13 +36,16 @@ def _chosen(parts: Parts, run: DryRun, attention_flag: Flag | None) -> Choices:
 
 
 def _attention(foretold: Attention | None, run: DryRun, flag: Flag | None) -> Attention | None:
-    taken = [name.lower() for name in run.attention]
+    own_names = {word.lower(): name for word, name in flag.words.items()} if flag else {}
+    taken = {word.lower(): own_names.get(word.lower(), word.lower()) for word in run.attention}
     if foretold is None or not taken:
         return foretold
-    if (flag.engine_word(foretold.name) if flag else foretold.name).lower() in taken:
-        return foretold
-    own_names = {word.lower(): name for word, name in flag.words.items()} if flag else {}
-    return Attention(own_names.get(taken[0], taken[0]))
+    for word, name in taken.items():
+        # An engine may have one word for all versions of a kernel.
+        is_any_version = not word[-1].isdigit() and name.rstrip(digits) == foretold.name.rstrip(digits)
+        if name == foretold.name or is_any_version:
+            return foretold
+    return Attention(next(iter(taken.values())))
 
 
 def _counted(memory: Memory, choices: Choices, run: DryRun) -> Memory:

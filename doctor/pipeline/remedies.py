@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from doctor.engines.registry import engine_named, speller_for
-from doctor.facts import Facts, Finding, Fix
+from doctor.facts import DryRun, Facts, Finding, Fix
 from doctor.launch.spelling import Changes
 from doctor.pipeline.judging import run_checks, with_plan
 from doctor.plugin import Check
@@ -41,8 +41,12 @@ def trustworthy(remedies: list[Changes], cause: str | None, facts: Facts, checks
     return [changes for changes in remedies if _starts(changes, facts)]
 
 
+def _dry_run_with(changes: Changes, facts: Facts) -> DryRun | None:
+    return with_plan(speller_for(facts.request).changed(changes), facts).dry_run if facts.dry_runs else None
+
+
 def _starts(changes: Changes, facts: Facts) -> bool:
-    run = with_plan(speller_for(facts.request).changed(changes), facts).dry_run if facts.dry_runs else None
+    run = _dry_run_with(changes, facts)
     return run is not None and run.starts
 
 
@@ -83,7 +87,7 @@ class _Search:
             return fewer + self._engine.other_splits(self._plan)
         if cause == "model.context" and self._plan.context_limit:
             return [self._length(self._plan.context_limit)]
-        return REMEDIES.get(cause, [])
+        return [changes for changes in REMEDIES.get(cause, []) if changes.get("dtype") != self._plan.dtype]
 
     def _for_memory(self) -> Iterator[Changes]:
         """Offers each kind of saving once, at its mildest. Savings are combined only where none is enough alone."""
@@ -123,7 +127,12 @@ class _Search:
 
     def _each_that_can_pass(self, candidates: Iterable[Changes]) -> Iterator[Changes]:
         """Yields each by itself where that is enough, or else with a shorter context."""
-        return filter(None, (changes if self._passes(changes) else self._shortened(changes) for changes in candidates))
+        hopeful = (changes for changes in candidates if not self._is_refused_at_any_length(changes))
+        return filter(None, (changes if self._passes(changes) else self._shortened(changes) for changes in hopeful))
+
+    def _is_refused_at_any_length(self, changes: Changes) -> bool:
+        run = _dry_run_with(changes, self._facts)
+        return bool(run and run.failure and run.failure.cause not in (*MEMORY, "model.context"))
 
     def _length(self, tokens: int) -> Changes:
         stated = self._request.max_input_tokens
