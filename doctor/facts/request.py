@@ -16,6 +16,7 @@ class Container(Fact, frozen=True, kw_only=True):
     image: str
     options: tuple[str, ...] = ()  # as typed, without --entrypoint
     gpus: str | None = None  # "all", a count, or "device=" and a list
+    gpu_vendors: tuple[str, ...] | None = None  # whose GPUs its options can pass through; None is any
     shm_bytes: int | None = None  # None when it shares the host's
     memory_bytes: int | None = None
     volumes: dict[str, str] = {}  # the path inside: the host's

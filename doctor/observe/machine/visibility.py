@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from doctor.facts import Container, Gpu, Machine, NvidiaDriver, Ram, Space, masked, numbered
 
 GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-AMD_DEVICE_WITHHELD = "/dev/kfd is not given to the container"
+AMD_DEVICE_WITHHELD = "the container needs both /dev/kfd and /dev/dri"
 
 
 def under_masks(gpus: Iterable[Gpu], masks: Mapping[str, str]) -> tuple[Gpu, ...]:
@@ -43,12 +43,17 @@ def with_masks(machine: Machine, masks: Mapping[str, str]) -> Machine:
 def in_container(host: Machine, container: Container, masks: Mapping[str, str]) -> Machine:
     """Gives the machine as a container sees it. The host's own masks do not reach it."""
     usable = [gpu for gpu in host.gpus if not gpu.error and gpu.mig != "unpartitioned"]
-    given = _given(usable, container.gpus)
+    vendors = ("nvidia", "amd") if container.gpu_vendors is None else container.gpu_vendors
+    passed = vendors if container.gpus else ()
+    given = [
+        gpu for vendor in passed for gpu in _given([gpu for gpu in usable if gpu.vendor == vendor], container.gpus)
+    ]
     driver = host.nvidia
-    if not container.gpus:
-        # The bus and AMD's topology files show from inside any container.
+    # The bus and AMD's topology files show from inside any container.
+    if "nvidia" not in passed:
         driver = NvidiaDriver(pci_gpus=sum(gpu.vendor == "nvidia" for gpu in usable) or host.nvidia.pci_gpus)
-        given = [replace(gpu, error=AMD_DEVICE_WITHHELD) for gpu in usable if gpu.vendor == "amd"]
+    if "amd" not in passed:
+        given += [replace(gpu, error=AMD_DEVICE_WITHHELD) for gpu in usable if gpu.vendor == "amd"]
     shm = container.shm_bytes
     return replace(
         host,
