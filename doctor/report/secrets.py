@@ -18,13 +18,15 @@ ALWAYS = re.compile(r"(passw(or)?d|passphrase|secret|credentials?|authorization|
 OFTEN = re.compile(r"(token|key|\bpass|\bauth|\bsig|signature)( id)?$")
 OWNERS = re.compile(r"\b(api|access|secret|private|licen[sc]e|auth|hf|hub|master|account|session|refresh|bearer|amz)")
 INNOCENT = re.compile(r"\b([eb]os|pad|unk|sep|cls|mask|max|per|first|image|video|audio|start|end|next|stop) token")
+# argparse takes the start of a flag for the whole: --api-key, --admin-api-key, --hf-token, --ssl-keyfile-password.
+ABBREVIATED = re.compile(r"ap(i( ke?)?)?|admin?( a(p(i( ke?)?)?)?)?|hf t(o(ke?)?)?|.*keyfile p\w*")
 SHORTEST = 6  # a shorter value is hidden where it is named, but not looked for elsewhere
 
 
 def is_secret(name: str, value: str = "") -> bool:
     """The one definition, for variables, flags, headers and keys alike."""
     words = re.sub(r"[-_]+|(?<=[a-z])(?=[A-Z])", " ", name).strip().lower()
-    if ALWAYS.search(words):
+    if ALWAYS.search(words) or (name.startswith("--") and ABBREVIATED.fullmatch(words)):
         return True
     if not OFTEN.search(words) or INNOCENT.search(words):
         return False
