@@ -1,6 +1,5 @@
 """From a workload to the fields of a Request that it sets."""
 
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,11 +14,14 @@ from doctor.launch.flag import YAML_FILE
 from doctor.launch.flag_file import flags_in_file
 from doctor.launch.parsing import parse
 from doctor.launch.recognising import Start
+from doctor.launch.surroundings import located, settled
 from doctor.workloads.docker import on_host
+from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
 
 
 def read_workload(workload: Workload, start: Start, line: CommandLine[Any], env: Mapping[str, str]) -> dict[str, Any]:
+    workload = settled(workload, line)
     program, arguments = workload.command[: start.program_length], workload.command[start.program_length :]
     from_file, unread = _flags_from_file(arguments, line, workload)
     parsed = parse([*from_file, *arguments], workload.environment(env), line)
@@ -28,7 +30,7 @@ def read_workload(workload: Workload, start: Start, line: CommandLine[Any], env:
         arguments=arguments,
         prefix=(*workload.prefix, *program) or tuple(line.command.split()),
         env=dict(workload.env),
-        folder=workload.folder,
+        folder=None if isinstance(workload.folder, Unknown) else workload.folder,
         activate=workload.activate,
         container=workload.container,
         flags=tuple(dict.fromkeys(parsed.flags)),
@@ -55,13 +57,6 @@ def _tagged_version(workload: Workload, line: CommandLine[Any]) -> dict[str, Any
     return {"engine_version": tag["version"]} if tag else {}
 
 
-def _located(path: str, workload: Workload) -> str:
-    if workload.container:
-        return on_host(path, workload.container) or path
-    beside = os.path.join(workload.folder or "", path)
-    return beside if workload.folder and (path.startswith(".") or os.path.exists(beside)) else path
-
-
 def _flags_from_file(
     arguments: tuple[str, ...], line: CommandLine[Any], workload: Workload
 ) -> tuple[list[str], list[str]]:
@@ -72,9 +67,9 @@ def _flags_from_file(
     if not naming:
         return [], []
     path = naming[-1].values[0]
-    if workload.container and not on_host(path, workload.container):
+    if workload.container and not on_host(workload.absolute(path), workload.container):
         return [], [naming[-1].flag]
-    return flags_in_file(Path(_located(path, workload))), []
+    return flags_in_file(Path(located(path, workload))), []
 
 
 def _fields(values: dict[str, Any], line: CommandLine[Any], workload: Workload) -> dict[str, Any]:
@@ -82,8 +77,8 @@ def _fields(values: dict[str, Any], line: CommandLine[Any], workload: Workload) 
     files = {name for name, flag in line.flags.items() if flag.takes is YAML_FILE}
     options = {name: value for name, value in values.items() if name not in settings and name not in files}
     if "model_id" in settings:
-        settings["model_id"] = _located(settings["model_id"], workload)
+        settings["model_id"] = located(settings["model_id"], workload)
     if settings.get("device", "auto") not in ("auto", "cuda", "cpu", "mps"):
         settings["device"] = "cuda" if settings["device"].startswith("cuda") else "auto"
-    companions = (replace(each, id=_located(each.id, workload)) for each in line.companions(line.typed(options, {})))
+    companions = (replace(each, id=located(each.id, workload)) for each in line.companions(line.typed(options, {})))
     return settings | {"options": options, "companions": tuple(companions)}

@@ -3,12 +3,15 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from doctor.errors import UsageError
 from doctor.facts import MIB, Container
 from doctor.workloads.options import Option, leading_options
+from doctor.workloads.unknown import Unknown, derived, insist_on_known
 from doctor.workloads.workload import Workload
+from doctor.workloads.wrappers import ASSIGNMENT
 
 RUNTIMES = ("docker", "podman", "nerdctl")
 # Every other option of `docker run` takes a value.
@@ -17,7 +20,14 @@ SWITCH = re.compile(
     r"|sig-proxy|quiet|replace|use-api-socket|no-hosts)"
 )
 GLOBAL_SWITCH = re.compile(r"-[Dr]|--(debug|tls|tlsverify|remote)")
-LONG_NAMES = {"-e": "--env", "-v": "--volume", "-m": "--memory"}
+LONG_NAMES = {"-e": "--env", "-v": "--volume", "-m": "--memory", "-w": "--workdir"}
+JUDGED = (
+    *("--device", "--entrypoint", "--env", "--env-file", "--gpus", "--ipc", "--memory", "--mount", "--privileged"),
+    *("--runtime", "--shm-size", "--volume"),
+)
+# Where a relative path of the host's stands in an option's value.
+HOST_PATHS = {"--volume": r"^(\.[^:]*):", "--mount": r"\b(?:source|src)=(\.[^,]*)", "--env-file": r"^([^/].*)"}
+DETACHES = re.compile(r"-[itPq]*d|--detach(=true)?$")
 DEFAULT_SHM_BYTES = 64 * MIB
 COMPOSE = (
     "A Compose service's image, GPUs and command are in its file, which llmdoctor does not read."
@@ -29,50 +39,107 @@ def run_options(words: Sequence[str]) -> tuple[list[Option], tuple[str, ...]]:
     return leading_options(words, lambda name: not SWITCH.fullmatch(name))
 
 
-def _after_run(words: Sequence[str]) -> tuple[str, ...] | None:
-    """Gives the words after `docker run`, or None for any other command."""
+def _subcommand(words: Sequence[str]) -> tuple[str, ...]:
+    """Gives the words after docker and its own options, and none for any other program."""
     program = os.path.basename(words[0]) if words else ""
     _, rest = leading_options(words[1:], lambda name: not GLOBAL_SWITCH.fullmatch(name))
-    if program in ("docker-compose", "podman-compose") or (program in RUNTIMES and rest[:1] == ("compose",)):
-        if {"run", "up"} & set(rest):
-            raise UsageError(COMPOSE)
-        return None
-    rest = rest[1:] if rest[:1] == ("container",) else rest
-    return rest[1:] if program in RUNTIMES and rest[:1] == ("run",) else None
+    if program in ("docker-compose", "podman-compose"):
+        return ("compose", *rest)
+    return () if program not in RUNTIMES else rest[1:] if rest[:1] == ("container",) else rest
 
 
 def is_container_command(words: Sequence[str]) -> bool:
-    return _after_run(words) is not None
+    return _subcommand(words)[:1] == ("run",)
+
+
+def starts_compose(words: Sequence[str]) -> bool:
+    rest = _subcommand(words)
+    return rest[:1] == ("compose",) and bool({"run", "up"} & set(rest))
 
 
 def read_run(outer: Workload, inherited: Mapping[str, str]) -> Workload:
     """Gives what `docker run` starts inside its container."""
-    options, rest = run_options(_after_run(outer.command) or ())
+    arguments = _subcommand(outer.command)[1:]
+    written, rest = run_options(arguments)
     if not rest:
         raise UsageError("The container command names no image.")
+    insist_on_known(rest[:1])
+    options = [_from_folder(option, outer) for option in written]
+    try:
+        started = _started(options, rest, outer, inherited)
+    except UsageError as error:  # it matters only if this container is the server
+        container = Container(runtime=os.path.basename(outer.command[0]), image=rest[0])
+        return Workload(command=(*_entrypoint(options), *rest[1:]), container=container, unreadable=str(error))
+    typed = [word for option in options if not isinstance(option.value, Unknown) for word in option.words]
+    prefix = (*outer.command[: -len(arguments)], *typed, rest[0])
+    return started if _entrypoint(options) else replace(started, prefix=prefix)
+
+
+def _started(options: list[Option], rest: tuple[str, ...], outer: Workload, inherited: Mapping[str, str]) -> Workload:
     given: dict[str, list[str]] = {}
     for option in options:
-        given.setdefault(LONG_NAMES.get(option.name, option.name), []).append(option.value)
+        if isinstance(option.value, Unknown) and not _may_be_unknown(option):
+            option.value.refuse(option.name if option.name in JUDGED or option.name in LONG_NAMES else "")
+        given.setdefault(_name(option), []).append(option.value)
     last = {name: values[-1] for name, values in given.items()}
     env, volumes = _variables(given, outer.environment(inherited)), dict(_volumes(given))
     shares_shm = last.get("--ipc") == "host" or "/dev/shm" in volumes
+    known = [option for option in options if not isinstance(option.value, Unknown)]
+    gpus = {"amd": _amd_gpus(given, env), "nvidia": _nvidia_gpus(given, env)}
     container = Container(
         runtime=os.path.basename(outer.command[0]),
         image=rest[0],
-        options=tuple(word for option in options if option.name != "--entrypoint" for word in option.words),
-        gpus=_gpus(given, env),
+        options=tuple(word for option in known if option.name != "--entrypoint" for word in option.words),
+        gpus=gpus["nvidia"] or gpus["amd"],
+        gpu_vendors=tuple(vendor for vendor, wanted in gpus.items() if wanted),
         shm_bytes=None if shares_shm else _bytes(last, "--shm-size") or DEFAULT_SHM_BYTES,
         memory_bytes=_bytes(last, "--memory"),
         volumes=volumes,
     )
-    entrypoint, up_to_image = last.get("--entrypoint", "").split(), len(outer.command) - len(rest) + 1
+    left_out = [
+        f"{container.runtime} run {each.name}" for each in options if each not in known and _name(each) != "--env"
+    ]
     return Workload(
-        command=(*entrypoint, *rest[1:]),
+        command=(*_entrypoint(options), *rest[1:]),
         env=env,
+        folder=last.get("--workdir"),
         container=container,
-        prefix=() if entrypoint else outer.command[:up_to_image],
-        skipped=outer.skipped,
+        skipped=(*outer.skipped, *left_out),
+        is_detached=outer.is_detached or any(DETACHES.match(option.words[0]) for option in options),
+        unreadable=outer.unreadable,
     )
+
+
+def _name(option: Option) -> str:
+    return LONG_NAMES.get(option.name, option.name)
+
+
+def _entrypoint(options: list[Option]) -> list[str]:
+    return next((option.value.split() for option in reversed(options) if option.name == "--entrypoint"), [])
+
+
+def _may_be_unknown(option: Option) -> bool:
+    if _name(option) == "--env":  # whether the variable matters depends on the engine
+        return bool(ASSIGNMENT.match(option.value))
+    return _name(option) not in JUDGED and bool(re.fullmatch(r"--?[\w-]+", option.name))
+
+
+def _from_folder(option: Option, outer: Workload) -> Option:
+    """Writes a relative path of the host's in full, so that it holds without the `cd` before it."""
+    pattern = HOST_PATHS.get(_name(option))
+    found = re.search(pattern, option.value) if pattern and outer.folder else None
+    if not found:
+        return option
+    path = outer.absolute(found[1])
+    value = derived(option.value[: found.start(1)] + path + option.value[found.end(1) :], option.value, path)
+    switches = option.words[0].partition(option.name[1])[0] if len(option.name) == 2 else "-"
+    return Option(option.name, value, (switches + option.name[1:], value))
+
+
+def variables_in(options: Sequence[str]) -> list[tuple[str, str]]:
+    """Lists each variable that the options give a value, even one that a later option overrules."""
+    settings = (ASSIGNMENT.fullmatch(each.value) for each in run_options(options)[0] if _name(each) == "--env")
+    return [(setting[1], setting[2]) for setting in settings if setting]
 
 
 def prefix_of(inner: Workload, started: Workload) -> tuple[str, ...]:
@@ -82,15 +149,18 @@ def prefix_of(inner: Workload, started: Workload) -> tuple[str, ...]:
     if started.prefix and started.command[wrapping:] == inner.command:
         return (*started.prefix, *started.command[:wrapping])
     added = {name: value for name, value in inner.env.items() if value not in (None, started.env.get(name))}
-    variables = [word for name, value in added.items() for word in ("-e", f"{name}={value}")]
-    return (container.runtime, "run", *container.options, *variables, "--entrypoint", "env", container.image)
+    settings = [f"{name}={value}" for name, value in added.items() if not isinstance(value, Unknown)]
+    words = [word for setting in settings for word in ("-e", setting)]
+    if inner.folder and inner.folder != started.folder and not isinstance(inner.folder, Unknown):
+        words += ["-w", inner.folder]
+    return (container.runtime, "run", *container.options, *words, "--entrypoint", "env", container.image)
 
 
 def _variables(given: Mapping[str, list[str]], host_env: Mapping[str, str]) -> dict[str, str | None]:
     """A name with no value takes the host's."""
     lines = [line for file in given.get("--env-file", []) for line in _env_file(file)] + given.get("--env", [])
-    settings = (line.partition("=") for line in lines)
-    return {name: value if has_value else host_env.get(name) for name, has_value, value in settings}
+    settings = ((line, *line.partition("=")) for line in lines)
+    return {name: derived(value, line) if is_set else host_env.get(name) for line, name, is_set, value in settings}
 
 
 def _env_file(path: str) -> list[str]:
@@ -111,17 +181,37 @@ def _volumes(given: Mapping[str, list[str]]) -> Iterator[tuple[str, str]]:
             yield target.rstrip("/"), fields.get("source") or fields.get("src") or ""
 
 
-def _gpus(given: Mapping[str, list[str]], env: Mapping[str, str | None]) -> str | None:
-    devices = [device.partition("=")[2] for device in given.get("--device", []) if device.startswith("nvidia.com/gpu=")]
+def _nvidia_gpus(given: Mapping[str, list[str]], env: Mapping[str, str | None]) -> str | None:
     if "--gpus" in given:
         value = given["--gpus"][-1].strip("\"'")
         found = re.search(r"device=[\w,-]+?(?=,\w+=|$)|(?:^|count=)(\d+)", value)
         return (found[1] or found[0]) if found else "all"
     if "nvidia" in given.get("--runtime", []):
-        devices = [env.get("NVIDIA_VISIBLE_DEVICES") or "all"]
-    if "/dev/kfd" in " ".join(given.get("--device", [])) or "all" in devices:
+        return _selection([env.get("NVIDIA_VISIBLE_DEVICES") or "all"])
+    return _selection(_named_devices(given, "nvidia.com/gpu="))
+
+
+def _amd_gpus(given: Mapping[str, list[str]], env: Mapping[str, str | None]) -> str | None:
+    """ROCm needs /dev/kfd, and a render node in /dev/dri for each GPU."""
+    if "amd" in given.get("--runtime", []) and (visible := env.get("AMD_VISIBLE_DEVICES")):
+        return _selection([re.sub(r"(?<![\w-])(\d{1,2})-(\d{1,2})(?![\w-])", _spelled_out, visible)])
+    files = {device.partition(":")[0].rstrip("/") for device in given.get("--device", [])}
+    if {"/dev/kfd", "/dev/dri"} <= files or given.get("--privileged", ["false"])[-1] != "false":
         return "all"
-    return f"device={','.join(devices)}" if devices else None
+    nodes = sum(file.startswith("/dev/dri/") and "render" in file for file in files)
+    return str(nodes) if nodes and "/dev/kfd" in files else _selection(_named_devices(given, "amd.com/gpu="))
+
+
+def _spelled_out(span: re.Match[str]) -> str:
+    return ",".join(map(str, range(int(span[1]), int(span[2]) + 1)))
+
+
+def _named_devices(given: Mapping[str, list[str]], kind: str) -> list[str]:
+    return [device.removeprefix(kind) for device in given.get("--device", []) if device.startswith(kind)]
+
+
+def _selection(devices: list[str]) -> str | None:
+    return "all" if "all" in devices else f"device={','.join(devices)}" if devices else None
 
 
 def _bytes(given: Mapping[str, str], option: str) -> int | None:

@@ -1,19 +1,23 @@
 """The words that a shell would make of a piece of its syntax tree."""
 
 import codecs
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tree_sitter import Node
 
-from doctor.workloads.unknown import Unknown
+from doctor.workloads.syntax import source_of
+from doctor.workloads.unknown import Unknown, derived
 from doctor.workloads.wrappers import ASSIGNMENT
 
 ESCAPE = re.compile(r"\\(?:\n|(.))", re.S)
 ESCAPE_IN_QUOTES = re.compile(r'\\(?:\n|([$`"\\]))')
 VARIABLES = ("simple_expansion", "expansion")
 COMPUTED = ("command_substitution", "process_substitution", "arithmetic_expansion", "brace_expression", "array")
+ANSWERED = re.compile(r"\s*(?:\$\(|`)\s*(pwd|id -u|id -g)\s*[)`]")  # without running them
+RUNS = "runs a command or a computation to get a value. Put the value there"
 
 
 class _Piece(NamedTuple):
@@ -21,8 +25,8 @@ class _Piece(NamedTuple):
     splits: bool = False  # at white space, as an unquoted variable does
 
 
-def source_of(node: Node) -> str:
-    return (node.text or b"").decode(errors="surrogateescape")
+def is_answered(substitution: Node) -> bool:
+    return bool(ANSWERED.fullmatch(source_of(substitution)))
 
 
 class Expansion:
@@ -47,7 +51,7 @@ class Expansion:
     def value(self, node: Node | None) -> str:
         """Expands the right side of an assignment, which is never split. A variable that is not set is empty."""
         pieces = list(self._pieces(node, unset="")) if node else []
-        return _first_unknown(pieces) or "".join(piece.text for piece in pieces)
+        return derived("".join(piece.text for piece in pieces), _first_unknown(pieces))
 
     def _pieces(self, node: Node, unset: str | None) -> Iterator[_Piece]:
         text = source_of(node)
@@ -62,9 +66,13 @@ class Expansion:
         elif node.type in VARIABLES:
             yield from self._variable(node, unset)
         elif node.type in COMPUTED:
-            yield _Piece(Unknown(text, f"runs a command or a computation to get a value ({text}). Put the value there"))
+            yield _Piece(self._computed(text), splits=True)
         else:
             yield _Piece(ESCAPE.sub(r"\1", self._with_home(node, text)))
+
+    def _computed(self, text: str) -> str:
+        answers = {"pwd": self._variables["PWD"], "id -u": str(os.getuid()), "id -g": str(os.getgid())}
+        return answers[asked[1]] if (asked := ANSWERED.fullmatch(text)) else Unknown(text, RUNS)
 
     def _with_home(self, node: Node, text: str) -> str:
         is_first = node.parent is None or node.parent.type != "concatenation" or node.prev_sibling is None
@@ -89,12 +97,15 @@ class Expansion:
             yield _Piece(text)
             return
         if not form:
-            yield _Piece(Unknown(text, f"uses {text}, which llmdoctor does not expand. Put the value there"))
+            shown = re.sub(r"(?s)(?<=^\$\{)([#!]?\w*).*", r"\1...}", text)  # the rest may be a secret
+            yield _Piece(Unknown(text, f"uses {shown}, which llmdoctor does not expand. Put the value there"))
             return
         name, colon, operator = form[1] or form[2], form[3], form[4]
         value = self._variables.get(name)
         is_set = bool(value) if colon else value is not None
-        if operator == ("+" if is_set else "-"):
+        if isinstance(value, Unknown):
+            yield _Piece(Unknown(text, value.problem))
+        elif operator == ("+" if is_set else "-"):
             yield from self._alternative(node, unset)
         elif operator == "+":
             return

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from doctor.workloads.unknown import derived
+
 
 class Option(NamedTuple):
     name: str
@@ -16,7 +18,8 @@ def leading_options(words: Sequence[str], takes_value: Callable[[str], bool]) ->
     while rest and rest[0].startswith("-") and rest[0] != "--":
         name, value = _split(rest[0], takes_value)
         length = 2 if value is None else 1
-        options.append(Option(name, "".join(rest[1:2]) if value is None else value, rest[:length]))
+        words = rest[:length]
+        options.append(Option(name, derived("".join(words[1:]) if value is None else value, *words), words))
         rest = rest[length:]
     return options, rest[1:] if rest[:1] == ("--",) else rest
 

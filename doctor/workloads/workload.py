@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from doctor.facts import Container
 from doctor.target import changed_variables
+from doctor.workloads.unknown import Unknown, derived
+
+IMAGES_FOLDER = Unknown(".", "relies on the image's working folder, which is unseen. Give -w, or the whole path")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +22,8 @@ class Workload:
     container: Container | None = None  # with its mounts and limits
     prefix: tuple[str, ...] = ()  # what must be typed before the command to start it in that container
     skipped: tuple[str, ...] = ()  # other commands that were written beside it
+    is_detached: bool = False  # what follows it does not wait for its end
+    unreadable: str | None = None  # why it cannot be judged, should it be a server
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """Gives all the variables that it will see. A container inherits none."""
@@ -27,10 +32,26 @@ class Workload:
     def with_variables(self, changes: Mapping[str, str | None]) -> "Workload":
         return replace(self, env={**self.env, **changes})
 
+    def absolute(self, path: str = ".") -> str:
+        """Gives a path as seen from its folder. That is an Unknown if the folder is."""
+        if os.path.isabs(path):
+            return derived(os.path.normpath(path), path)
+        folder = self.folder or (IMAGES_FOLDER if self.container else os.curdir)
+        return derived(os.path.abspath(os.path.join(folder, path)), path, folder)
+
     def in_folder(self, folder: str) -> "Workload":
-        return replace(self, folder=os.path.join(self.folder or "", os.path.expanduser(folder)))
+        folder = derived(os.path.expanduser(folder), folder)
+        if isinstance(self.folder, Unknown) and not os.path.isabs(folder):
+            candidates = tuple(os.path.join(each, folder) for each in self.folder.candidates)
+            return replace(self, folder=Unknown(folder, self.folder.problem, candidates))
+        if os.path.isabs(folder) or self.container:
+            return replace(self, folder=self.absolute(folder))
+        return replace(self, folder=derived(os.path.join(self.folder or "", folder), folder, self.folder))
 
     def activated(self, script: str, inherited: Mapping[str, str]) -> "Workload":
-        script = os.path.abspath(os.path.join(self.folder or "", os.path.expanduser(script)))
-        path = os.path.dirname(script) + os.pathsep + self.environment(inherited).get("PATH", "")
+        script = self.absolute(derived(os.path.expanduser(script), script))
+        path = self.environment(inherited).get("PATH", "")
+        if self.container and isinstance(script, Unknown):  # the image's programs are unseen anyway
+            return self
+        path = derived(os.path.dirname(script) + os.pathsep + path, script, path)
         return replace(self, activate=script).with_variables({"PATH": path})

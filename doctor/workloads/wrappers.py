@@ -6,9 +6,8 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
-from doctor.errors import UsageError
 from doctor.workloads.options import Option, leading_options
-from doctor.workloads.unknown import Unknown
+from doctor.workloads.unknown import derived
 from doctor.workloads.workload import Workload
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
@@ -18,9 +17,16 @@ WRAPPERS = {
     "dumb-init": "-r --rewrite",
     "env": "-u --unset -C --chdir -S --split-string",
     "exec": "-a",
+    "ionice": "-c --class -n --classdata",
+    "nice": "-n --adjustment",
     "nohup": "",
+    "numactl": "-N --cpunodebind -C --physcpubind -i --interleave -p --preferred -P --preferred-many -m --membind",
+    "setsid": "",
+    "stdbuf": "-i --input -o --output -e --error",
     "sudo": "-u --user -g --group -D --chdir -p --prompt -C --close-from -T --command-timeout -R --chroot",
+    "taskset": "",
     "time": "-f --format -o --output",
+    "timeout": "-k --kill-after -s --signal",
     "tini": "-p -e",
     "uv run": (
         "-p --python -w --with --with-editable --with-requirements --project --directory --package --extra --no-extra"
@@ -29,19 +35,22 @@ WRAPPERS = {
     ),
 }
 FOLDER_OPTIONS = (("env", "-C"), ("env", "--chdir"), ("sudo", "-D"), ("sudo", "--chdir"), ("uv run", "--directory"))
-UNREAD_ENV_OPTIONS = ("-", "-i", "--ignore-environment", "-S", "--split-string")
+WITH_AN_OPERAND = ("taskset", "timeout")  # a mask or a duration precedes the command
+# They change what is judged: the variables, or the memory that can be had.
+UNREAD_OPTIONS = {"env": ("-", "-i", "--ignore-environment", "-S", "--split-string"), "numactl": ("-m", "--membind")}
+UNREAD = "llmdoctor does not read through `{}`, which may change what the server is given. Give its command without it."
 # They give the command packages or variables that are in no environment on disk.
 UNSEEN_UV_OPTIONS = ("-w", "--with", "--with-editable", "--with-requirements", "--env-file", "--isolated")
 
 
 def unwrapped(workload: Workload, inherited: Mapping[str, str]) -> Workload:
     """Takes the wrappers and assignments off the front of the command, and keeps what they do."""
-    while command := workload.command:
+    while command := _with_run_first(workload.command):
         if assigned := ASSIGNMENT.fullmatch(command[0]):
-            value = command[0] if isinstance(command[0], Unknown) else assigned[2]
+            value = derived(assigned[2], command[0])
             workload = replace(workload, command=command[1:]).with_variables({assigned[1]: value})
         elif wrapper := _wrapper_of(command):
-            workload = _without(wrapper, workload, inherited)
+            workload = _without(wrapper, replace(workload, command=command), inherited)
         elif command[0] == "--":
             workload = replace(workload, command=command[1:])
         else:
@@ -49,16 +58,30 @@ def unwrapped(workload: Workload, inherited: Mapping[str, str]) -> Workload:
     return workload
 
 
+def _with_run_first(command: tuple[str, ...]) -> tuple[str, ...]:
+    """uv takes its own options on either side of `run`."""
+    if command and os.path.basename(command[0]) == "uv":
+        options, rest = leading_options(command[1:], WRAPPERS["uv run"].split().__contains__)
+        if rest[:1] == ("run",):
+            return (command[0], "run", *(word for option in options for word in option.words), *rest[1:])
+    return command
+
+
 def _wrapper_of(command: tuple[str, ...]) -> str | None:
     program = os.path.basename(command[0])
+    if program == "command" and command[1:2] in (("-v",), ("-V",)):  # it only looks for the program
+        return None
     return next((name for name in (program, " ".join([program, *command[1:2]])) if name in WRAPPERS), None)
 
 
 def _without(wrapper: str, workload: Workload, inherited: Mapping[str, str]) -> Workload:
     valued = WRAPPERS[wrapper].split()
     options, command = leading_options(workload.command[len(wrapper.split()) :], valued.__contains__)
-    workload = replace(workload, command=command)
+    command = command[1:] if wrapper in WITH_AN_OPERAND else command
+    workload = replace(workload, command=command, is_detached=workload.is_detached or wrapper == "setsid")
     for option in options:
+        if option.name in UNREAD_OPTIONS.get(wrapper, ()):
+            workload = replace(workload, unreadable=UNREAD.format(f"{wrapper} {option.name}"))
         if (wrapper, option.name) in FOLDER_OPTIONS:
             workload = workload.in_folder(option.value)
     if wrapper == "env":
@@ -67,8 +90,8 @@ def _without(wrapper: str, workload: Workload, inherited: Mapping[str, str]) -> 
 
 
 def _after_env(workload: Workload, options: list[Option]) -> Workload:
-    if unread := [option.name for option in options if option.name in UNREAD_ENV_OPTIONS]:
-        raise UsageError(f"llmdoctor does not read `env {unread[0]}`. Give the command and its variables without it.")
+    split = [word for option in options if option.name in ("-S", "--split-string") for word in option.value.split()]
+    workload = replace(workload, command=(*split, *workload.command))
     return workload.with_variables({option.value: None for option in options if option.name in ("-u", "--unset")})
 
 

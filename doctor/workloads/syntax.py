@@ -1,0 +1,136 @@
+"""A script's syntax tree, mended where tree-sitter's grammar differs from bash's."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from doctor.errors import UsageError
+
+# No newline can stand between the children of these.
+ONE_LINE = (
+    *("command", "declaration_command", "unset_command", "variable_assignment", "variable_assignments"),
+    *("redirected_statement", "file_redirect", "herestring_redirect", "concatenation"),
+)
+LINE_END = re.compile(rb"(?:[ \t]|\\\n)*(?:#.*)?\n")
+# The parser trips over a comment in backticks, and over a line that is only a backslash.
+MEANS_NOTHING = re.compile(r"(?<=\s)` *#[^`\n]*`(?!\S)|(?<=\n)\\\n")
+JOINED = ("list", "pipeline", "negated_command")
+
+
+@dataclass
+class Stage:
+    """One command of a pipeline, simple or compound."""
+
+    node: Node
+    redirects: list[Node] = field(default_factory=list)
+
+
+@dataclass
+class Pipeline:
+    operator: str  # the && or || before it, if any
+    stages: list[Stage] = field(default_factory=list)
+    is_negated: bool = False
+
+
+def source_of(node: Node) -> str:
+    return (node.text or b"").decode(errors="surrogateescape")
+
+
+def parse(script: str) -> Node:
+    # The blank line ends a last line that is continued.
+    text = MEANS_NOTHING.sub("", script.replace("\r\n", "\n")) + "\n\n"
+    source, parser = text.encode(errors="surrogateescape"), Parser(Language(tree_sitter_bash.language()))
+    for _ in range(text.count("\n")):
+        root = parser.parse(source).root_node
+        if (end := min(_missed_line_ends(root, source), default=None)) is None:
+            break
+        source = source[:end] + b" ;" + source[end:]
+    if root.has_error or end is not None:
+        line = min(_first_error(root).start_point[0], script.rstrip().count("\n")) + 1
+        raise UsageError(
+            f"The shell line cannot be read, at line {line}: look for a quote or a bracket that is never closed."
+        )
+    return root
+
+
+def _missed_line_ends(root: Node, source: bytes) -> Iterator[int]:
+    """Finds where the parser ran a command on into the next line, as it does after a pipeline of three."""
+    for node in descendants(root):
+        if node.type in ONE_LINE:
+            parts = (child for child in node.children if child.type != "comment")
+            yield from (part.end_byte for part, _ in pairwise(parts) if LINE_END.match(source, part.end_byte))
+
+
+def _first_error(node: Node) -> Node:
+    while broken := [child for child in node.children if child.has_error]:
+        node = broken[0]
+    return node
+
+
+def descendants(root: Node) -> Iterator[Node]:
+    waiting = [root]
+    while waiting:
+        yield (node := waiting.pop())
+        waiting += reversed(node.children)
+
+
+def pipelines_in(statement: Node) -> list[Pipeline]:
+    """Groups a statement as bash does. The parser lets a redirection take in the whole list before it."""
+    pipelines = [Pipeline("")]
+    for token in _tokens(statement):
+        if token.type in ("&&", "||"):
+            pipelines.append(Pipeline(token.type))
+        elif token.type == "!":
+            pipelines[-1].is_negated = True
+        elif token.type.endswith("_redirect"):
+            for stage in pipelines[-1].stages[-1:]:
+                stage.redirects.append(token)
+        elif token.is_named and token.type != "comment":
+            pipelines[-1].stages.append(Stage(token))
+    return pipelines
+
+
+def _tokens(node: Node) -> Iterator[Node]:
+    if node.type in (*JOINED, "redirected_statement"):
+        yield from (token for child in node.children for token in _tokens(child))
+        return
+    yield node
+    if node.type == "heredoc_redirect":  # it holds the rest of its line
+        for position, child in enumerate(node.children):
+            if child.type == "pipeline" or node.field_name_for_child(position) in ("redirect", "operator", "right"):
+                yield from _tokens(child)
+
+
+def words_in(stage: Stage) -> list[list[Node]]:
+    """Gives the parts of each word of a simple command. In `a > log -b`, the parser gives -b to the redirection."""
+    parts = [*stage.node.children_by_field_name("name"), *stage.node.children_by_field_name("argument")]
+    for redirect in stage.redirects:
+        parts += [*redirect.children_by_field_name("destination")[1:], *redirect.children_by_field_name("argument")]
+    words: list[list[Node]] = []
+    for part in (part for part in parts if part.text):
+        if words and _touch(words[-1][-1], part):
+            words[-1].append(part)
+        else:
+            words.append([part])
+    return words
+
+
+def _touch(first: Node, second: Node) -> bool:
+    """Tells whether nothing but a continuation of the line separates two parts."""
+    around = first
+    while around.parent and around.end_byte < second.start_byte:
+        around = around.parent
+    between = (around.text or b"")[first.end_byte - around.start_byte : second.start_byte - around.start_byte]
+    return not between.replace(b"\\\n", b"")
+
+
+def input_of(stage: Stage) -> str:
+    """Gives the here-documents and here-strings of a command, as they are written."""
+    redirects = (*stage.node.children, *stage.redirects)
+    bodies = [child for each in redirects for child in each.children if child.type == "heredoc_body"]
+    strings = [each.children[-1] for each in redirects if each.type == "herestring_redirect"]
+    return "\n".join(map(source_of, (*bodies, *strings)))
