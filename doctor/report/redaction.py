@@ -12,6 +12,8 @@ from doctor.engines.registry import installed_engines
 from doctor.facts import Launch, Request
 from doctor.report.identities import names_in, without_homes
 from doctor.report.secrets import HIDDEN, follows_secret_flag, is_secret, known_secrets, without_secrets
+from doctor.workloads.docker import variables_in
+from doctor.workloads.wrappers import ASSIGNMENT
 
 T = TypeVar("T")
 
@@ -40,6 +42,16 @@ def _is_public(variable: str) -> bool:
     return bool(PUBLIC_VARIABLE.fullmatch(variable)) or any(each.command_line.is_public(variable) for each in engines)
 
 
+def _typed_variables(launch: Launch) -> list[tuple[str, str]]:
+    """Lists the variables in a container's command, which keeps even those that are overruled or unset later."""
+    if not launch.container:
+        return []
+    image = launch.container.image
+    inside = launch.prefix[launch.prefix.index(image) :] if image in launch.prefix else ()
+    assigned = (ASSIGNMENT.fullmatch(word) for word in inside)
+    return [*variables_in(launch.container.options), *((each[1], each[2]) for each in assigned if each)]
+
+
 def _texts(value: Any, key: str = "") -> Iterator[str]:
     if isinstance(value, str):
         yield value
@@ -55,11 +67,13 @@ class _Redactor:
     def __init__(self, value: Any, request: Request, context: str) -> None:
         text, launch = "\n".join(set(_texts(value))), request.launch or Launch()
         command, variables = (*launch.prefix, *launch.arguments), {k: v for k, v in launch.env.items() if v}
-        self._private = {name for name in variables if is_secret(name) or not _is_public(name)}
+        settings = [*variables.items(), *_typed_variables(launch)]
+        self._private = {name for name, _ in settings if is_secret(name) or not _is_public(name)}
         secrets = dict.fromkeys(known_secrets({**os.environ, **variables}, command, request.api_key_env), HIDDEN)
-        for name in self._private:
-            forms = (variables[name], shlex.quote(variables[name]))
-            secrets |= {f"{name}={form}": f"{name}={HIDDEN}" for form in forms}
+        for name, setting in settings:
+            if setting and name in self._private:
+                secrets |= {f"{name}={form}": f"{name}={HIDDEN}" for form in (setting, shlex.quote(setting))}
+                secrets[shlex.quote(f"{name}={setting}")] = f"{name}={HIDDEN}"
         names = names_in(f"{text}\n{context}", command)
         self._words = {word: label for word, label in (names | secrets).items() if word in text}
         patterns = (
