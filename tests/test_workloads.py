@@ -282,7 +282,8 @@ def test_no_secret_of_a_line_is_shown(llama_8b, line):
 @pytest.mark.parametrize(
     ("vendor", "options", "seen"),
     [
-        ("amd", "--gpus all", 0),
+        ("amd", "--gpus all", 2),
+        ("amd", "--runtime nvidia", 0),
         ("amd", "--device /dev/kfd", 0),
         ("amd", "--device /dev/dri", 0),
         ("amd", "--runtime amd", 0),

@@ -40,10 +40,19 @@ def with_masks(machine: Machine, masks: Mapping[str, str]) -> Machine:
     return replace(machine, gpus=tuple(renumbered.get(gpu.id, gpu) for gpu in machine.gpus), masks=merged)
 
 
+def _vendors(container: Container, host: Machine) -> tuple[str, ...]:
+    if container.gpu_vendors is None:
+        return ("nvidia", "amd")
+    # Docker serves --gpus through AMD's runtime where NVIDIA's is absent (moby pull request 49952).
+    has_nvidia = host.nvidia.suggests_a_gpu or any(gpu.vendor == "nvidia" for gpu in host.gpus)
+    has_flag = any(option.partition("=")[0] == "--gpus" for option in container.options)
+    return (*container.gpu_vendors, "amd") if has_flag and not has_nvidia else container.gpu_vendors
+
+
 def in_container(host: Machine, container: Container, masks: Mapping[str, str]) -> Machine:
     """Gives the machine as a container sees it. The host's own masks do not reach it."""
     usable = [gpu for gpu in host.gpus if not gpu.error and gpu.mig != "unpartitioned"]
-    vendors = ("nvidia", "amd") if container.gpu_vendors is None else container.gpu_vendors
+    vendors = _vendors(container, host)
     passed = vendors if container.gpus else ()
     given = [
         gpu for vendor in passed for gpu in _given([gpu for gpu in usable if gpu.vendor == vendor], container.gpus)
