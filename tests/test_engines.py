@@ -269,6 +269,34 @@ def test_the_installed_source_answers_for_flags_methods_and_architectures(tmp_pa
     assert result.statuses("model.architecture") == {"warn"}
 
 
+@pytest.mark.parametrize(("parser", "verdict"), [("class EnableDisableAction: ...\n", "pass"), ("", "fail")])
+def test_a_switch_has_its_opposite_where_the_installed_vllm_pairs_them(tmp_path, tiny, parser, verdict):
+    names = ("port", "dtype", "enable-chunked-prefill", *(f"f{n}" for n in range(50)))
+    for name, text in {
+        "engine/arg_utils.py": str([f"--{name}" for name in names]),
+        "utils/argparse_utils.py": parser,
+    }.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    software = replace(engine_stack("vllm", ""), engines={"vllm": engine_named("vllm").inspect(tmp_path, "0.35.0")})
+    result = deploy("vllm 0.35.0", "A100", tiny, "--disable-chunked-prefill", software)
+    assert result.statuses("engine.flags") == {verdict}
+    assert list(result.facts.request.options.values()) == [False]
+
+
+@pytest.mark.parametrize(
+    ("release", "method", "status"),
+    [("0.35.0", "nvfp4_weight_only", "pass"), ("0.28.0", "mxfp4", "pass"), ("0.27.0", "mxfp4", "fail")],
+)
+def test_vllm_makes_some_formats_while_loading(tiny, release, method, status):
+    assert deploy(f"vllm {release}", "H100", tiny, f"-q {method}").statuses("quant.checkpoint") == {status}
+
+
+def test_a_variable_turns_its_switch_on(tiny):
+    facts = facts_of(machine("A100"), command=f"LLAMA_ARG_MLOCK=1 llama-server -m {tiny}")
+    assert facts.request.options == {"mlock": True}
+
+
 def test_pipeline_stages_hold_their_own_layers_and_the_smaller_gpu_decides(llama_8b):
     whole = deploy("vllm 0.11.0", "A100", llama_8b).facts.plan.tightest
     plan = deploy("vllm 0.11.0", "A100 A10G", llama_8b, "-pp 2").facts.plan

@@ -97,10 +97,14 @@ class CommandLine(Generic[Options]):
         declared = [*(flag.variable for flag in self.flags.values()), *(each.name for each in self.variables.values())]
         return variable in declared or bool(re.fullmatch(self.public_variables, variable))
 
+    def opposite(self, flag: str) -> str:
+        """Gives the switch that this flag would turn off."""
+        return flag.replace("--no-", "--", 1)
+
     def name_of(self, flag: str) -> str | None:
         if flag in self._names:
             return self._names[flag]
-        negated = self._names.get(flag.replace("--no-", "--", 1))
+        negated = self._names.get(self.opposite(flag))
         if negated and self.flags[negated].takes is SWITCH:
             return negated
         longer = {name for spelling, name in self._names.items() if spelling.startswith(flag)}

@@ -108,7 +108,7 @@ def _value(use: Use, flag: Flag, earlier: Any) -> Any:
 def _switched(use: Use, flag: Flag) -> bool | None:
     """Gives None for auto."""
     is_on = SWITCH.read(use.values[0]) if use.values else True
-    is_negated = use.flag.startswith("--no-") and use.flag not in flag.spellings
+    is_negated = use.flag.startswith("--") and not any(spelling.startswith(use.flag) for spelling in flag.spellings)
     return None if is_on is None else bool(is_on != is_negated)
 
 

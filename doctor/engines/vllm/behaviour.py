@@ -13,6 +13,8 @@ class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     falls_back_to_transformers: bool
     ranks_need_experts: bool  # it refuses --data-parallel-rank for a dense model
 
+    makes_mxfp4: bool  # from 16-bit weights, while loading
+
     has_flash_attention_3: bool
     attention_without_flash: str
     attention_for_fp8_cache: str  # off Hopper, whose flash attention alone reads one

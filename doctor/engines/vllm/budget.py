@@ -8,6 +8,7 @@ from doctor.engines.common.paged import Share
 from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices, Memory
 from doctor.engines.vllm.behaviour import VllmDeploy
+from doctor.engines.vllm.options import UNCOUNTED_AT_LOAD
 from doctor.engines.vllm.scheduling import is_pooling, is_v1, step_of
 from doctor.facts import GIB, MIB, Finding, MemoryBudget, Shape, counted, size
 from doctor.memory import overhead
@@ -37,12 +38,17 @@ def memory(deploy: VllmDeploy, choices: Choices) -> Memory:
         budgets=budgets,
         unseen_by_dry_run=() if deploy.options.cache_bytes else tuple(budgets[0].overhead_parts),
         fitted_lengths=choices.lengths,
-        doubts=(*paged.doubts(deploy, choices, speculation), *loading.doubts(deploy.options)),
+        doubts=(*paged.doubts(deploy, choices, speculation), *loading.doubts(deploy.options), *_doubts(choices)),
         host_ram_bytes=host_ram_bytes,
         offloaded_bytes=round(sum(share.offloaded for share in shares)),
         assumptions=(assumption,) if budgets[0].kv_bytes else (),
         objections=(*_free_at_start(deploy, choices, shares), *_concurrency(deploy, sequences)),
     )
+
+
+def _doubts(choices: Choices) -> Iterator[str]:
+    if choices.precision.method in UNCOUNTED_AT_LOAD:
+        yield f"The size of {choices.precision.method} weights is not modelled, and they are counted at 8 bits."
 
 
 def _layout(deploy: VllmDeploy, choices: Choices) -> paged.Layout:

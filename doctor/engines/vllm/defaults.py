@@ -8,7 +8,7 @@ from doctor.engines.common.models import lengths_of, overflows_in_float16, quant
 from doctor.engines.parts import Choices, Lengths, Placement, Precision, Split
 from doctor.engines.vllm.behaviour import VllmDeploy
 from doctor.engines.vllm.kernels import kernels
-from doctor.engines.vllm.options import AT_LOAD, Options
+from doctor.engines.vllm.options import AT_LOAD, UNCOUNTED_AT_LOAD, Options
 from doctor.engines.vllm.scheduling import is_pooling
 from doctor.facts import AMPERE, BITSANDBYTES_METHODS, TURING, Architecture, Level, Limits, Quantization
 
@@ -103,7 +103,11 @@ def _quantization(deploy: VllmDeploy, architecture: Architecture) -> Quantizatio
         "modelopt": behaviour.modelopt_capability,
     }
     limits = Limits(min_capability=capabilities.get(kernel), dtypes=_kernel_dtypes(deploy, kernel, architecture))
-    return quantization_of(deploy, AT_LOAD, limits)
+    return quantization_of(deploy, made_at_load(deploy), limits)
+
+
+def made_at_load(deploy: VllmDeploy) -> tuple[str, ...]:
+    return (*AT_LOAD, *UNCOUNTED_AT_LOAD, *(("mxfp4",) if deploy.behaviour.makes_mxfp4 else ()))
 
 
 def _kernel_dtypes(deploy: VllmDeploy, kernel: str, architecture: Architecture) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from doctor.engines.common.argparse_source import flags_in
+from doctor.engines.vllm.options import paired_switch
 from doctor.facts import InstalledEngine
 from doctor.observe.python_source import Module, attributes
 
@@ -11,6 +12,8 @@ PARSERS = ("engine/arg_utils.py", "entrypoints/cli/serve.py", "entrypoints/api_s
 
 def inspect(package: Path, version: str) -> InstalledEngine:
     flags = flags_in([*(package / name for name in PARSERS), *package.glob("entrypoints/**/cli_args.py")])
+    if any(Module(package / "utils/argparse_utils.py").classes("EnableDisableAction")):
+        flags = tuple(sorted({*flags, *map(paired_switch, flags)}))
     models = Module(package / "model_executor/models/registry.py")
     back_ends = Module(package / "v1/attention/backends/registry.py").classes()
     return InstalledEngine(

@@ -1,5 +1,6 @@
 """vLLM's flags and variables, from engine/arg_utils.py, the server's cli_args.py and envs.py."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
@@ -22,6 +23,17 @@ from doctor.launch.flag import (
 )
 
 AT_LOAD = ("nf4", "fp8", "experts_int8", "torchao", "mxfp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel")
+# These too are made while loading, but in widths or for layers that the estimate does not know.
+UNCOUNTED_AT_LOAD = (
+    *(
+        "online",
+        "int8_per_channel_weight_only",
+        "nvfp4_per_token",
+        "nvfp4_weight_only",
+        "lut_b_moe",
+        "mxfp4_hadamard32",
+    ),
+)
 NAMED_KERNELS = ("awq_marlin", "gptq_marlin", "modelopt_fp4", "inc")
 BACK_ENDS = {
     "FLASH_ATTN": "flash_attention_2",
@@ -104,6 +116,11 @@ class Options(Fact, frozen=True, kw_only=True):
     flash_version: Annotated[str | None, Variable("VLLM_FLASH_ATTN_VERSION")] = None
 
 
+def paired_switch(flag: str) -> str:
+    """Gives --disable-x for --enable-x, and the reverse. Later releases take both."""
+    return re.sub(r"^--(enable|disable)-", lambda found: "--disable-" if found[1] == "enable" else "--enable-", flag)
+
+
 class VllmCommandLine(CommandLine[Options]):
     command = "vllm serve"
     programs = r"vllm serve|python[\d.]*( -[uBO])* -m vllm\.entrypoints\.((openai\.)?api_server|cli\.main serve)"
@@ -121,7 +138,10 @@ class VllmCommandLine(CommandLine[Options]):
         "revision": Flag("--revision"),
         "trust_remote_code": Flag("--trust-remote-code", takes=SWITCH),
         "quantize": Flag(
-            "--quantization", "-q", words={"bitsandbytes": "nf4", "None": ""}, choices=(*AT_LOAD, *NAMED_KERNELS)
+            "--quantization",
+            "-q",
+            words={"bitsandbytes": "nf4", "None": ""},
+            choices=(*AT_LOAD, *UNCOUNTED_AT_LOAD, *NAMED_KERNELS),
         ),
         "dtype": Flag("--dtype", words=FLOAT_WORDS, only_words=True),
         "attention": Flag("--attention-backend", variable="VLLM_ATTENTION_BACKEND", words=BACK_ENDS),
@@ -131,6 +151,9 @@ class VllmCommandLine(CommandLine[Options]):
         "batch_size": Flag("--max-num-seqs", takes=COUNT),
         "num_shard": Flag("--tensor-parallel-size", "-tp", takes=GPU_COUNT),
     }
+
+    def opposite(self, flag: str) -> str:
+        return super().opposite(flag) if flag.startswith("--no-") else paired_switch(flag)
 
     def interpret(self, values: dict[str, Any]) -> dict[str, Any]:
         if values.get("max_total_tokens", 1) <= 0:

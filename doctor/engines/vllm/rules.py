@@ -10,9 +10,8 @@ from doctor.engines.common.splitting import node_objections, split_objections
 from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices
 from doctor.engines.vllm.behaviour import VllmDeploy
-from doctor.engines.vllm.defaults import is_cpu_build
+from doctor.engines.vllm.defaults import is_cpu_build, made_at_load
 from doctor.engines.vllm.kernels import COMPILED_ATTENTION
-from doctor.engines.vllm.options import AT_LOAD
 from doctor.engines.vllm.scheduling import is_pooling, step_of
 from doctor.facts import BITSANDBYTES_METHODS, Finding, counted
 
@@ -96,9 +95,9 @@ def _adapters(deploy: VllmDeploy) -> Iterator[Finding]:
 
 def _model(deploy: VllmDeploy) -> Iterator[Finding]:
     if listed := deploy.installed.model_types:
-        found = model_objections(deploy, AT_LOAD, listed)
+        found = model_objections(deploy, made_at_load(deploy), listed)
     else:
-        found = model_objections(deploy, AT_LOAD, OWN_MODEL_TYPES, "rule")
+        found = model_objections(deploy, made_at_load(deploy), OWN_MODEL_TYPES, "rule")
     if lacking := _lacking_code(deploy):
         yield lacking
     yield from (each for each in found if not (lacking and each.status == "pass"))
