@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from doctor.engines.registry import speller_for
 from doctor.facts import GIB, Facts, Finding, Request
 from doctor.pipeline.judging import fold, run_checks, with_plan
-from doctor.pipeline.reconciling import may_be_withdrawn
+from doctor.pipeline.reconciling import WRITTEN, may_be_withdrawn
 from doctor.pipeline.remedies import remedies_for
 from doctor.plugin import Check
 from doctor.probing.dry_run.runner import DryRunner
@@ -41,11 +41,16 @@ def with_dry_runs(
 def _is_worth_asking(facts: Facts, findings: Sequence[Finding], checks: Sequence[Check]) -> bool:
     folded, _ = fold(findings, checks)
     if causes := [finding for finding in folded if finding.blocks and finding.caused_by is None]:
-        return all(may_be_withdrawn(cause, facts) or _is_close_estimate(cause, facts) for cause in causes)
+        return all(_is_open_to_doubt(cause, facts) or _is_close_estimate(cause, facts) for cause in causes)
     assert facts.model is not None
     stored = sum(length for part in facts.model.parts for length in part.weight_files.values())
     is_about_to_load = facts.request.depth == "warmup" and not facts.model.download_bytes
     return not (is_about_to_load and stored < SMALL_WEIGHTS_BYTES)
+
+
+def _is_open_to_doubt(finding: Finding, facts: Facts) -> bool:
+    """What was read from the installed engine's source is seldom wrong, so only a request for a dry run tests it."""
+    return may_be_withdrawn(finding, facts) and (finding.basis in WRITTEN or facts.request.depth == "dry-run")
 
 
 def _is_close_estimate(finding: Finding, facts: Facts) -> bool:

@@ -9,6 +9,8 @@ from doctor.facts import Facts, Finding, Plan
 
 # Arithmetic, and what was read from the installed copy, hold for any release.
 WRITTEN = ("rule", "record")
+# The engine is never given the settings that this rule compares.
+NOT_THE_ENGINES = ("input-within-total",)
 # Doubts that are no more once the engine has started.
 SETTLED_BY_A_START = ("release-is-known",)
 
@@ -24,11 +26,11 @@ def reconciled(findings: Iterable[Finding], facts: Facts) -> list[Finding]:
 
 
 def may_be_withdrawn(finding: Finding, facts: Facts) -> bool:
-    """Says whether it rests on a written rule about something that the engine's own start-up would show."""
+    """Says whether it foretells something that the engine's own start-up would show."""
     startup = engine_named(facts.plan.engine).startup
     if startup is None or finding.rule is None:
         return False
-    return finding.basis in WRITTEN and finding.rule not in startup.blind_to
+    return finding.rule not in (*NOT_THE_ENGINES, *startup.blind_to)
 
 
 def _is_all_clear(finding: Finding) -> bool:

@@ -32,7 +32,13 @@ class LlamaCpp(Engine[Options, Fact]):
     startup = Startup(
         module=f"{__name__}.startup",
         devices=("cuda", "rocm", "mps", "cpu"),  # it reads a header in the same way for each
-        blind_to=("quantized-values-need-flash", "heads-fill-blocks"),
+        blind_to=(
+            "build-suits-device",
+            "device-exists",
+            "reads-gguf",
+            "quantized-values-need-flash",
+            "heads-fill-blocks",
+        ),
     )
     prefers_gguf = is_default_for_gguf = True
     savings = (

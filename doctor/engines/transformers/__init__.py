@@ -24,7 +24,7 @@ class Transformers(Engine[Options, Behaviour]):
         driver=Path(__file__).with_name("startup"),
         is_library=True,
         devices=("cuda", "cpu"),
-        blind_to=("attention-limits", "quantization-limits", "bfloat16-needs-hardware"),
+        blind_to=("shards-need-gpus", "attention-limits", "quantization-limits", "bfloat16-needs-hardware"),
     )
     can_rehearse = True
     savings = (({"quantize": "int8"}, {"quantize": "nf4"}),)

@@ -29,7 +29,7 @@ class Vllm(Engine[Options, Behaviour]):
     serving = Serving(key_variable="VLLM_API_KEY", transport_flags="--(uds|ssl-.*|root-path)")
     startup = Startup(
         driver=Path(__file__).with_name("startup"),
-        blind_to=("fp8-cache-compiles", "fp8-experts-run", "share-is-free"),
+        blind_to=("build-suits-device", "fp8-cache-compiles", "fp8-experts-run", "share-is-free"),
         settles=("architecture-is-registered",),
         repository_options=("tokenizer",),
     )
