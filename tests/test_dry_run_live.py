@@ -1,10 +1,14 @@
 """Whole dry runs of the engines that the tests have: transformers and llama.cpp."""
 
+import contextlib
 import json
 import sys
 
 import pytest
 
+from doctor.observe.model.hub import Hub
+from doctor.observe.model.staging import Stage
+from doctor.target import Target
 from tests.support import checkpoints, ggufs, startable
 from tests.support.deploys import cli_report, finding
 from tests.support.ggufs import needs_llama
@@ -55,6 +59,9 @@ def test_llama_cpp_gets_through_a_healthy_header(smol_gguf, hub):
     ("arguments", "cause", "words"),
     [
         (["--temp", "warm"], "engine.flags", "--temp"),
+        (["--numa", "bogus"], "engine.flags", "--numa"),
+        (["--port=8080"], "engine.flags", "--port"),
+        (["--api-key-file", "/absent"], "engine.flags", "/absent"),
         (["--override-kv", "tokenizer.ggml.pre=str:future"], "model.architecture", "pre-tokenizer"),
         (["--override-kv", "llama.block_count=int:31"], "model.files", "blk.30"),
     ],
@@ -63,6 +70,24 @@ def test_llama_cpp_refuses_in_its_own_words(smol_gguf, arguments, cause, words):
     code, report = cli_report(*DRY, "--", "llama-server", "-m", smol_gguf, *arguments)
     assert (code, report["root_cause"]) == (1, cause)
     assert words in json.dumps(finding(report, cause))
+
+
+@needs_llama
+def test_a_relative_folder_is_the_servers_own(smol_gguf):
+    line = f"cd {smol_gguf.parent.name} && llama-server -m {smol_gguf.name} -sm none -ts 1"
+    code, report = cli_report(*DRY, "--", "sh", "-c", line, cwd=smol_gguf.parent.parent)
+    assert (code, report["depth_reached"]) == (0, "dry-run")
+
+
+def test_every_small_file_is_staged_and_the_weights_are_hollow(hub, tmp_path):
+    (hub.repos["acme/tiny"] / "vocab.bpe").write_text("a b")
+    (hub.repos["acme/tiny"] / "banner.png").write_text("")
+    with contextlib.closing(Hub(Target.here().with_variables(hub.env))) as client:
+        Stage(client, tmp_path / "cache").add("acme/tiny", None)
+    staged = {file.name: file.read_bytes() for file in (tmp_path / "cache").glob("*/snapshots/*/*")}
+    assert staged == {
+        file.name: file.read_bytes() for file in hub.repos["acme/tiny"].iterdir() if file.suffix != ".png"
+    }
 
 
 @needs_llama

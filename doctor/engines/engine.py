@@ -52,6 +52,8 @@ class Startup:
     is_library: bool = False  # its driver is given a model to load, rather than a command
     devices: tuple[Device, ...] = ("cuda",)
     blind_to: tuple[str, ...] = ()  # its rules about what a dry run does not reach, so a start leaves them be
+    sees_only: tuple[str, ...] | None = None  # where it reaches few of them, those few
+    unmeasured_flags: str = NEVER  # they take memory that a dry run does not show, so their doubt stays
     settles: tuple[str, ...] = ()  # its cautions that it may not start, which a start withdraws
     repository_options: tuple[str, ...] = ()  # options that name a Hub repository, whose small files it needs
 

@@ -42,7 +42,7 @@ def resolve(
     parts = engine.plan(deploy)
     if dry_run:
         parts = overruled(parts, dry_run, engine.command_line.settings.get("attention"))
-    has_started = dry_run is not None and dry_run.starts
+    took_every_flag = bool(dry_run and dry_run.starts and engine.startup and engine.startup.sees_only is None)
     placement, precision, kernels = parts.choices.placement, parts.choices.precision, parts.choices.kernels
     memory, lengths = parts.memory, parts.memory.fitted_lengths or parts.choices.lengths
     return Plan(
@@ -79,7 +79,7 @@ def resolve(
         launched=kernels.launched,
         cpu_baselines=cpu_baselines(machine, stack, kernels.bitsandbytes) if kernels.uses_torch else (),
         memory=memory.budgets,
-        memory_doubts=(*memory.doubts, *(() if has_started else _unmodelled_memory(launch))),
+        memory_doubts=(*memory.doubts, *_unmodelled_memory(launch, engine, dry_run)),
         when_short=memory.when_short,
         host_ram_bytes=memory.host_ram_bytes,
         offloaded_bytes=memory.offloaded_bytes,
@@ -97,7 +97,7 @@ def resolve(
         ),
         not_checked=(
             *parts.not_checked,
-            *(() if has_started else _unmodelled(launch)),
+            *(() if took_every_flag else _unmodelled(launch)),
             *_unchecked(launch),
             *_assumed(engine, known),
         ),
@@ -121,9 +121,12 @@ def _beyond_what_is_known(
         yield caution("gpu.visible", "one-machine", summary, basis="observed")
 
 
-def _unmodelled_memory(launch: Launch) -> Iterator[str]:
-    if launch.unmodelled_memory:
-        yield f"The estimate leaves out the effect of {', '.join(launch.unmodelled_memory)}."
+def _unmodelled_memory(launch: Launch, engine: Engine[Any, Any], dry_run: DryRun | None) -> Iterator[str]:
+    flags = launch.unmodelled_memory
+    if dry_run and dry_run.outcome != "unknown" and dry_run.counted_memory and engine.startup:
+        flags = tuple(flag for flag in flags if re.fullmatch(engine.startup.unmeasured_flags, flag))
+    if flags:
+        yield f"The estimate leaves out the effect of {', '.join(flags)}."
 
 
 def _unmodelled(launch: Launch) -> Iterator[str]:

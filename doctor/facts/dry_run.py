@@ -40,6 +40,7 @@ class RankMemory(Fact, frozen=True, kw_only=True):
 class DryRun(Fact, frozen=True, kw_only=True):
     terms: DryRunTerms
     outcome: Literal["starts", "refused", "unknown"]
+    of_a_fix: bool = False  # rather than of the request itself
     stage: str | None = None  # the last that it entered
     failure: Failure | None = None  # why it refused
     reason: str | None = None  # why the outcome is unknown
@@ -54,3 +55,7 @@ class DryRun(Fact, frozen=True, kw_only=True):
     @property
     def starts(self) -> bool:
         return self.outcome == "starts"
+
+    @property
+    def counted_memory(self) -> bool:
+        return bool(self.ranks) and all(rank.kv_capacity_bytes is not None for rank in self.ranks)

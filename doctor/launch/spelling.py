@@ -63,10 +63,14 @@ class Speller:
             launch = replace(launch, arguments=tuple(self.with_changes(launch.arguments, unset)))
         return replace(request, **settings, options=request.options | options, launch=launch)
 
-    def server_arguments(self) -> list[str]:
-        """Gives the launch command's arguments, with whatever else the request sets. Without one, they are built."""
+    def server_arguments(self, inherited: Mapping[str, str] | None = None) -> list[str]:
+        """Gives the launch command's arguments, with whatever else the request sets. Without one, they are built.
+
+        What a variable sets, in the command or `inherited`, gets no flag: the installed release may have none.
+        """
         request, launch = self.request, self.request.launch or Launch()
-        stated = parse(launch.arguments, {}, self.line).values
+        env = {name: value for name, value in {**(inherited or {}), **launch.env}.items() if value}
+        stated = parse(launch.arguments, env if request.launch else {}, self.line).values
         wanted = {name: getattr(request, name) for name in self.line.settings if name != "model_id"}
         changes = {name: value for name, value in wanted.items() if value not in (*UNSET, stated.get(name))}
         if request.launch is None:

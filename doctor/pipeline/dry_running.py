@@ -62,6 +62,7 @@ def _is_close_estimate(finding: Finding, facts: Facts) -> bool:
 
 def _asked(runner: DryRunner, request: Request, facts: Facts) -> Facts:
     run = runner.ask(with_plan(request, replace(facts, dry_runs=())))
+    run = replace(run, of_a_fix=request != facts.request)
     return with_plan(facts.request, replace(facts, dry_runs=(*facts.dry_runs, run)))
 
 

@@ -30,6 +30,8 @@ def may_be_withdrawn(finding: Finding, facts: Facts) -> bool:
     startup = engine_named(facts.plan.engine).startup
     if startup is None or finding.rule is None:
         return False
+    if startup.sees_only is not None:
+        return finding.rule in startup.sees_only
     return finding.rule not in (*NOT_THE_ENGINES, *startup.blind_to)
 
 
@@ -44,8 +46,9 @@ def _overruled(finding: Finding, facts: Facts) -> Finding:
     is_settled = finding.status == "warn" and finding.rule in _doubts_of(facts)
     if not (is_refuted or is_settled):
         return finding
-    summary = f"The dry run overrules this: {finding.summary}"
-    return replace(finding, status="pass", basis="engine", summary=summary, evidence=(), fix=None)
+    summary = f"{facts.plan.engine} started in the dry run, which overrules the rule {finding.rule}"
+    evidence = (f"The rule said: {finding.summary}",)
+    return replace(finding, status="pass", basis="engine", summary=summary, evidence=evidence, fix=None)
 
 
 def _doubts_of(facts: Facts) -> tuple[str, ...]:

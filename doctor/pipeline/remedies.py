@@ -58,7 +58,8 @@ def with_remedies(findings: list[Finding], cause: str | None, remedies: list[Cha
     command = speller_for(speller.changed(remedies[0])).shell_line()
     # Leaving a flag out cannot be written as one, so only the whole command shows it.
     tried = tuple(shlex.join(speller.words(each)) for each in remedies if not {None, "auto"} & set(each.values()))
-    starts = _starts(remedies[0], facts)
+    run = _dry_run_with(remedies[0], facts)
+    starts = bool(run and run.starts and (run.ranks or cause not in MEMORY))  # it must have counted what was short
     causes = [each for each in findings if each.blocks and each.id == cause]
     mended = [each for each in causes if each.is_engines_refusal] or causes
     return [

@@ -19,6 +19,7 @@ from doctor.pipeline.stages import depth_without_running, may_go_deeper, static_
 from doctor.pipeline.values import by_main_name, tidied
 from doctor.pipeline.what_if import driver_named
 from doctor.plugin import Check
+from doctor.probing.dry_run.terms import terms_of
 from doctor.report.documents import read_report
 from doctor.settings import flag_of
 
@@ -43,6 +44,7 @@ DECISIVE_IN_REQUEST = ("gpu_memory_utilization", "trust_remote_code")
 
 def replay(path: Path, settings: Mapping[str, Any]) -> Report:
     old, checks, given = read_report(path), load_checks(), by_main_name(settings)
+    old = _with_current_terms(old)
     request = _request(old.request, given)
     validate_ignores(request.ignore, checks)
     seen = replace(old.facts, machine=_machine(old.facts.machine, request, given))
@@ -60,6 +62,13 @@ def replay(path: Path, settings: Mapping[str, Any]) -> Report:
         refusals = run_checks(checks, earlier, "dry-run") if depth_without_running(facts) == "static" else []
         findings += [_not_retested(each) for each in (*refusals, *_deeper_findings(earlier, checks)) if each.blocks]
     return report_of(replace(facts, probes=None), checks, findings, depth_without_running(facts))
+
+
+def _with_current_terms(report: Report) -> Report:
+    """The request's own dry run stays its own, though another machine or release may word the terms differently."""
+    terms = terms_of(with_plan(report.request, replace(report.facts, dry_runs=()))) if report.facts.dry_runs else None
+    runs = tuple(run if run.of_a_fix else replace(run, terms=terms) for run in report.facts.dry_runs)
+    return replace(report, facts=replace(report.facts, dry_runs=runs))
 
 
 def _runs_the_same(now: Facts, before: Facts) -> bool:

@@ -5,7 +5,6 @@ import re
 
 from doctor.engines.registry import engine_named, speller_for
 from doctor.facts import Facts, Request
-from doctor.launch.spelling import Changes
 from doctor.observe.programs import find_program
 from doctor.target import Target
 
@@ -15,13 +14,18 @@ def program_of(request: Request) -> list[str]:
     return list(typed) or engine_named(request.engine).command_line.command.split()
 
 
-def arguments_of(facts: Facts, changes: Changes) -> list[str]:
-    """Gives the engine's arguments with those changes, and without the flags that say how it is reached."""
-    request, engine = facts.request, engine_named(facts.request.engine)
-    speller = speller_for(request)
-    uses = engine.command_line.uses(speller.server_arguments())
+def arguments_of(facts: Facts) -> list[str]:
+    speller = speller_for(facts.request)
+    arguments = speller.server_arguments(facts.stack.env)
+    return arguments if facts.request.launch else speller.with_changes(arguments, facts.plan.implied)
+
+
+def _reached_at(facts: Facts, port: int) -> list[str]:
+    """Gives the arguments for a server on loopback, without the flags that say how it is reached."""
+    engine = engine_named(facts.request.engine)
+    uses = engine.command_line.uses(arguments_of(facts))
     kept = [word for use in uses if not re.fullmatch(engine.serving.transport_flags, use.flag) for word in use.words]
-    return speller.with_changes(kept, changes if request.launch else {**facts.plan.implied, **changes})
+    return speller_for(facts.request).with_changes(kept, {"host": "127.0.0.1", "port": port})
 
 
 def server_command(facts: Facts, target: Target, port: int) -> list[str] | None:
@@ -30,7 +34,7 @@ def server_command(facts: Facts, target: Target, port: int) -> list[str] | None:
     first, *rest = program_of(request)
     is_python = os.path.basename(first).startswith("python")
     program = python if is_python else find_program(first, request, target, python or request.python)
-    return [program, *rest, *arguments_of(facts, {"host": "127.0.0.1", "port": port})] if program else None
+    return [program, *rest, *_reached_at(facts, port)] if program else None
 
 
 def server_key(command: list[str], request: Request, target: Target) -> str | None:

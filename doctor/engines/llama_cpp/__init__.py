@@ -32,13 +32,7 @@ class LlamaCpp(Engine[Options, Fact]):
     startup = Startup(
         module=f"{__name__}.startup",
         devices=("cuda", "rocm", "mps", "cpu"),  # it reads a header in the same way for each
-        blind_to=(
-            "build-suits-device",
-            "device-exists",
-            "reads-gguf",
-            "quantized-values-need-flash",
-            "heads-fill-blocks",
-        ),
+        sees_only=("known-model-type", "flash-takes-value", "cache-type-exists"),
     )
     prefers_gguf = is_default_for_gguf = True
     savings = (

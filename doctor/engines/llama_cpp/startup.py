@@ -9,7 +9,6 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,14 @@ from kernels_probe.channel import Job, emit, serve, step
 Answer = dict[str, Any]
 
 ADDRESS_SPACE_BYTES = 32 * GIB
-# Flags that name the model or the address, reach a GPU or the network, write a file, or avoid the mapping.
-LEFT_OUT = re.compile(
-    r"-(m|mu|dr|hf\w*|mmu|dev\w*|ot\w*|ts|sm|mg|n?dio|lm)|--(model(-url)?|docker-repo|(spec-draft-)?hf.*|mmproj-url|host"
-    r"|port|(spec-draft-)?device.*|.*override-tensor.*|tensor-split|split-mode|main-gpu|rpc|log-(file|disable|colors)"
-    r"|(no-)?(mmap|direct-io)|mlock|load-mode|numa)"
+# To read these is already to look for a GPU, to reach the network or to write a file.
+NEVER_PASSED = re.compile(
+    r"-(mu|dr|hf\w*|mmu|dev\w*|ot\w*)|--(model-url|docker-repo|(spec-draft-)?hf.*|mmproj-url|(spec-draft-)?device.*"
+    r"|.*override-tensor.*|rpc|log-(file|disable|colors))"
+)
+# These are read, but left out of the load: they name the model or the address, place layers, or avoid the mapping.
+ONLY_READ = re.compile(
+    r"-(m|ts|sm|mg|n?dio|lm)|--(model|host|port|tensor-split|split-mode|main-gpu|(no-)?(mmap|direct-io)|mlock|load-mode|numa)"
 )
 LEFT_OUT_VARIABLES = re.compile(
     r"LLAMA_LOG_\w+|LLAMA_ARG_(MODEL(_URL)?|DOCKER_REPO|HF\w+|MMPROJ_URL|HOST|PORT|DEVICE|OVERRIDE_TENSOR|TENSOR_SPLIT"
@@ -50,23 +52,32 @@ def _answer(job: Job) -> Answer:
     if not job["gguf_files"]:
         return _unknown("The model is not a GGUF file.")
     try:
-        return read_log(_start(job))
+        return read_log(_log_of_start(job))
     except subprocess.TimeoutExpired:
         return _unknown(f"llama-server gave no answer in {job['patience']:g} s.")
     except (subprocess.SubprocessError, OSError) as error:
         return _unknown(f"llama-server could not be started apart from the network and the GPUs: {error}")
 
 
-def _start(job: Job) -> str:
-    for copy in job["gguf_files"]:
-        os.truncate(copy, max(os.path.getsize(copy), 2 * ADDRESS_SPACE_BYTES))
+def _log_of_start(job: Job) -> str:
     for name in filter(LEFT_OUT_VARIABLES.fullmatch, list(os.environ)):
         del os.environ[name]
-    # A socket's path must be short, and one that an earlier run left would stop this one.
+    uses = [use for use in LlamaCommandLine().uses(job["arguments"]) if not NEVER_PASSED.fullmatch(use.flag)]
+    # It reads its arguments in order, and ends when it comes to this last one.
+    reading = _output([*(word for use in uses for word in use.words), "--version"], job)
+    if BAD_ARGUMENT.search(reading):
+        return reading
+    for copy in job["gguf_files"]:
+        os.truncate(copy, max(os.path.getsize(copy), 2 * ADDRESS_SPACE_BYTES))
+    # One that an earlier run left would stop this one.
     socket = os.path.join(tempfile.mkdtemp(dir=job["scratch"]), "a.sock")
-    command = [job["executable"], *_kept(job["arguments"]), "-m", job["gguf_files"][0], "--host", socket]
+    kept = [word for use in uses if not ONLY_READ.fullmatch(use.flag) for word in use.words]
+    return _output([*kept, "-m", job["gguf_files"][0], "--host", socket], job)
+
+
+def _output(arguments: list[str], job: Job) -> str:
     done = subprocess.run(
-        command,
+        [job["executable"], *arguments],
         cwd=job["folder"],
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -74,12 +85,6 @@ def _start(job: Job) -> str:
         preexec_fn=lambda: _confine(Path(job["scratch"])),
     )
     return done.stdout.decode(errors="replace")
-
-
-def _kept(arguments: list[str]) -> Iterator[str]:
-    for use in LlamaCommandLine().uses(arguments):
-        if not LEFT_OUT.fullmatch(use.flag):
-            yield from use.words
 
 
 def _confine(scratch: Path) -> None:

@@ -27,6 +27,7 @@ class Sglang(Engine[Options, Behaviour]):
     startup = Startup(
         driver=Path(__file__).with_name("startup"),
         blind_to=("oldest-gpu", "attention-limits", "gpus-are-alike"),
+        unmeasured_flags="--(.*graph.*|enable-torch-compile|.*deepep.*|disaggregation-.*)",
         repository_options=("tokenizer",),
     )
     savings = (

@@ -24,7 +24,7 @@ class Transformers(Engine[Options, Behaviour]):
         driver=Path(__file__).with_name("startup"),
         is_library=True,
         devices=("cuda", "cpu"),
-        blind_to=("shards-need-gpus", "attention-limits", "quantization-limits", "bfloat16-needs-hardware"),
+        sees_only=("known-model-type", "remote-code-is-trusted", "back-end-exists", "model-has-back-end"),
     )
     can_rehearse = True
     savings = (({"quantize": "int8"}, {"quantize": "nf4"}),)

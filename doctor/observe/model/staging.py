@@ -14,8 +14,11 @@ from doctor.observe.model.source import Source
 from doctor.threads import in_parallel
 
 PARALLEL_FETCHES = 64
-# Settings, vocabularies, templates and code. Some models keep a few of them one folder down.
-SMALL_FILE = re.compile(r"([^/]+/)?([^/]+\.(json|txt|model|spm|tiktoken|jinja2?|codes|py|ya?ml)|tokenizer\.model\..*)")
+# A model's own code may read a file of any name, so all are fetched but those that are known to be of no use.
+WEIGHTS_OR_MEDIA = re.compile(
+    r"\.(safetensors|bin|pth?|ckpt|gguf|onnx(_data)?|h5|msgpack|ot|tflite|png|jpe?g|gif|svg|webp|mp[34]|wav|pdf|md)$"
+    r"|tfevents"
+)
 LARGEST_BYTES, LARGEST_NESTED_BYTES = 64 << 20, 1 << 20
 
 
@@ -59,7 +62,8 @@ class Stage:
 
 
 def _is_small(name: str, size: int) -> bool:
-    return bool(SMALL_FILE.fullmatch(name)) and size <= (LARGEST_NESTED_BYTES if "/" in name else LARGEST_BYTES)
+    is_wanted = name.count("/") <= 1 and not WEIGHTS_OR_MEDIA.search(name)
+    return is_wanted and size <= (LARGEST_NESTED_BYTES if "/" in name else LARGEST_BYTES)
 
 
 def _made(path: Path) -> Path:

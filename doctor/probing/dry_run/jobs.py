@@ -28,7 +28,7 @@ def job_for(facts: Facts, terms: DryRunTerms, startup: Startup, scratch: Path) -
         "job": "dry_run",
         "driver": str(startup.driver),
         "gpus": [msgspec.to_builtins(gpus)] * gpus.count if gpus else [],
-        "folder": (request.launch and request.launch.folder) or os.getcwd(),
+        "folder": os.path.abspath((request.launch and request.launch.folder) or "."),
         "scratch": str(scratch),
         "trust_remote_code": request.trust_remote_code,
     }

@@ -13,6 +13,7 @@ from doctor.engines.engine import Startup
 from doctor.engines.registry import engine_named
 from doctor.facts import DryRun, DryRunTerms, Facts
 from doctor.observe.model.source import AccessError
+from doctor.probing.dry_run.excuses import excused
 from doctor.probing.dry_run.jobs import Job, job_for, stage_gguf, stage_hub_files
 from doctor.probing.dry_run.terms import obstacles, terms_of
 from doctor.probing.worker import DEFAULT_SECONDS, QUIET
@@ -55,7 +56,8 @@ class DryRunner(contextlib.ExitStack):
             return DryRun(terms=terms, outcome="unknown", reason=f"The model's files could not be laid out: {detail}")
         patience = facts.request.timeout or DEFAULT_SECONDS
         job = job_for(facts, terms, startup, scratch) | {"patience": patience, "gguf_files": self._gguf_files}
-        return self._answer(self._send(job, facts, startup), terms, RUNS_IN_A_JOB * patience + GRACE_SECONDS)
+        run = self._answer(self._send(job, facts, startup), terms, RUNS_IN_A_JOB * patience + GRACE_SECONDS)
+        return excused(run, facts)
 
     def _stage(self, facts: Facts, startup: Startup) -> Path:
         self._progress.step("fetching the model's small files for a dry run")

@@ -16,9 +16,10 @@ def terms_of(facts: Facts) -> DryRunTerms:
     """`facts.plan` must be the rules' own, which no dry run has overruled."""
     plan, startup = facts.plan, engine_named(facts.request.engine).startup
     if (startup and startup.is_library) or not speller_for(facts.request).uses_engine_flags:
-        arguments = [f"{name}={value}" for name, value in loading_job(facts, "").items() if value]
+        load = loading_job(facts, "") | {"quantize": facts.request.quantize}
+        arguments = [f"{name}={value}" for name, value in load.items() if value]
     else:
-        arguments = arguments_of(facts, {})
+        arguments = arguments_of(facts)
     return DryRunTerms(
         engine=plan.engine, engine_version=plan.engine_version, arguments=tuple(arguments), gpus=_pretended(facts)
     )
