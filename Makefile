@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TOOLS := $(CURDIR)/.tools
+export ENGINES ?= $(CURDIR)/.engines
 BUNDLE ?= llmdoctor-bundle
 CONDA := micromamba create --quiet --yes --channel conda-forge --override-channels
 export PATH := $(PATH):$(TOOLS)/bin
 
-.PHONY: demo test test-gpu test-install lint docs bench tools bundle
+.PHONY: demo test test-engines test-gpu test-install lint docs bench engines tools bundle
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -16,7 +17,14 @@ demo: .venv/.installed
 	$(BIN)/llmdoctor check --model-id HuggingFaceTB/SmolLM2-135M-Instruct --quantize nf4
 
 test: .venv/.installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not gpu and not install"
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not gpu and not install and not engines"
+
+# Dry runs of real vLLM and SGLang, which are too large for CI. It rewrites tests/recordings.
+test-engines: engines
+	$(BIN)/pytest -m engines
+
+engines: .venv/.installed
+	packaging/engines.sh "$(ENGINES)"
 
 # On a machine with an NVIDIA GPU. Predicted and measured memory go to gpu-measurements.jsonl.
 test-gpu: .venv/.installed

@@ -57,7 +57,7 @@ def commands_in(value):
         *sorted(ROOT.glob("examples/*.y*ml")),
         ROOT / "examples/Dockerfile",
         ROOT / "README.md",
-        *(ROOT / f"docs/{name}.md" for name in ("ci", "engines", "tickets", "warmup")),
+        *(ROOT / f"docs/{name}.md" for name in ("ci", "dry-run", "engines", "tickets", "warmup")),
     ],
     ids=lambda path: path.name,
 )

@@ -147,11 +147,11 @@ def _in_block_fp8(tensors):
 
 def adapter(folder, rank=16):
     folder.mkdir(parents=True)
-    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 32, "target_modules": ["q_proj"], "bias": "none"}
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": 32, "target_modules": ["o_proj"], "bias": "none"}
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     halves = {"A": [rank, LLAMA_8B["hidden"]], "B": [LLAMA_8B["hidden"], rank]}
     tensors = {
-        f"base_model.model.model.layers.{layer}.self_attn.q_proj.lora_{half}.weight": ("BF16", shape)
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{half}.weight": ("BF16", shape)
         for layer in range(LLAMA_8B["layers"])
         for half, shape in halves.items()
     }
@@ -169,6 +169,7 @@ BUILDERS = {
     "deepseek": functools.partial(deepseek, num_hidden_layers=4, n_routed_experts=32),
     "adapter": adapter,
     "lacks_a_norm": functools.partial(llama, without="model.layers.3.input_layernorm.weight"),
+    "lacks_a_projection": functools.partial(llama, without="model.layers.3.mlp.down_proj.weight"),
     "unknown_activation": functools.partial(llama, hidden_act="wiggle"),
 }
 

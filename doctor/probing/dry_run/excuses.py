@@ -6,6 +6,7 @@ from doctor.engines.registry import engine_named
 from doctor.facts import DryRun, Facts, Failure, Launch
 
 NO_SUCH_FILE = re.compile(r"FileNotFound|No such file|(does not|doesn't) exist|not a directory|failed to open", re.I)
+OF_THE_HOST = re.compile(r"(CPU|host|system) memory|\bRAM\b|/dev/shm", re.I)
 NO_SUCH_FLAG = re.compile(r"(?:unrecognized arguments|invalid argument): (.*)")
 
 
@@ -22,6 +23,8 @@ def _excuse(run: DryRun, failure: Failure, facts: Facts) -> str | None:
     lacks_file = bool(NO_SUCH_FILE.search(words))
     if lacks_file and request.machine:
         return "A file is not here, and may be on the snapshot's machine."
+    if (request.machine or request.gpu) and OF_THE_HOST.search(words):
+        return "The engine judged this machine's RAM, and the question is about another."
     if launch.skipped and (lacks_file or failure.cause == "engine.packages"):
         return "Something is missing that the shell line's other commands may provide."
     if complaint := NO_SUCH_FLAG.search(words):
