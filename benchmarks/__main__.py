@@ -3,9 +3,10 @@
 import importlib
 import sys
 
-NAMES = ("speed", "scaling", "warmup", "log", "accuracy")
+USUAL = ("speed", "scaling", "warmup", "log", "accuracy")
+NAMES = (*USUAL, "dry_run", "differential")  # these two need `make engines`
 
-for name in sys.argv[1:] or NAMES:
+for name in sys.argv[1:] or USUAL:
     if name not in NAMES:
         raise SystemExit(f"There is no benchmark called {name}. There are: {', '.join(NAMES)}.")
     print(f"\n== {name}", flush=True)

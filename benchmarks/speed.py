@@ -13,7 +13,10 @@ from tests.support.deploys import LLMDOCTOR, SMOL
 
 CUDA, PEERS = Path(".bench/cuda").absolute(), Path(".bench/peers").absolute()
 PEER_PACKAGES = ("cuda-doctor==0.2.0", "env-doctor==0.3.5", "hf-mem==0.5.6", "kvfit==0.3.0", "llmfit==1.1.17")
-SCAN = "import os, sys; from doctor.observe.stack import observe_stack; observe_stack(sys.argv[1], os.environ)"
+SCAN = (
+    "import sys; from doctor.engines.installed import observe_python; from doctor.target import Target;"
+    " observe_python(sys.argv[1], Target.here())"
+)
 
 
 def _site(environment: Path) -> Path:

@@ -20,10 +20,16 @@ class Timing(NamedTuple):
 def _watch(root: psutil.Process, peaks: list[int], ended: threading.Event) -> None:
     """A child that is killed, or whose parent was larger at the fork, is misreported by getrusage."""
     while not ended.wait(0.02 if len(peaks) < 100 else 0.1):
-        with contextlib.suppress(psutil.Error, OSError, IndexError):
-            for process in (root, *root.children(recursive=True)):
-                with open(f"/proc/{process.pid}/status") as status:
-                    peaks.append(int(status.read().split("VmHWM:")[1].split()[0]))
+        with contextlib.suppress(psutil.Error):
+            peaks.append(max(map(_peak_kib, (root, *root.children(recursive=True)))))
+
+
+def _peak_kib(process: psutil.Process) -> int:
+    try:
+        with open(f"/proc/{process.pid}/status") as status:
+            return int(status.read().split("VmHWM:")[1].split()[0])
+    except (OSError, IndexError):  # it has ended, or is a zombie
+        return 0
 
 
 def once(command: list[str], env: dict[str, str] | None = None, watched: bool = True) -> Timing:
