@@ -198,6 +198,7 @@ def test_a_replay_keeps_the_answer_only_for_the_same_terms(deploy, tmp_path):
         ("imports", {"message": "made for another release", "missing_module": "tokenizers"}, "engine.packages"),
         ("configuration", {"message": "expected float", "place": "transformers/configuration_utils.py:1"}, "model.files"),
         ("model", {"message": "no kernel", "place": "vllm/model_executor/layers/quantization/a.py:1"}, "quant.supported"),
+        ("configuration", {"message": "no 'bf16'", "place": "torch/a.py:1", "engine_place": "transformers/a.py:1"}, "model.files"),
         ("weights", {"message": "'layers.0.qweight'"}, "model.files"),
         ("server", {"message": "something that nobody listed"}, "engine.flags"),
     ],

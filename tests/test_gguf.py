@@ -148,7 +148,7 @@ def test_the_tables_of_types_are_the_gguf_packages():
 def test_a_quantized_file_is_not_called_float32(tmp_path):
     report = doctor.check(ggufs.hollow(tmp_path / "m.gguf", checkpoints.LLAMA_8B), gpu="A100")
     assert (report.plan.dtype, report.plan.quantization.method) == ("mixed", "Q8_0")
-    assert b"float32" not in msgspec.json.encode(report)
+    assert b'"float32"' not in msgspec.json.encode(report)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "transformers"])

@@ -53,7 +53,7 @@ class DryRuns:
             self.child.send(job)
         else:
             main = str(Path(kernels_probe.__file__).with_name("__main__.py"))
-            self.child = Child([sys.executable, *self.launcher, main], job, self.env)
+            self.child = Child([sys.executable, *self.launcher, main], job, self.env or os.environ)
 
     def __call__(self, *arguments, **fields):
         self.send(*arguments, **fields)

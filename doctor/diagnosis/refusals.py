@@ -36,8 +36,8 @@ class _Subject(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     within: str | None = None
 
     def fits(self, error: EngineError, stage: str) -> bool:
-        patterns = [(self.about, error.message), (self.within, error.place)]
-        found = [re.search(pattern, text, re.I | re.S) for pattern, text in patterns if pattern]
+        patterns = [(self.about, error.message), (self.within, f"{error.place}\n{error.engine_place}")]
+        found = [re.search(pattern, text, re.I | re.S | re.M) for pattern, text in patterns if pattern]
         return (not self.stages or stage in self.stages) and (not found or any(found))
 
 
@@ -61,7 +61,7 @@ def filed(error: EngineError, stage: str, engine: str) -> Failure:
     if stage != "arguments" and (known := recognise(error.words)):
         return known.failure(*evidence)
     subject = next(each for each in _subjects() if each.fits(error, stage))
-    summary = f"{engine} refuses to start: {_opening(error.message)}"
+    summary = f"{engine} refuses to start: {_opening(error.message if ' ' in error.message else error.words)}"
     return Failure(cause=subject.cause, summary=summary, evidence=evidence, fix=Fix(subject.fix))
 
 

@@ -114,7 +114,7 @@ def _cause_in_pretence(chain: list[BaseException], engine: str) -> str | None:
 
 def _is_drivers_own_import(error: BaseException, engine: str) -> bool:
     """A driver may ask for a whole package on the engine's behalf. Anything else that it fails to import has moved."""
-    frames = [frame for frame in errors.frames_of(error) if frame.package != "importlib"]
+    frames = [frame for frame in errors.frames_of(error) if frame.package not in errors.IMPORT_SYSTEM]
     if not isinstance(error, ImportError) or not frames or frames[-1].package not in errors.OWN_PACKAGES:
         return False
     return not isinstance(error, ModuleNotFoundError) or "." in (error.name or ".") or error.name == engine

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from kernels_probe.pretence.driver import MODULE as DRIVER_MODULE
 
 OWN_PACKAGES = ("kernels_probe", DRIVER_MODULE)
+IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "_frozen_importlib_external")
 POINTS_TO_ANOTHER = re.compile(r"see (the )?(root cause|traceback|logs?) above|above exception", re.IGNORECASE)
 LONGEST_CHAIN = 20
 LONGEST_MESSAGE = 4000
@@ -81,7 +82,7 @@ def frames_of(error: BaseException) -> list[Frame]:
 
 def foreign_frames(error: BaseException) -> list[Frame]:
     """Returns the frames that belong neither to the pretence nor to Python's import system."""
-    return [frame for frame in frames_of(error) if frame.package not in (*OWN_PACKAGES, "importlib")]
+    return [frame for frame in frames_of(error) if frame.package not in (*OWN_PACKAGES, *IMPORT_SYSTEM)]
 
 
 def is_wrong_call_of_stand_in(error: BaseException) -> bool:

@@ -16,6 +16,7 @@ LLAMA_8B = {
     "context": 8192,
 }
 LLAMA_70B = LLAMA_8B | {"hidden": 8192, "intermediate": 28672, "layers": 80, "heads": 64, "context": 131072}
+ONE_WORD_TOKENIZER = {"added_tokens": [], "model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}
 
 
 def llama_config(hidden, intermediate, layers, heads, kv_heads, vocab, context):
@@ -79,7 +80,7 @@ def write_safetensors(path, tensors):
 def write(folder, config, tensors, shards=1):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "tokenizer.json").write_text('{"model": {}}')
+    (folder / "tokenizer.json").write_text(json.dumps(ONE_WORD_TOKENIZER))
     if shards == 1:
         write_safetensors(folder / "model.safetensors", tensors)
         return folder
@@ -87,7 +88,7 @@ def write(folder, config, tensors, shards=1):
     files = {f"model-{n + 1:05}-of-{shards:05}.safetensors": names[n::shards] for n in range(shards)}
     for file, members in files.items():
         write_safetensors(folder / file, {name: tensors[name] for name in members})
-    index = {"weight_map": {name: file for file, members in files.items() for name in members}}
+    index = {"metadata": {}, "weight_map": {name: file for file, members in files.items() for name in members}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     return folder
 
