@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from checks.limits import limit_findings
 from doctor.facts import Facts, Finding, Fix, passed
 from doctor.plugin import check
+
+from .limits import limit_findings
 
 
 @check("attention.supported", explained_by=["gpu.driver", "gpu.visible", "model.architecture", "dtype.supported"])

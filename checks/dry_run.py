@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from checks.weights import missing_weights
 from doctor.facts import DryRun, Facts, Finding, Fix, passed, skipped, unanswered
 from doctor.plugin import check
+
+from .weights import missing_weights
 
 SUBJECT = "dry run"
 WARM_UP = Fix("Run the check on the machine that will serve, at --depth warmup, or settle for --depth static.")

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from checks.limits import falling_short
 from doctor.facts import AMPERE, Facts, Finding, Fix, Plan, dotted, failed, passed, skipped, warned, weakest
 from doctor.plugin import check
+
+from .limits import falling_short
 
 AMD_BEFORE_BFLOAT16 = ("gfx8", "gfx900", "gfx906", "gfx90c", "gfx10")
 OWN_TYPES = "The engine has no one dtype: each tensor keeps the type that it is stored in"

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from checks.rocm.code import amd_code_findings
 from doctor.facts import (
     Facts,
     Finding,
@@ -21,6 +20,8 @@ from doctor.facts import (
     warned,
 )
 from doctor.plugin import check
+
+from .rocm.code import amd_code_findings
 
 # Libraries keep extra kernels for newer GPUs and choose at run time, so only a thin share is suspect.
 THIN_SHARE = 1 / 3

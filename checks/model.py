@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from checks.weights import ONE_CHECKPOINT
 from doctor.facts import (
     AccessProblem,
     Facts,
@@ -25,6 +24,8 @@ from doctor.facts import (
     warned,
 )
 from doctor.plugin import check
+
+from .weights import ONE_CHECKPOINT
 
 DAMAGE = {
     "missing": "is missing",

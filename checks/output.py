@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from checks.trials import with_trials
 from doctor.facts import (
     Facts,
     Finding,
@@ -19,6 +18,8 @@ from doctor.facts import (
     warned,
 )
 from doctor.plugin import check
+
+from .trials import with_trials
 
 # As a share of the loss of a uniform guess. Healthy models score under 0.45, and scrambled ones over 0.9.
 NEAR_CHANCE, SUSPICIOUS = 0.8, 0.65

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from checks.limits import limit_findings
 from doctor.facts import Facts, Finding, Fix, passed, warned
 from doctor.plugin import check
+
+from .limits import limit_findings
 
 
 @check("quant.checkpoint", explained_by=["model.access", "model.files"])

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from checks.trials import with_trials
-from checks.weights import ONE_CHECKPOINT, missing_weights, some
 from doctor.facts import (
     Facts,
     Finding,
@@ -17,6 +15,9 @@ from doctor.facts import (
     warned,
 )
 from doctor.plugin import check
+
+from .trials import with_trials
+from .weights import ONE_CHECKPOINT, missing_weights, some
 
 
 @check("warmup.run", depth="warmup")

@@ -19,6 +19,7 @@ class Check:
     explained_by: tuple[str, ...]
     description: str
     run: CheckFunction
+    plugin: str | None = None  # the entry point that it was loaded from, unless it is built in
 
     @property
     def question(self) -> str:

@@ -1,9 +1,9 @@
 """Checks of a deploy's machines together. They are given the facts of each in `facts.machines`."""
 
-from checks.cluster.consistency import check_nodes_agree
-from checks.cluster.network import check_nodes_pick_reachable_addresses
-from checks.cluster.placement import check_ranks_can_be_placed
-from checks.cluster.traffic import check_nodes_reach_each_other
+from .consistency import check_nodes_agree
+from .network import check_nodes_pick_reachable_addresses
+from .placement import check_ranks_can_be_placed
+from .traffic import check_nodes_reach_each_other
 
 __all__ = [
     "check_nodes_agree",

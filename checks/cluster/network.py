@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from checks.cluster.interfaces import MOST_LISTED, set_the_interface
-from checks.cluster.meeting import meeting_findings
 from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
 from doctor.facts.base import some_of
 from doctor.facts.network import Pick
 from doctor.plugin import check
+
+from .interfaces import MOST_LISTED, set_the_interface
+from .meeting import meeting_findings
 
 # What may be wrong with an address, each as the end of a sentence.
 NO_INTERFACE = "finds no interface"

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from checks.cluster.interfaces import MOST_LISTED
 from doctor.facts import Facts, Finding, Fix, Seat, Spread, counted, failed, passed, skipped, warned
 from doctor.plugin import check
+
+from .interfaces import MOST_LISTED
 
 ADD_GPUS = Fix("Add machines, or use fewer GPUs. A node offers what `ray start --num-gpus` found or was told.")
 ADD_MACHINES = Fix("Use more machines, or fewer GPUs.")

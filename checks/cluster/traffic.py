@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from checks.cluster.interfaces import MOST_LISTED, set_the_interface
 from doctor.facts import Facts, Finding, Fix, KernelResult, Traffic, counted, failed, passed, unanswered
 from doctor.facts.base import some_of
 from doctor.plugin import check
+
+from .interfaces import MOST_LISTED, set_the_interface
 
 OPEN_THE_LINK = Fix(
     "Allow TCP on every port between these machines, in their firewalls, security groups or network policies."

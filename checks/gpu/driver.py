@@ -4,7 +4,6 @@ import operator
 import re
 from collections.abc import Iterator
 
-from checks.rocm.driver import amd_driver_finding
 from doctor.facts import (
     CUDA_NO_DEVICE,
     CUDA_STUB,
@@ -21,6 +20,8 @@ from doctor.facts import (
     warned,
 )
 from doctor.plugin import check
+
+from ..rocm.driver import amd_driver_finding
 
 NVML_NOT_LOADED, NVML_MISMATCH = 9, 18
 # The oldest driver branch for each CUDA major version, from NVIDIA's guide to minor version compatibility.

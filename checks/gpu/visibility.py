@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from checks.gpu.driver import start_fault
-from checks.rocm import devices as amd
 from doctor.facts import (
     Device,
     Facts,
@@ -22,6 +20,9 @@ from doctor.facts import (
     warned,
 )
 from doctor.plugin import check
+
+from ..rocm import devices as amd
+from .driver import start_fault
 
 CONTAINER_FIXES = {
     "kubernetes": Fix("Request `nvidia.com/gpu` in the pod's resource limits, and use the NVIDIA runtime class."),

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from checks.rocm.variables import OVERRIDE, Override, override_for, override_value, variable
 from doctor.facts import (
     AmdArchitecture,
     Facts,
@@ -17,6 +16,8 @@ from doctor.facts import (
     skipped,
     warned,
 )
+
+from .variables import OVERRIDE, Override, override_for, override_value, variable
 
 SPIRV = "amdgcnspirv"  # the runtime compiles it for whichever GPU it finds
 # Libraries keep extra kernels for some GPUs and choose at run time, so only a thin share is suspect.

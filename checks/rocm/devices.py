@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from checks.rocm.driver import start_fault
-from checks.rocm.variables import Override, override_for
 from doctor.facts import AmdArchitecture, Facts, Finding, Fix, Gpu, Machine, counted, failed, warned
+
+from .driver import start_fault
+from .variables import Override, override_for
 
 PASS_DEVICES = "Start the container with `--device /dev/kfd --device /dev/dri`."
 REQUEST_GPUS = "Request `amd.com/gpu` in the pod's resource limits."

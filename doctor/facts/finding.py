@@ -67,6 +67,7 @@ class Finding(Fact, frozen=True, kw_only=True):
     fix: Fix | None = None
     caused_by: str | None = None
     source: Source | None = None  # the line of a deploy file that it is about
+    plugin: str | None = None  # the entry point of the plugin that found it
 
     def by_rule(self, rule: str | None = None) -> "Finding":
         """Says that it rests on a written rule. With an id, the rule is the engine's, and ages with its releases."""

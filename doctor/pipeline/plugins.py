@@ -1,18 +1,26 @@
 """Finds checks and observers through their entry points."""
 
+import dataclasses
+import importlib.util
 import inspect
+import sys
 from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from importlib.metadata import EntryPoint
+from pathlib import Path
+from types import ModuleType
 from typing import Any, get_args
 
 import msgspec
 
+import doctor
 from doctor.entry_points import points_in
 from doctor.facts import DEPTHS, CheckId, Facts, Finding, Request
 from doctor.plugin import Check
 from doctor.target import Target
 
 ORDER: tuple[str, ...] = get_args(CheckId)  # ids from other packages follow these, in alphabetical order
+BUILT_IN_PACKAGE = "llmdoctor_checks"
 
 
 def rank(check_id: str) -> tuple[int, str]:
@@ -26,18 +34,27 @@ def load_checks() -> list[Check]:
 
 def _checks_at(point: EntryPoint) -> list[Check]:
     """An entry point names one check, or a module of them. One that cannot be loaded is a check that crashes."""
+    plugin = None if point.dist and point.dist.name == "llmdoctor" else point.name
     try:
-        target = point.load()
+        target = point.load() if plugin else _built_in_module(point.module)
     except Exception as error:
         problem = error
 
         def crash(_: Facts) -> Iterator[Finding]:
             raise problem
 
-        return [Check(f"plugin.{point.name}", "static", (), f"Could not be loaded from {point.value}.", crash)]
-    return (
-        [target] if isinstance(target, Check) else [item for item in vars(target).values() if isinstance(item, Check)]
-    )
+        return [Check(f"plugin.{point.name}", "static", (), f"Could not be loaded from {point.value}.", crash, plugin)]
+    members = [target] if isinstance(target, Check) else vars(target).values()
+    return [dataclasses.replace(each, plugin=plugin) for each in members if isinstance(each, Check)]
+
+
+def _built_in_module(name: str) -> ModuleType:
+    """Imports it from beside `doctor` under another name, since a caller may have a `checks` package of its own."""
+    package, _, module = name.partition(".")
+    spec = ModuleSpec(BUILT_IN_PACKAGE, None, is_package=True)
+    spec.submodule_search_locations = [str(Path(doctor.__file__).parent.with_name(package))]
+    sys.modules.setdefault(BUILT_IN_PACKAGE, importlib.util.module_from_spec(spec))
+    return importlib.import_module(f"{BUILT_IN_PACKAGE}.{module}")
 
 
 def run_observers(request: Request, target: Target) -> tuple[dict[str, Any], dict[str, str]]:

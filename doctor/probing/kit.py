@@ -13,6 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import doctor
 from doctor.process import KIT_CONTENTS
 
 GROUPS = ("llmdoctor.checks", "llmdoctor.engines", "llmdoctor.observers")
@@ -64,16 +65,22 @@ def _files_of(dist: Distribution) -> Iterator[tuple[str, Path]]:
             yield file.as_posix(), Path(str(file.locate()))
     # An editable install lists none of its code.
     packages = {point.module.partition(".")[0] for point in dist.entry_points if point.group in GROUPS}
-    for package in packages | set(OWN_PACKAGES if dist.name == "llmdoctor" else ()):
-        yield from _files_of_package(package)
+    if dist.name == "llmdoctor":  # never by the import path, where the caller may have packages of these names
+        places = [Path(doctor.__file__).parent.with_name(name) for name in OWN_PACKAGES]
+    else:
+        places = [place for name in packages if (place := _place_of(name))]
+    for place in places:
+        yield from _files_under(place)
 
 
-def _files_of_package(name: str) -> Iterator[tuple[str, Path]]:
-    spec = find_spec(name)
+def _place_of(package: str) -> Path | None:
+    spec = find_spec(package)
     if spec is None or spec.origin is None:
-        return
-    origin = Path(spec.origin)
-    top = origin.parent if spec.submodule_search_locations else origin
+        return None
+    return Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+
+
+def _files_under(top: Path) -> Iterator[tuple[str, Path]]:
     for file in top.rglob("*") if top.is_dir() else [top]:
         if file.suffix != ".pyc":
             yield os.path.relpath(file, top.parent).replace(os.sep, "/"), file
