@@ -1,7 +1,7 @@
 """A value that only running something could tell."""
 
 from collections.abc import Iterable, Sequence
-from typing import NoReturn, Self
+from typing import NoReturn
 
 from doctor.errors import UsageError
 
@@ -13,7 +13,7 @@ class Unknown(str):
     candidates: tuple[str, ...]  # what it may be, where that is known
     parts: tuple[str, ...] = ()  # the known and unknown texts that it was joined from
 
-    def __new__(cls, written: str, problem: str, candidates: tuple[str, ...] = ()) -> Self:
+    def __new__(cls, written: str, problem: str, candidates: tuple[str, ...] = ()) -> "Unknown":
         word = super().__new__(cls, written)
         word.problem, word.candidates = problem, candidates
         return word
