@@ -18,8 +18,8 @@ from typing import TypeVar
 
 import msgspec
 
+from doctor.cache import SCANS, cache_folder
 from doctor.process import is_visiting
-from doctor.target import cache_folder
 
 T = TypeVar("T")
 
@@ -88,6 +88,8 @@ def _digest(data: bytes) -> bytes:
 def _read(key: bytes) -> bytes:
     with _private_folder() as folder, open(_entry(folder, key, os.O_RDONLY), "rb") as entry:
         seal, answer = entry.read(DIGEST_BYTES), entry.read(LARGEST_ENTRY_BYTES)
+        with contextlib.suppress(OSError):
+            os.utime(entry.fileno())  # so that the least recently used is trimmed first
     if seal != _digest(key + answer):
         raise ValueError("it is damaged, or another run is writing it")
     return answer
@@ -119,7 +121,7 @@ def _trim(folder: int) -> None:
 @contextlib.contextmanager
 def _private_folder(makes: bool = False) -> Iterator[int]:
     """Opens the folder, unless someone else could have put a verdict there."""
-    path = os.path.join(cache_folder(os.environ), "scans")
+    path = os.path.join(cache_folder(os.environ), SCANS.name)
     if not os.path.isabs(path):
         raise FileNotFoundError("there is no home")
     if makes and not os.path.exists(path):

@@ -4,7 +4,7 @@ import os
 import platform
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 HOST_ROOT = Path("/")
@@ -26,10 +26,11 @@ class Target:
     env: Mapping[str, str]
     platform: Platform
     image: "Target | None" = None  # where the software lies, if that is not here
-    # These three describe an image.
+    # These describe an image.
     folder: str = "/"
     entrypoint: tuple[str, ...] = ()
     runs_ldconfig: bool = False  # NVIDIA's container toolkit does, as it adds the host's driver
+    lease: object = field(default=None, compare=False, repr=False)  # keeps the root in the cache while this lives
 
     @property
     def software(self) -> "Target":
@@ -97,12 +98,6 @@ def path_within(root: str, path: str) -> str:
             done = "" if link.startswith("/") else done
             pending += link.split("/")[::-1]
     return done or "/"
-
-
-def cache_folder(env: Mapping[str, str]) -> str:
-    """Gives the place of all that the doctor keeps between runs."""
-    caches = env.get("XDG_CACHE_HOME") or os.path.join(env.get("HOME") or os.path.expanduser("~"), ".cache")
-    return os.path.join(caches, "llmdoctor")
 
 
 def changed_variables(env: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:

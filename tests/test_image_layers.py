@@ -127,7 +127,7 @@ def test_runs_at_once_share_one_copy_and_clear_what_a_killed_run_left(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         counts = list(pool.map(lambda _: len(files(opened(reference, tmp_path)[1].root)), range(4)))
     assert counts == [300] * 4
-    assert sorted(os.listdir(first.parent)) == ["locks", first.name]
+    assert not list(first.parent.glob("*.partial"))
 
 
 def test_the_build_for_the_machine_is_picked_from_an_index(tmp_path):

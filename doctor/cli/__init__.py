@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import doctor
+from doctor.cli.cache import cache
 from doctor.cli.check import check
 from doctor.cli.checks import checks
 from doctor.cli.diff import diff
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (check, fit, snapshot, explain, diff, checks):
+for command in (check, fit, snapshot, explain, diff, checks, cache):
     # fit refuses stray words itself, to say what to write in their place.
     app.command(context_settings={"allow_extra_args": command is fit})(command)
 

@@ -5,8 +5,8 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
+from doctor.cache import Lease
 from doctor.facts import Image
 from doctor.images.cache import Cache
 from doctor.images.errors import BadImage, Unavailable
@@ -46,15 +46,16 @@ def open_image(
                 raise BadImage(f"{reference} is an image for {build.config.os}, and only those for Linux are read.")
             if build.config.arch != arch:
                 return _described(build, None), None
-            target = _target(build, Cache(env).root_of(build, source, progress))
+            target = _target(build, Cache(env).root_of(build, source, reference, progress))
     except Unavailable as trouble:
         return trouble.image, None
     return _described(build, target), target
 
 
-def _target(build: Build, root: Path) -> Target:
+def _target(build: Build, root: Lease) -> Target:
     defaults, platform = build.defaults, Platform("linux", build.config.arch)
-    bare = Target(root, {}, platform, folder=defaults.working_dir or "/", entrypoint=tuple(defaults.entrypoint or ()))
+    folder, entrypoint = defaults.working_dir or "/", tuple(defaults.entrypoint or ())
+    bare = Target(root.path, {}, platform, folder=folder, entrypoint=entrypoint, lease=root)
     return replace(bare, env={"PATH": USUAL_PATH, "HOME": _home(defaults.user, bare), **defaults.variables})
 
 

@@ -70,12 +70,8 @@ class Registry(Source):
         return _place(layer, downloads).open("rb")
 
     def download(self, layer: Layer, downloads: Path, arrived: Callable[[int], None]) -> None:
-        whole, verifier = _place(layer, downloads), Verifier(layer.name)
-        if whole.exists():  # from a pull that was interrupted
-            arrived(layer.size)
-            return
-        partial = whole.with_suffix(".partial")
-        with self._get(f"blobs/{layer.name}") as chunks, partial.open("wb") as file:
+        verifier = Verifier(layer.name)
+        with self._get(f"blobs/{layer.name}") as chunks, _place(layer, downloads).open("wb") as file:
             for chunk in chunks:
                 if file.tell() + len(chunk) > layer.size:
                     raise BadImage(f"the layer {layer.name[:19]} is larger than its manifest says.")
@@ -83,7 +79,6 @@ class Registry(Source):
                 verifier.update(chunk)
                 arrived(len(chunk))
         verifier.insist_on_match()
-        partial.rename(whole)
 
     def _small(self, path: str) -> bytes:
         document = bytearray()

@@ -1,49 +1,32 @@
 """Lays layers over each other in a folder, as a container runtime would, and never writes outside it."""
 
-import contextlib
-import errno
 import os
 import posixpath
 import shutil
-import tarfile
 from pathlib import Path
-from typing import IO
 
-from doctor.facts import MIB
-from doctor.images.errors import BadImage
-from doctor.images.layer import DAMAGE, LayerReader
+from doctor.images.extraction import Budget, Member, as_bad_layer, insist_on_room, members_of
 from doctor.target import path_within
 
 WHITEOUT, OPAQUE = ".wh.", ".wh..wh..opq"
-MOST_ENTRIES = 3_000_000
 DEEPEST_PATH = 200
-SPARE_DISK_BYTES = 256 * MIB
-LOOK_AT_DISK_BYTES = 16 * MIB
-OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
 class Unpacker:
     """Paths here are the image's own. Each is resolved inside the root up to its last part, which is never followed."""
 
     def __init__(self, root: Path) -> None:
-        self._root, self._entries, self._unaccounted_bytes = str(root), 0, 0
+        self._root, self._budget = str(root), Budget(root)
         self._of_this_layer: set[int] = set()  # hashes, since the paths themselves could fill the memory
         self._last_folder: tuple[str, str] | None = None  # as it was named, and where that led
 
-    def apply(self, stored: IO[bytes], diff_id: str) -> None:
+    def apply(self, layer: Path, diff_id: str) -> None:
+        """Lays an extracted layer over what is there."""
         self._of_this_layer.clear()
-        try:
-            reader = LayerReader(stored, diff_id)
-            for entry in reader.entries():
-                self._account_for(entry)
-                self._apply_entry(entry, reader)
-        except BadImage:
-            raise
-        except (*DAMAGE, OSError, ValueError, OverflowError) as error:
-            if isinstance(error, OSError) and error.errno in OF_THE_DISK:
-                raise
-            reason = str(error).replace(self._root, "")
-            raise BadImage(f"the layer {diff_id[:19]} cannot be unpacked: {reason}.") from error
+        with as_bad_layer(diff_id, Path(self._root)):
+            for member in members_of(layer):
+                self._budget.spend(0)
+                self._apply_member(member, layer)
 
     def confine_links(self) -> None:
         """Rewrites each link that could lead out, so that even a reader that knows of no root stays inside it."""
@@ -64,17 +47,8 @@ class Unpacker:
             os.unlink(link)
             os.symlink(posixpath.relpath(place, folder), link)
 
-    def _account_for(self, entry: tarfile.TarInfo) -> None:
-        self._entries += 1
-        if self._entries > MOST_ENTRIES:
-            raise BadImage(f"it holds more than {MOST_ENTRIES:,} files.")
-        self._unaccounted_bytes += entry.size + 4096
-        if self._unaccounted_bytes > LOOK_AT_DISK_BYTES:
-            self._unaccounted_bytes = 0
-            insist_on_room(self._root, entry.size)
-
-    def _apply_entry(self, entry: tarfile.TarInfo, reader: LayerReader) -> None:
-        named_folder, name = _split(entry.name)
+    def _apply_member(self, member: Member, layer: Path) -> None:
+        named_folder, name = _split(member.name)
         if not name or f"/{WHITEOUT}" in named_folder:  # the root itself, or the bookkeeping of AUFS
             return
         folder = self._made_folder(named_folder)
@@ -86,7 +60,7 @@ class Unpacker:
         else:
             path = posixpath.join(folder, name)
             self._of_this_layer.add(hash(path))
-            self._create(entry, self._root + path, reader)
+            self._create(member, self._root + path, layer)
 
     def _made_folder(self, named: str) -> str:
         if self._last_folder is None or self._last_folder[0] != named:
@@ -100,23 +74,27 @@ class Unpacker:
             self._last_folder = named, folder
         return self._last_folder[1]
 
-    def _create(self, entry: tarfile.TarInfo, place: str, reader: LayerReader) -> None:
-        """Leaves out devices, pipes, owners and the setuid bits. The owner may always read, and later remove."""
-        if not (entry.isdir() and _is_folder(place)):
+    def _create(self, member: Member, place: str, layer: Path) -> None:
+        """Leaves out devices and pipes. A file is replaced and never written to, since other images share it."""
+        if not (member.kind == "folder" and _is_folder(place)):
             self._remove(place)
-        if entry.isdir():
+        if member.kind == "folder":
             os.makedirs(place, exist_ok=True)
-            os.chmod(place, entry.mode & 0o777 | 0o700)
-        elif entry.issym():
-            os.symlink(entry.linkname, place)
+            os.chmod(place, member.mode & 0o777 | 0o700)
+        elif member.kind == "symlink":
+            os.symlink(member.link, place)
             self._last_folder = None
-        elif entry.islnk():
-            self._hard_link(entry.linkname, place)
-        elif entry.isreg():
-            reader.write(entry, place)
-            os.chmod(place, entry.mode & 0o777 | 0o600)
-            with contextlib.suppress(OverflowError, ValueError):
-                os.utime(place, (entry.mtime, entry.mtime))  # by which Python trusts its compiled files
+        elif member.kind == "hard link":
+            self._hard_link(member.link, place)
+        elif member.kind == "file":
+            self._link(f"{layer}/{member.number}", place)
+
+    def _link(self, original: str, place: str) -> None:
+        try:
+            os.link(original, place)
+        except OSError:  # not every file system has hard links, and any other trouble stops the copy too
+            insist_on_room(Path(self._root), os.path.getsize(original))
+            shutil.copy2(original, place)
 
     def _hard_link(self, named: str, place: str) -> None:
         folder, name = _split(named)
@@ -125,7 +103,7 @@ class Unpacker:
             os.symlink(os.readlink(original), place)
             self._last_folder = None
         elif os.path.exists(original):  # or else it was a device
-            os.link(original, place)
+            self._link(original, place)
 
     def _hide(self, path: str) -> None:
         """A whiteout hides only what lower layers put there, wherever it stands in its own."""
@@ -142,11 +120,6 @@ class Unpacker:
         if os.path.lexists(place):
             (shutil.rmtree if _is_folder(place) else os.unlink)(place)
             self._last_folder = None
-
-
-def insist_on_room(folder: str | Path, needed: int) -> None:
-    if shutil.disk_usage(folder).free < needed + SPARE_DISK_BYTES:
-        raise OSError(errno.ENOSPC, "there is too little free disk")
 
 
 def _split(name: str) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from doctor.facts import Facts
+from doctor.images.docker_copies import copy_name, drop_orphans
 from doctor.probing.mounts import Mount, deploy_mounts, device_options, device_variables, hub_variables
 from doctor.process import PROBES, Child
 from doctor.target import Target, changed_variables
@@ -165,11 +166,12 @@ def _runtime(program: str, facts: Facts, target: Target) -> Runtime:
 
 def _known_to_docker(program: str, image_id: str, root: Path, env: Mapping[str, str]) -> str:
     """Docker cannot run a folder. Unless it has this very image, it is given the files that were read, once."""
-    imported = f"localhost/llmdoctor-image:{root.name}"
+    imported = copy_name(root)
     for name in (image_id, imported):
         with contextlib.suppress(CannotRun):
             _said([program, "image", "inspect", name], env)
             return name
+    drop_orphans(program, root.parent, env)
     script = 'tar -C "$1" -cf - . | "$2" import - "$3"'
     _said(["/bin/sh", "-c", script, "sh", str(root), program, imported], env, IMPORT_SECONDS)
     return imported
