@@ -202,7 +202,7 @@ def test_a_built_command_gives_sharded_its_value():
         ("2.3.1", "--max-batch-prefill-tokens 8192 --max-batch-total-tokens 4096", "batch-holds-sequence"),
         ("2.4.0", "--max-batch-prefill-tokens 8192 --max-batch-total-tokens 4096", None),
         ("3.3.7", "--max-batch-prefill-tokens 8192 --max-batch-total-tokens 4096", None),
-        ("2.3.1", "--kv-cache-dtype fp8_e5m2", "cache-type-exists"),
+        ("2.3.1", "--kv-cache-dtype fp8_e5m2", "flag-exists"),
         ("2.4.0", "--kv-cache-dtype fp8_e5m2", None),
     ],
 )

@@ -40,7 +40,7 @@ def _unknown_flags(deploy: AnyDeploy, launch: Launch) -> Iterator[Finding]:
     for flag in launch.flags if known else ():
         if (flag.startswith("--") or lists_short_ones) and not _takes(flag, known, deploy.command_line.abbreviates):
             summary = f"{_title(deploy)} has no flag {flag}"
-            fix = _instead_of(flag, known)
+            fix = instead_of(flag, known)
             yield refusal("engine.flags", "flag-exists", summary, fix=fix, basis=deploy.basis, subject=flag)
         elif len(meanings := _meanings(flag, known, deploy.command_line)) > 1:
             summary = f"{flag} is the start of several flags of {deploy.looked_up_in}"
@@ -59,8 +59,8 @@ def _meanings(flag: str, known: tuple[str, ...], line: CommandLine[Any]) -> list
     return list({line.name_of(name) or name: name for name in longer}.values())
 
 
-def _instead_of(flag: str, known: tuple[str, ...]) -> str:
-    """The nearest spelling is often the switch that does the opposite, which is no fix."""
+def instead_of(flag: str, known: tuple[str, ...]) -> str:
+    """Gives the fix for an unknown flag. The nearest spelling is often the opposite switch, which is no fix."""
     subject, is_off = _switch(flag)
     alike = [name for name in known if _switch(name)[1] == is_off]
     same = [name for name in alike if _switch(name)[0] == subject]

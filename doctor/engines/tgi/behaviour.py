@@ -6,6 +6,7 @@ from doctor.facts import Fact
 
 
 class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    flags: dict[str, bool]  # whether the launcher has each, by its name without the dashes
     own_model_types: tuple[str, ...]  # it implements them itself, so its transformers need not know them
     implemented_types: tuple[str, ...]  # it has code of its own for them
     wraps_transformers: bool  # any other model can still use its flash attention, and be sharded

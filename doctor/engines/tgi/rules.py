@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from doctor.engines.common.commands import instead_of
 from doctor.engines.common.models import model_objections
 from doctor.engines.common.splitting import split_objections
 from doctor.engines.objections import caution, refusal
@@ -21,6 +22,7 @@ SHARDS_WITHOUT_FLASH = ("gpt_neox",)
 
 
 def objections(deploy: TgiDeploy, choices: Choices) -> Iterator[Finding]:
+    yield from _flags(deploy)
     yield from _prompt(deploy, choices)
     yield from _batch(deploy, choices)
     yield from _values(deploy)
@@ -34,6 +36,21 @@ def objections(deploy: TgiDeploy, choices: Choices) -> Iterator[Finding]:
         if not (found.rule == "method-matches-checkpoint" and reads_as_asked(deploy)):
             yield found
     yield from split_objections(deploy, choices.placement.split, replicates_kv_heads=False)
+
+
+def _flags(deploy: TgiDeploy) -> Iterator[Finding]:
+    """Judges flags as they were typed, since the launcher takes no underscore for a dash."""
+    launch = deploy.request.launch
+    written = tuple(f"--{name}" for name, exists in deploy.behaviour.flags.items() if exists)
+    listed = deploy.installed.flags if deploy.has_the_release else ()
+    # Where no release is named, the image may be of another back end, which has other flags.
+    objection = refusal if deploy.request.engine_version or deploy.installed.version else caution
+    for use in deploy.command_line.uses(launch.arguments if launch else ()):
+        typed = use.words[0].partition("=")[0]
+        is_judged_by_help = bool(listed) and (typed == use.flag or use.flag not in listed)
+        if use.flag.startswith("--") and typed not in (listed or written) and not is_judged_by_help:
+            summary, fix = f"TGI {deploy.version} has no flag {typed}", instead_of(typed, listed or written)
+            yield objection("engine.flags", "flag-exists", summary, fix=fix, subject=typed)
 
 
 def _prompt(deploy: TgiDeploy, choices: Choices) -> Iterator[Finding]:
@@ -116,8 +133,10 @@ def _cache(deploy: TgiDeploy, choices: Choices) -> Iterator[Finding]:
     if not choices.precision.kv_cache_dtype:
         return
     if not deploy.behaviour.has_cache_dtype:
-        summary = "This release has no --kv-cache-dtype"
-        yield refusal("engine.flags", "cache-type-exists", summary, fix="Leave it out, or upgrade TGI.")
+        is_typed = deploy.request.launch and "--kv-cache-dtype" in deploy.request.launch.flags
+        if not is_typed:  # as a flag, it is refused like any other
+            summary = "This release has no --kv-cache-dtype"
+            yield refusal("engine.flags", "cache-type-exists", summary, fix="Leave it out, or upgrade TGI.")
     elif choices.kernels.attention_name == "flashdecoding":
         summary = "An FP8 cache needs flashinfer or paged attention"
         yield refusal("attention.supported", "attention-reads-cache", summary, fix="Set ATTENTION.")
