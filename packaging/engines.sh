@@ -23,6 +23,7 @@ install vllm-0.11.0 vllm==0.11.0 'transformers<5'
 install vllm-0.19.0 vllm==0.19.0
 install vllm-0.28.0 vllm==0.28.0
 install vllm-0.35.0 vllm==0.35.0
+install vllm-0.36.0 vllm==0.36.0
 
 # Not every index has the kernel packages that SGLang pins. A dry run launches no kernel, so any release of them does.
 printf '%s\n' sglang-kernel sgl-deep-ep sgl-deep-gemm sgl-flash-mla tml-renderers nccl-extensions \

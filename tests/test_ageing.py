@@ -52,6 +52,7 @@ def test_a_refused_command_ages_only_where_a_release_could_take_it(tiny, engine,
 
 @pytest.mark.parametrize(("limit", "verdict"), [("", "warn"), ("--max-lora-rank 16", "fail")])
 def test_a_default_rank_limit_ages_and_a_stated_one_does_not(tmp_path, tiny, limit, verdict):
-    checkpoints.write_safetensors(tmp_path / "adapter_model.safetensors", {"q_proj.lora_A.weight": ("F32", [32, 64])})
+    tensors = {"model.layers.0.self_attn.q_proj.lora_A.weight": ("F32", [32, 64])}
+    checkpoints.write_safetensors(tmp_path / "adapter_model.safetensors", tensors)
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 32}))
     assert served("vllm 99.0", "A100", tiny, f"--enable-lora --lora-modules a={tmp_path} {limit}").verdict == verdict

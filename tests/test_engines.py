@@ -286,7 +286,8 @@ def test_a_variable_turns_its_switch_on(tiny):
 
 
 def test_an_adapter_must_be_within_the_rank_limit(tmp_path, tiny):
-    checkpoints.write_safetensors(tmp_path / "adapter_model.safetensors", {"q_proj.lora_A.weight": ("F32", [32, 64])})
+    tensors = {"model.layers.0.self_attn.q_proj.lora_A.weight": ("F32", [32, 64])}
+    checkpoints.write_safetensors(tmp_path / "adapter_model.safetensors", tensors)
     (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 32}))
     flags = f"--enable-lora --lora-modules sql={tmp_path}"
     assert "rank 32, and the limit is 16" in served("vllm 0.11.0", "A100", tiny, flags).text("engine.flags")

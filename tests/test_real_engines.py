@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 
 from doctor.engines.installed import observe_software
 from doctor.facts import Request
@@ -12,6 +13,7 @@ from doctor.probing.dry_run import runner
 from doctor.progress import Progress
 from doctor.target import Target
 from tests.support import engine_cases
+from tests.support.deploys import cli_report
 from tests.support.engine_cases import RECORDINGS, RELEASES, assert_holds, cases_of, facts_for, with_answer
 from tests.support.startable import Shelf
 
@@ -73,3 +75,20 @@ def engine_of(tmp_path_factory):
 )
 def test_the_engine_answers_as_it_is_known_to(engine_of, release, case, monkeypatch):
     assert_holds(case, engine_of(release).ask(case, monkeypatch))
+
+
+@pytest.mark.parametrize(
+    ("by_path", "variables", "cause"),
+    [
+        (False, {}, None),
+        (False, {"HF_HUB_OFFLINE": "1"}, None),
+        (True, {}, None),
+        (True, {"HF_HUB_CACHE": "/absent"}, "model.files"),  # its links leave the folder, and for no cache of vLLM's
+    ],
+)
+def test_an_embedder_starts_from_the_hubs_cache(by_path, variables, cause):
+    repo = "sentence-transformers/all-MiniLM-L6-v2"
+    snapshot = snapshot_download(repo, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    asking = ("--depth", "dry-run", "--gpu", "L4", "--python", INSTALLED / "vllm-0.36.0" / "bin" / "python")
+    code, report = cli_report(*asking, "--", "vllm", "serve", snapshot if by_path else repo, env=variables)
+    assert (code, report["root_cause"]) == (1 if cause else 0, cause)

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from msgspec.structs import replace as replace_fact
+
 from doctor.engines.parts import Placement, Split
 from doctor.facts import Basis, Device, Fact, Gpu, InstalledEngine, Machine, Model, RecordUsed, Request, Shape, Stack
 from doctor.launch.command_line import CommandLine, Options
@@ -63,6 +65,9 @@ class Deploy(Generic[Options, Behaviour]):
     @property
     def has_experts(self) -> bool:
         return self.shape is not None and self.shape.experts > 0
+
+    def with_options(self, **changes: Any) -> "Deploy[Options, Behaviour]":
+        return replace(self, options=replace_fact(self.options, **changes))
 
     def flag(self, setting: str) -> str:
         return Speller(self.request, self.command_line).flag(setting)

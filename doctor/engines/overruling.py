@@ -1,5 +1,6 @@
 """Puts what the engine chose and counted in a dry run in the place of what the rules foretold."""
 
+import math
 from dataclasses import replace
 from string import digits
 
@@ -18,7 +19,28 @@ def overruled(parts: Parts, run: DryRun, attention_flag: Flag | None) -> Parts:
     if run.outcome == "unknown":
         return parts
     choices = _chosen(parts, run, attention_flag)
-    return replace(parts, choices=choices, memory=_counted(parts.memory, choices, run))
+    memory = _counted(parts.memory, choices, run)
+    if run.starts and memory.shortest_fitted:
+        choices, memory = _refitted(choices, memory, memory.shortest_fitted)
+    return replace(parts, choices=choices, memory=memory)
+
+
+def _refitted(choices: Choices, memory: Memory, shortest: int) -> tuple[Choices, Memory]:
+    """The engine fitted the context to a cache that lacked the margins of a real GPU, where it will shorten it more."""
+    lengths = choices.lengths
+    excesses = (
+        math.ceil((budget.uncertainty_bytes - budget.spare_bytes) / budget.kv_bytes_per_token)
+        for budget in memory.budgets
+        if budget.kv_bytes_per_token
+    )
+    cut = max(min(max(excesses, default=0), lengths.total - shortest), 0)
+    total = lengths.total - cut
+    budgets = tuple(
+        replace_fact(budget, kv_bytes=max(budget.kv_bytes - cut * budget.kv_bytes_per_token, 0))
+        for budget in memory.budgets
+    )
+    lengths = replace(lengths, total=total, prompt=min(lengths.prompt, total))
+    return replace(choices, lengths=lengths), replace(memory, budgets=budgets)
 
 
 def _chosen(parts: Parts, run: DryRun, attention_flag: Flag | None) -> Choices:

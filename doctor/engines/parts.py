@@ -112,9 +112,11 @@ class Memory:
     # The parts of their overhead that come out of the cache, and that a pretended GPU does not show.
     unseen_by_dry_run: tuple[str, ...] = ()
     fitted_lengths: Lengths | None = None  # where the engine shortens them to what its cache holds
+    shortest_fitted: int | None = None  # the least length worth serving, where it shortens them in a dry run too
     doubts: tuple[Doubt, ...] = ()
     when_short: str | None = None
     host_ram_bytes: int = 0
+    least_shm_bytes: int = 0
     offloaded_bytes: int = 0
     assumptions: tuple[str, ...] = ()
     objections: tuple[Finding, ...] = ()

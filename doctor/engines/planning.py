@@ -111,6 +111,7 @@ def resolve(
         memory_doubts=tuple(described(doubt, tightest) for doubt in doubts),
         when_short=memory.when_short,
         host_ram_bytes=memory.host_ram_bytes,
+        least_shm_bytes=memory.least_shm_bytes,
         offloaded_bytes=memory.offloaded_bytes,
         assumptions=memory.assumptions,
         requirements=parts.requirements,

@@ -136,6 +136,7 @@ class Plan(Fact, frozen=True, kw_only=True):
     spans_machines: bool = False
     spread: Spread | None = None  # None for an engine that serves from one machine only
     uses_nccl: bool = False  # a process for each GPU, and shared memory between them
+    least_shm_bytes: int = 0  # what the engine itself insists on finding free in /dev/shm
     cuda_runtime: Level | None = None
     dtype: str
     computes_in_dtype: bool = True  # False where each tensor keeps its own type, and `dtype` is "mixed"

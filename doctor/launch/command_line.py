@@ -72,6 +72,10 @@ class CommandLine(Generic[Options]):
         """Settles flags that stand for others. The keys are names of settings and of options."""
         return values
 
+    def switched_off(self, flags: Sequence[str]) -> dict[str, Any]:
+        """Gives the values for the flags that its config file sets to false. Most parsers drop those."""
+        return {}
+
     def inherited(self, env: Mapping[str, str]) -> Mapping[str, str]:
         """Gives the variables as its flags declare them, for an engine that also reads other forms."""
         return env

@@ -74,6 +74,7 @@ class Flag:
         choices: tuple[str, ...] = (),
         valued: bool = False,
         replaces: str | None = None,
+        in_part: bool = False,
     ) -> None:
         self.spellings = spellings
         self.takes = takes
@@ -83,6 +84,7 @@ class Flag:
         self.choices = choices  # values of the engine's own that the doctor's option must take as they are
         self.valued = valued  # a switch that takes on or off, where others may not
         self.replaces = replaces  # the setting of which this flag is another form
+        self.in_part = in_part  # only some of its effects are modelled, so it is still listed as not checked
 
     def engine_word(self, value: object) -> str:
         return next((word for word, meaning in self.words.items() if meaning == value), str(value))

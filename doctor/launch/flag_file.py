@@ -1,15 +1,21 @@
 """A YAML file of further flags, as some engines take with --config."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from doctor.errors import UsageError
 from doctor.launch.command_line import CommandLine
 from doctor.workloads.limits import insist_on_size
 
 
-def flags_in_file(path: Path, line: CommandLine[Any], text: str | None = None) -> list[str]:
+class FlagFile(NamedTuple):
+    words: Sequence[str] = ()
+    false_flags: Sequence[str] = ()  # they have no word, since engines and releases differ in what false means
+
+
+def flags_in_file(path: Path, line: CommandLine[Any], text: str | None = None) -> FlagFile:
     """Gives a word for each flag. An empty model is kept, since it is what a template makes of an unset variable."""
     from doctor.yaml_files import located_yaml, read_yaml
 
@@ -24,7 +30,7 @@ def flags_in_file(path: Path, line: CommandLine[Any], text: str | None = None) -
         except TypeError:
             raise UsageError(f"{name} has a key that JSON cannot hold, under {key}. Put it in quotes.") from None
     insist_on_size(words, name)
-    return words
+    return FlagFile(words, [f"--{key}" for key, value in (content or {}).items() if value is False])
 
 
 def _as_words(flag: str, value: object) -> list[str]:

@@ -101,7 +101,9 @@ def _record(use: Use, line: CommandLine[Any], parsed: Parsed) -> None:
             parsed.values[use.name] = _value(use, line.flags[use.name], parsed.values.get(use.name))
         except _Refused as refusal:
             parsed.refuse(f"{use.flag} {refusal}", by_rule=isinstance(refusal, _Unlisted))
-    elif line.memory_group(use.flag):
+        if not line.flags[use.name].in_part:
+            return
+    if line.memory_group(use.flag):
         parsed.unmodelled_memory.append(use.flag)
     elif not is_among(line.as_flag(use.flag), line.harmless):
         parsed.unmodelled.append(use.flag)

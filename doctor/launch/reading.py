@@ -11,7 +11,7 @@ from doctor.errors import EMPTY, UsageError
 from doctor.facts import Launch, Request
 from doctor.launch.command_line import CommandLine
 from doctor.launch.flag import YAML_FILE
-from doctor.launch.flag_file import flags_in_file
+from doctor.launch.flag_file import FlagFile, flags_in_file
 from doctor.launch.parsing import parse
 from doctor.launch.recognising import Start
 from doctor.launch.surroundings import located, located_model, settled
@@ -33,8 +33,9 @@ def read_workload(
     workload = settled(workload, line)
     program, arguments = workload.command[: start.program_length], workload.command[start.program_length :]
     from_file, unread = _flags_from_file(arguments, line, workload)
-    note_flags(from_file)
-    parsed = parse([*from_file, *arguments], workload.environment(env), line)
+    note_flags(from_file.words)
+    parsed = parse([*from_file.words, *arguments], workload.environment(env), line)
+    parsed.values |= line.switched_off(from_file.false_flags)
     if workload.model:
         parsed.values["model_id"] = workload.model
     if parsed.empty and "model_id" not in parsed.values:
@@ -75,18 +76,18 @@ def tagged_version(image: str, line: CommandLine[Any]) -> dict[str, Any]:
 
 def _flags_from_file(
     arguments: tuple[str, ...], line: CommandLine[Any], workload: Workload
-) -> tuple[list[str], list[str]]:
+) -> tuple[FlagFile, list[str]]:
     """Gives the flags in the file that the command names. If it is out of sight, gives the flag that names it."""
     naming = [
         use for use in line.uses(arguments) if use.name and line.flags[use.name].takes is YAML_FILE and use.values
     ]
     if not naming:
-        return [], []
+        return FlagFile(), []
     path = naming[-1].values[0]
     if (mounted := workload.files.get(workload.absolute(path))) is not None:
         return flags_in_file(Path(path), line, mounted), []
     if workload.container and not on_host(workload.absolute(path), workload.container):
-        return [], [naming[-1].flag]
+        return FlagFile(), [naming[-1].flag]
     here = Path(located(path, workload))
     insist_on_reach(here, f"The command's {naming[-1].flag} {path}")
     return flags_in_file(here, line), []

@@ -44,6 +44,7 @@ VLLM = (
     Case("unknown-activation", "{unknown_activation}", "model.files", "wiggle"),
     Case("no-ray", "{llama} -tp 2 --distributed-executor-backend ray", "engine.packages", "ray", TWO),
 )  # fmt: skip
+FITTED_CONTEXT = Case("fitted-context", "{long_llama} --max-model-len -1", cards=("L4",))
 # On Hopper it takes sgl-fa3, which packaging/engines.sh leaves out.
 AMPERE = ("A100",)
 SGLANG = (
@@ -59,7 +60,7 @@ SGLANG = (
     Case("no-flash-attention-3", "{llama}", "engine.packages", "sgl_fa3"),
 )
 PROGRAMS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --model-path"}
-RELEASES = ("vllm-0.11.0", "vllm-0.19.0", "vllm-0.28.0", "vllm-0.35.0", "sglang-1.0.1")
+RELEASES = ("vllm-0.11.0", "vllm-0.19.0", "vllm-0.28.0", "vllm-0.35.0", "vllm-0.36.0", "sglang-1.0.1")
 
 
 def cases_of(release):
@@ -69,7 +70,7 @@ def cases_of(release):
     if release == "vllm-0.28.0":  # its FlashInfer cannot be imported by Python 3.11, and several ranks import it
         broken = {"cause": "engine.packages", "words": "flashinfer"}
         return [case._replace(**broken) if case.cards == TWO and not case.cause else case for case in cases]
-    return cases
+    return (*cases, FITTED_CONTEXT) if release in ("vllm-0.35.0", "vllm-0.36.0") else cases
 
 
 def facts_for(release, case, shelf, software):

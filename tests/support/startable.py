@@ -152,6 +152,7 @@ def adapter(folder, rank=16):
 BUILDERS = {
     "llama": llama,
     "small": functools.partial(llama, figures=SMALL),
+    "long_llama": functools.partial(llama, max_position_embeddings=131072),
     "awq": awq,
     "fp8": fp8,
     "qwen": qwen,

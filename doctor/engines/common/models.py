@@ -6,7 +6,8 @@ from doctor.engines.common.quantization import checkpoint_objections
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import approval, refusal
 from doctor.engines.parts import Lengths
-from doctor.facts import Basis, Finding, Fix, Model, Shape
+from doctor.facts import Basis, Finding, Fix, Model, Shape, failed
+from doctor.observe.model.consistency.adapters import adapter_against_base
 
 # vLLM refuses float16 for these (config/model.py, 0.11.0 and 0.35.0): their activations pass its largest value.
 FLOAT16_UNSAFE = ("gemma2", "gemma3", "gemma3_text", "shieldgemma2", "glm4", "plamo2")
@@ -109,11 +110,24 @@ def adapter_objections(deploy: AnyDeploy, rank_limit: int | None) -> Iterator[Fi
             fix=f"Serve its base model, and name the adapter with {deploy.flag('adapters')}.",
         )
     for adapter in deploy.companions("adapter"):
+        yield from _misfit(adapter, deploy.model)
         if rank_limit and rank_of(adapter) > rank_limit:
             summary = f"The adapter {adapter.id} has rank {rank_of(adapter)}, and the limit is {rank_limit}"
             fix = f"Raise {deploy.flag('lora_rank')} to its rank or above."
             basis: Basis = "observed" if "lora_rank" in deploy.request.options else "rule"  # a default may change
             yield refusal("engine.flags", "adapter-within-rank", summary, fix=fix, basis=basis)
+
+
+def _misfit(adapter: Model, model: Model | None) -> Iterator[Finding]:
+    """A start does not withdraw it, since an engine may skip what it cannot place."""
+    if not (adapter.adapter and model and model.checkpoint) or model.is_gguf:
+        return
+    if any("consolidated" in name for name in model.checkpoint.weight_files):  # Mistral's names are mapped at load
+        return
+    for problem in adapter_against_base(adapter.adapter.tensors, model.tensors):
+        summary = f"The adapter {adapter.id} does not fit the model: {problem}"
+        fix = Fix("Serve the model that the adapter was trained on.")
+        yield failed(summary, fix=fix, subject=adapter.id, id="model.files")
 
 
 def rank_of(adapter: Model) -> int:

@@ -13,7 +13,7 @@ from doctor.engines.vllm import inspection
 from doctor.engines.vllm.behaviour import Behaviour, VllmDeploy
 from doctor.engines.vllm.environment import environment_objections, with_environment
 from doctor.engines.vllm.options import Options, VllmCommandLine
-from doctor.facts import InstalledEngine, Model, Plan, Shape, Stack
+from doctor.facts import InstalledEngine, Model, Plan, Shape, Stack, release
 from doctor.launch.spelling import Changes
 from doctor.observe.model import ModelReader
 
@@ -51,6 +51,7 @@ class Vllm(Engine[Options, Behaviour]):
             "share-is-free",
             "stated-cache-fits",
             "nvml-starts",
+            "mask-is-readable",
             "module-needs-model-flag",
         ),
         unmeasured_flags="-cc|--(compilation-config|.*graph.*|max-seq-len-to-capture|kv-(transfer|offloading)-.*)",
@@ -67,7 +68,9 @@ class Vllm(Engine[Options, Behaviour]):
         from doctor.engines.vllm.budget import memory
         from doctor.engines.vllm.defaults import choose
         from doctor.engines.vllm.rules import objections
+        from doctor.engines.vllm.settling import settled
 
+        deploy = settled(deploy)
         choices = choose(deploy)
         found = (*objections(deploy, choices), *environment_objections(deploy, choices))
         return python_server.parts(deploy, choices, memory(deploy, choices), found)
@@ -87,7 +90,8 @@ class Vllm(Engine[Options, Behaviour]):
     def probes(self, plan: Plan, shape: Shape | None) -> Iterable[Probe]:
         from doctor.engines.vllm.probes import kernel_probes
 
-        return kernel_probes(plan, shape)
+        behaviour = self.releases.behaviour(release(plan.engine_version) or self.releases.newest)
+        return kernel_probes(plan, shape, behaviour)
 
     def across_machines(self, machines: int) -> Changes | None:
         return {"pipeline": machines, "executor": "ray"}

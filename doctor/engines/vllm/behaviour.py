@@ -9,15 +9,20 @@ class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     prefers_v1: bool  # its second engine, where that can run
     has_only_v1: bool
     finds_gpus_by_nvml: bool  # and by nothing else, except on a Jetson
+    takes_uuids_in_mask: bool
     dtype_follows_gpu: bool
     float32_follows_gpu: bool
     yarn_length_is_scaled: bool  # it takes a YaRN config's length to be the one after scaling
+    proportional_length_is_scaled: bool  # likewise
     falls_back_to_transformers: bool
     ranks_need_experts: bool  # it refuses --data-parallel-rank for a dense model
 
     image_runs_serve: bool  # rather than the api_server module
     serve_takes_model_flag: bool
     module_ignores_positional: bool  # rather than refusing it
+    reads_false_in_file: bool  # rather than dropping the line from its --config
+    tower_flag_enables_lora: bool
+    checks_shared_memory: bool
     falls_to_ray: bool  # unasked, when this machine has too few GPUs
     ray_driver_holds_a_rank: bool
     carried_to_ray_workers: str  # a regular expression for variables
@@ -27,6 +32,9 @@ class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     makes_mxfp4: bool  # from 16-bit weights, while loading
 
     has_flash_attention_3: bool
+    has_flash_attention_4: bool
+    wide_heads_of_flash_attention_4: tuple[int, ...]  # the sizes above 128 that it takes on Blackwell
+    reads_flash_variable: bool  # VLLM_FLASH_ATTN_VERSION
     flash_head_multiple: int
     blackwell_prefers_flashinfer: bool
     turing_takes_flashinfer: bool
@@ -51,6 +59,7 @@ class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     floors: dict[str, Level | bool]  # as common/quantization.py describes them
     finds_modelopt_file: bool  # without --quantization
+    methods_that_replace_flag: tuple[str, ...]  # a checkpoint in one is loaded whatever --quantization says
     methods_that_set_cache: tuple[str, ...]
     packed_kernels_with_bfloat16: tuple[str, ...]  # of those for AWQ and GPTQ that are not Marlin
     fp8_experts_fall_back: bool

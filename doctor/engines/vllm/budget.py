@@ -10,6 +10,7 @@ from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices, Memory
 from doctor.engines.vllm import encoders
 from doctor.engines.vllm.behaviour import VllmDeploy
+from doctor.engines.vllm.extensible import doubt_about, is_extensible
 from doctor.engines.vllm.options import UNCOUNTED_AT_LOAD, Options
 from doctor.engines.vllm.scheduling import is_pooling, is_v1, step_of
 from doctor.facts import GIB, MIB, Finding, MemoryBudget, Shape, counted, size
@@ -22,13 +23,15 @@ GRAPH_BYTES, FULL_GRAPHS_FROM_BYTES = 1.0 * GIB, 48 * GIB
 EXTENSIBLE_MARGIN = 1.0 * GIB
 SMALLEST_CUDA_CONTEXT_BYTES = 100 * MIB
 FITTED_SHARE, SHORTEST_FITTED = 0.9, 256
+WORKER_QUEUE_BYTES = 10 * (24 * MIB + 2)  # MessageQueue(1, 1): ten chunks, each with two flags
 
 
 def memory(deploy: VllmDeploy, choices: Choices) -> Memory:
     host_ram_bytes = paged.PROCESS_BYTES * choices.placement.gpus_needed
+    least_shm_bytes = _least_shm_bytes(deploy, choices)
     shape, shares = deploy.shape, paged.shares(deploy, choices, _layout(deploy, choices))
     if shape is None or not shares:
-        return Memory(host_ram_bytes=host_ram_bytes)
+        return Memory(host_ram_bytes=host_ram_bytes, least_shm_bytes=least_shm_bytes)
     if deploy.options.fits_context:
         choices = _fitted(choices, [_budget(deploy, choices, shape, share) for share in shares])
     budgets = tuple(_budget(deploy, choices, shape, share) for share in shares)
@@ -39,8 +42,10 @@ def memory(deploy: VllmDeploy, choices: Choices) -> Memory:
         budgets=budgets,
         unseen_by_dry_run=() if deploy.options.cache_bytes else tuple(budgets[0].overhead_parts),
         fitted_lengths=choices.lengths,
+        shortest_fitted=SHORTEST_FITTED if deploy.options.fits_context else None,
         doubts=tuple(_doubts(deploy, choices, shape, shares[0])),
         host_ram_bytes=host_ram_bytes,
+        least_shm_bytes=least_shm_bytes,
         offloaded_bytes=round(sum(share.offloaded for share in shares)),
         assumptions=(assumption,) if budgets[0].kv_bytes else (),
         objections=(
@@ -97,14 +102,16 @@ def _fitted(choices: Choices, budgets: list[MemoryBudget]) -> Choices:
     return replace(choices, lengths=replace(choices.lengths, total=total))
 
 
-def _is_extensible(deploy: VllmDeploy) -> bool:
-    options = deploy.options
-    has_it = deploy.behaviour.extensible_cache or deploy.flag("extensible_cache") in deploy.installed.flags
-    return (has_it if options.extensible_cache is None else options.extensible_cache) and not options.cache_bytes
+def _least_shm_bytes(deploy: VllmDeploy, choices: Choices) -> int:
+    """Its executor for several processes on one machine refuses to start unless a worker's queue fits."""
+    split, executor = choices.placement.split, deploy.options.executor
+    has_workers = executor == "mp" or (executor is None and split.tensor * split.pipeline > 1)
+    is_local = not (split.spans_machines or deploy.options.nodes > 1 or deploy.options.asks_for_ray)
+    return WORKER_QUEUE_BYTES if deploy.behaviour.checks_shared_memory and has_workers and is_local else 0
 
 
-def _utilization(deploy: VllmDeploy) -> float:
-    usual = 1.0 if _is_extensible(deploy) else deploy.behaviour.default_utilization
+def _utilization(deploy: VllmDeploy, extensible: bool) -> float:
+    usual = 1.0 if extensible else deploy.behaviour.default_utilization
     return deploy.request.gpu_memory_utilization or usual
 
 
@@ -116,9 +123,9 @@ def _budget(deploy: VllmDeploy, choices: Choices, shape: Shape, share: Share) ->
         available = min(usable, round(share.weights) + sum(parts.values()) + deploy.options.cache_bytes)
         uncertainty = 0
     elif share.gpu:
-        available = min(
-            share.total * _utilization(deploy), usable - (EXTENSIBLE_MARGIN if _is_extensible(deploy) else 0)
-        )
+        extensible = is_extensible(deploy, choices.placement)
+        margin = EXTENSIBLE_MARGIN if extensible else 0
+        available = min(share.total * _utilization(deploy, extensible), usable - margin)
     else:
         available = usable
     return budget(
@@ -155,17 +162,19 @@ def _text_peak(deploy: VllmDeploy, choices: Choices, shape: Shape, share: Share)
 def _free_at_start(deploy: VllmDeploy, choices: Choices, shares: list[Share]) -> Iterator[Finding]:
     """It wants its whole share to be free, however small the model, and after its own CUDA context exists."""
     checks = deploy.behaviour.checks_free_memory and is_v1(deploy, choices.placement, choices.precision)
-    if not checks or _is_extensible(deploy) or choices.placement.device == "cpu":
+    doubt = doubt_about(deploy, choices.placement)
+    if not checks or choices.placement.device == "cpu" or (is_extensible(deploy, choices.placement) and not doubt):
         return
-    utilization = _utilization(deploy)
+    utilization = _utilization(deploy, extensible=False)
     share = min(shares, key=lambda share: share.free - share.total * utilization)
     left = share.free - share.total * utilization
     if left < overhead.cuda_context(share.gpu):
-        objection = (refusal if left < SMALLEST_CUDA_CONTEXT_BYTES else caution)(
+        objection = (refusal if left < SMALLEST_CUDA_CONTEXT_BYTES and not doubt else caution)(
             "memory.vram",
             "share-is-free",
             f"vLLM wants {utilization:.0%} of {share.label} to be free at start-up"
             f" ({size(share.total * utilization)}), beside its CUDA context, and {size(share.free)} is",
+            *filter(None, [doubt]),
             fix="Lower --gpu-memory-utilization.",
             subject=share.label,
         )

@@ -86,6 +86,8 @@ def _lengths(deploy: VllmDeploy) -> Lengths:
     rope, limit = (shape and shape.rope_type) or "", scaled_context(shape)
     if shape and "yarn" in rope and deploy.behaviour.yarn_length_is_scaled:
         limit = shape.context
+    if shape and rope == "proportional" and deploy.behaviour.proportional_length_is_scaled:
+        limit = shape.context
     usual = shape.rope_original_context if shape and rope in ("longrope", "su") else limit
     lengths = lengths_of(deploy, usual or FALLBACK_CONTEXT, limit, refuses_longer=not deploy.options.allows_longer)
     return within_sentence_limit(deploy, lengths)

@@ -17,7 +17,7 @@ from doctor.observe.python_source import Module, entries, literal
 CONVERTERS = {"int": INTEGER, "maybe_convert_int": INTEGER, "maybe_convert_bool": INTEGER, "float": NUMBER}
 # Even a release that reads each variable only when it needs it comes to these.
 ALWAYS_READ = ("VLLM_PORT", "VLLM_CONFIGURE_LOGGING", "VLLM_TRACE_FUNCTION", "VLLM_USE_V1")
-# For when its source is out of sight: those that are whole numbers in each release from 0.11.0 to 0.35.0.
+# For when its source is out of sight: those that are whole numbers in each release from 0.11.0 to 0.36.0.
 STEADY_INTEGERS = """
 ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE ALLOW_INSECURE_SERIALIZATION ALLREDUCE_USE_SYMM_MEM
 ASSETS_CACHE_MODEL_CLEAN AUDIO_FETCH_TIMEOUT COMPUTE_NANS_IN_LOGITS CPU_KVCACHE_SPACE CPU_NUM_OF_RESERVED_CPU

@@ -11,6 +11,7 @@ from doctor.facts import AMPERE, TURING, Attention, Compiles, Limits, Shape
 ATTENTION = {
     "flash_attention_2": FLASH,
     "flash_attention_3": FLASH,
+    "flash_attention_4": FLASH,
     "flashinfer": Limits(devices=("cuda",), min_capability=TURING, dtypes=SIXTEEN_BITS, head_dims=(64, 128, 256, 512)),
     "xformers": Limits(devices=GPUS),
     "triton": Limits(devices=GPUS),
@@ -24,6 +25,7 @@ ATTENTION = {
     **dict.fromkeys(("rocm_aiter_mla", "rocm_aiter_triton_mla"), Limits(devices=("rocm",), needs_latents=True)),
 }
 COMPILED_ATTENTION = ("triton", "flex_attention")
+WIDEST_USUAL_HEAD = 128
 OWN_KERNELS = ("vllm/_C.*", "vllm/_C_stable*", "vllm/_rocm_C*")
 EXPERT_KERNELS = "vllm/_moe_C*"
 
@@ -45,10 +47,23 @@ def _attention(deploy: VllmDeploy, placement: Placement, precision: Precision) -
     is_passed_over = placement.device == "rocm" and not deploy.behaviour.rocm_obeys_back_end
     is_guess = deploy.request.attention == "auto" or is_passed_over
     name = _usual_attention(deploy, placement, precision) if is_guess else deploy.request.attention
-    has_third = placement.architecture.is_hopper and deploy.behaviour.has_flash_attention_3
-    if name == "flash_attention_2" and has_third and deploy.options.flash_version != "2":
-        name = "flash_attention_3"
+    if name == "flash_attention_2":  # it has one back end for all versions
+        name = f"flash_attention_{_flash_version(deploy, placement)}"
     return Attention(name, ATTENTION.get(name.lower(), Limits()), is_guess)
+
+
+def _flash_version(deploy: VllmDeploy, placement: Placement) -> int:
+    """Follows get_flash_attn_version in v1/attention/backends/fa_utils.py."""
+    options, behaviour, architecture = deploy.options, deploy.behaviour, placement.architecture
+    by_variable = options.flash_version if behaviour.reads_flash_variable else None
+    if str(options.attention_config.get("flash_attn_version", by_variable)) == "2":
+        return 2
+    if architecture.is_hopper and behaviour.has_flash_attention_3:
+        return 3
+    width = deploy.shape.widest_head if deploy.shape else 0
+    takes_heads = width <= WIDEST_USUAL_HEAD or width in behaviour.wide_heads_of_flash_attention_4
+    has_fourth = architecture.is_datacenter_blackwell and behaviour.has_flash_attention_4
+    return 4 if has_fourth and takes_heads and not options.batch_invariant else 2
 
 
 def _usual_attention(deploy: VllmDeploy, placement: Placement, precision: Precision) -> str:
@@ -109,7 +124,8 @@ def _launched(deploy: VllmDeploy, placement: Placement, attention: str) -> Itera
     yield from OWN_KERNELS
     if deploy.has_experts:
         yield EXPERT_KERNELS
-    if attention.startswith("flash_attention") and not placement.architecture.is_below(AMPERE):
+    # Version 4 has no library: it is compiled for the GPU at hand.
+    if attention in ("flash_attention_2", "flash_attention_3") and not placement.architecture.is_below(AMPERE):
         yield f"vllm/vllm_flash_attn/_vllm_fa{attention[-1]}_C*"
     if attention in ("xformers", "flashinfer"):
         yield f"{attention}/*"

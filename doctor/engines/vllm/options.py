@@ -1,9 +1,10 @@
 """vLLM's flags and variables, from engine/arg_utils.py, the server's cli_args.py and envs.py."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
+from doctor.engines.vllm.connectors import Access, cache_access
 from doctor.facts import Companion, Fact
 from doctor.launch.command_line import CommandLine, adapters_in
 from doctor.launch.effect import ANY_CACHE, BUFFERS, LESS_CACHE, MORE_WEIGHTS, SPECULATION, Effect, Span
@@ -59,7 +60,8 @@ enable-force-include-usage enable-server-load-tracking enable-tokenizer-info-end
 collect-detailed-traces disable-custom-all-reduce disable-frontend-multiprocessing disable-async-output-proc
 swap-space distributed-timeout-seconds master-* max-parallel-loading-workers api-server-count max-cpu-loras
 shutdown-timeout use-v2-block-manager num-scheduler-steps max-num-queued-* calculate-kv-scales num-speculative-tokens
-spec-tokens ngram-prompt-lookup-* disable-cascade-attn enable-sleep-mode
+spec-tokens ngram-prompt-lookup-* disable-cascade-attn enable-sleep-mode all2all-timeout-seconds *prefill-hold*
+*-prompt-token-ids endpoint-plugin-stop-timeout release-weight-page-cache
 """
 MOVES_MEMORY = {
     "compilation-config cc *cudagraph-capture-size* cuda-graph-sizes max-seq-len-to-capture": BUFFERS,
@@ -98,6 +100,11 @@ class Options(Fact, frozen=True, kw_only=True):
     uniform_cache: Annotated[bool, Flag("--disable-hybrid-kv-cache-manager", takes=SWITCH)] = False
     extensible_cache: Annotated[bool | None, Flag("--enable-extensible-kv-cache", takes=SWITCH)] = None
     cache_bytes: Annotated[int, Flag("--kv-cache-memory-bytes", takes=SCALED)] = 0
+    cache_blocks: Annotated[int | None, Flag("--num-gpu-blocks-override", takes=INTEGER, in_part=True)] = None
+    elastic_experts: Annotated[bool, Flag("--enable-elastic-ep", takes=SWITCH, in_part=True)] = False
+    transfer: Annotated[dict[str, Any], Flag("--kv-transfer-config", takes=JSON, in_part=True)] = {}
+    cache_access: tuple[Access, ...] = ()  # all that is kept of `transfer`, which may hold a password
+    attention_config: Annotated[dict[str, Any], Flag("--attention-config", "-ac", takes=JSON, in_part=True)] = {}
     offload_group: Annotated[int, Flag("--offload-group-size", takes=INTEGER)] = 0
     offloaded_in_group: Annotated[int, Flag("--offload-num-in-group", takes=INTEGER)] = 1
     offload_gib: Annotated[float, Flag("--cpu-offload-gb", takes=NUMBER)] = 0
@@ -123,12 +130,14 @@ class Options(Fact, frozen=True, kw_only=True):
     chooses_tools: Annotated[bool, Flag("--enable-auto-tool-choice", takes=SWITCH)] = False
     tool_parser: Annotated[str | None, Flag("--tool-call-parser")] = None
     config: Annotated[str | None, Flag("--config", takes=YAML_FILE)] = None
+    false_in_file: tuple[str, ...] = ()  # the options that its file turns off, for a release that reads false
     host: Annotated[str | None, Flag("--host")] = None
     port: Annotated[int | None, Flag("--port", takes=INTEGER)] = None
 
     use_v1: Annotated[bool | None, Variable("VLLM_USE_V1", is_switch=True)] = None
     allows_longer: Annotated[bool, Variable("VLLM_ALLOW_LONG_MAX_MODEL_LEN", is_switch=True)] = False
     no_latent_cache: Annotated[bool, Variable("VLLM_MLA_DISABLE", is_switch=True)] = False
+    batch_invariant: Annotated[bool, Variable("VLLM_BATCH_INVARIANT", is_switch=True)] = False
     flash_version: Annotated[str | None, Variable("VLLM_FLASH_ATTN_VERSION")] = None
 
     @property
@@ -181,7 +190,15 @@ class VllmCommandLine(CommandLine[Options]):
             values["fits_context"] = values.pop("max_total_tokens") < 0
         if "rope_scaling" in values:
             values["overrides"] = values.get("overrides", {}) | {"rope_scaling": values.pop("rope_scaling")}
+        if access := sorted(set(cache_access(values.pop("transfer", {})))):
+            values["cache_access"] = access
         return values
+
+    def switched_off(self, flags: Sequence[str]) -> dict[str, Any]:
+        """It looks for --no-KEY, so only a switch's own spelling counts."""
+        switches = {flag.spellings[0]: name for name, flag in self.flags.items() if flag.takes is SWITCH}
+        names = [switches[flag] for flag in flags if switches.get(flag) in Options.__struct_fields__]
+        return {"false_in_file": names} if names else {}
 
     def companions(self, options: Options) -> Iterator[Companion]:
         yield from adapters_in(options.adapters)

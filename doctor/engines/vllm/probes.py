@@ -12,7 +12,8 @@ from doctor.engines.common.probes import (
     packed_method,
 )
 from doctor.engines.probe import Probe
-from doctor.facts import AMPERE, Plan, Shape, weakest
+from doctor.engines.vllm.behaviour import Behaviour
+from doctor.facts import Plan, Shape, weakest
 
 OPERATORS = "vllm._custom_ops"
 PAGE_TOKENS = 16
@@ -22,17 +23,17 @@ TRITON_ATTENTION = [
 ]
 
 
-def kernel_probes(plan: Plan, shape: Shape | None) -> Iterator[Probe]:
+def kernel_probes(plan: Plan, shape: Shape | None, behaviour: Behaviour) -> Iterator[Probe]:
     if plan.device == "cpu":
         return
     if not (shape and shape.latent_dim):  # latent attention has kernels of its own
         yield from _attention(plan)
-    yield from _operators(plan)
+    yield from _operators(plan, behaviour)
 
 
 def _attention(plan: Plan) -> Iterator[Probe]:
     name = attention_name(plan)
-    if (flash := re.fullmatch(r"flash_attention_(\d)", name)) and plan.device == "cuda":
+    if (flash := re.fullmatch(r"flash_attention_([23])", name)) and plan.device == "cuda":
         function = "vllm.vllm_flash_attn.flash_attn_varlen_func"
         yield attention_probe(plan, "paged.flash_varlen", function=function, version=int(flash[1]), page=PAGE_TOKENS)
     elif name == "flashinfer" and not has_datacentre_blackwell(plan):  # where it picks a kernel as it runs
@@ -41,13 +42,15 @@ def _attention(plan: Plan) -> Iterator[Probe]:
         yield attention_probe(plan, "paged.triton_unified", functions=TRITON_ATTENTION, page=PAGE_TOKENS)
 
 
-def _operators(plan: Plan) -> Iterator[Probe]:
+def _operators(plan: Plan, behaviour: Behaviour) -> Iterator[Probe]:
     extensions = [name.partition(".")[0].replace("/", ".") for name in plan.launched if name.startswith("vllm/_C")]
     options = {"module": OPERATORS, "extensions": extensions}
     yield Probe("vLLM's rotary embedding", LAYERS, "layers.rotary", options)
     yield Probe("vLLM's RMS norm", LAYERS, "layers.norm", options)
-    # From Ampere on it repacks both formats for Marlin, which is another kernel.
-    method = None if weakest(plan.gpus).reaches(AMPERE) else packed_method(plan)
+    method = packed_method(plan)
+    marlin_floor = behaviour.floors.get(f"{method}_marlin")
+    if isinstance(marlin_floor, tuple) and weakest(plan.gpus).reaches(marlin_floor):
+        return  # it repacks both formats for Marlin, which is another kernel
     if method == "awq":
         yield Probe(method, QUANTIZATION, "quantized.awq", options | {"function": f"{OPERATORS}.awq_gemm"})
     elif method == "gptq":

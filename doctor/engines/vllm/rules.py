@@ -11,6 +11,7 @@ from doctor.engines.common.settings import length_objections
 from doctor.engines.common.splitting import node_objections, split_objections
 from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices
+from doctor.engines.vllm.adapters import unapplied_adapters
 from doctor.engines.vllm.behaviour import VllmDeploy
 from doctor.engines.vllm.defaults import is_cpu_build, made_at_load
 from doctor.engines.vllm.kernels import COMPILED_ATTENTION
@@ -24,11 +25,13 @@ OWN_MODEL_TYPES = ("chatglm", "dbrx", "deepseek_v3", "deepseek_vl_v2", "internvl
 GGML_CACHES = ("f32", "f16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
 CONTEXT_SPLITS = ("--prefill-context", "-pcp")  # they multiply the GPUs, and are not modelled
 USUAL_METHODS = ("awq", "gptq", "fp8")
+WHOLE_UUID = re.compile(r"(GPU|MIG)-.{36,}")
 UNLISTED_METHODS = ("auto-round", "undeclared", "gguf")  # it may load them under another name
 
 
 def objections(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
     yield from _platform(deploy, choices)
+    yield from _mask(deploy, choices)
     yield from length_objections(deploy)
     yield from _step(deploy, choices)
     yield from _flags(deploy, choices)
@@ -60,6 +63,26 @@ def _platform(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
             f"NVML: error {driver.nvml_error.code}, {driver.nvml_error.text}",
             fix="Make nvidia-smi work. In a container, add `utility` to NVIDIA_DRIVER_CAPABILITIES, or restart it.",
         )
+
+
+def _mask(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
+    """It reads the mask itself, to ask NVML about each GPU that it uses, and takes fewer forms than CUDA does."""
+    placement, takes_uuids = choices.placement, deploy.behaviour.takes_uuids_in_mask
+    if placement.device != "cuda" or deploy.machine.nvidia.is_tegra:
+        return
+    used = deploy.machine.masks.get("CUDA_VISIBLE_DEVICES", "").split(",")[: len(placement.gpus)]
+    uuids = [entry for entry in used if entry.startswith(("GPU-", "MIG-"))]
+    unread = [entry for entry in uuids if not (takes_uuids and WHOLE_UUID.fullmatch(entry))]
+    if not unread:
+        return
+    if takes_uuids:
+        takes, fix = "indexes and whole UUIDs", "Write the UUID out, as `nvidia-smi -L` shows it."
+    elif unread[0].startswith("MIG-"):
+        takes, fix = "indexes", "Unset it, and give the server a container that has only that slice."
+    else:
+        takes, fix = "indexes", "Use the GPU's index with CUDA_DEVICE_ORDER=PCI_BUS_ID, or upgrade vLLM."
+    summary = f"vLLM {deploy.version} takes only {takes} in CUDA_VISIBLE_DEVICES, which holds {unread[0]}"
+    yield refusal("gpu.visible", "mask-is-readable", summary, fix=fix)
 
 
 def _step(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
@@ -129,7 +152,10 @@ def _adapters(deploy: VllmDeploy) -> Iterator[Finding]:
     if options.lora and options.lora_rank not in ranks:
         summary = f"--max-lora-rank cannot be {options.lora_rank}"
         yield refusal("engine.flags", "lora-rank-exists", summary, fix=f"Use one of {', '.join(map(str, ranks))}.")
-    yield from adapter_objections(deploy, options.lora_rank)
+    found = list(adapter_objections(deploy, options.lora_rank))
+    yield from found
+    misfits = {finding.subject for finding in found}
+    yield from (finding for finding in unapplied_adapters(deploy) if finding.subject not in misfits)
 
 
 def _model(deploy: VllmDeploy) -> Iterator[Finding]:
@@ -139,8 +165,8 @@ def _model(deploy: VllmDeploy) -> Iterator[Finding]:
         found = model_objections(deploy, made_at_load(deploy), OWN_MODEL_TYPES, "rule")
     if lacking := _lacking_code(deploy):
         yield lacking
-    # A ModelOpt checkpoint's own method replaces whichever was asked for.
-    overridden = "method-matches-checkpoint" if deploy.stored_method == "modelopt" else None
+    replaces_flag = deploy.stored_method in deploy.behaviour.methods_that_replace_flag
+    overridden = "method-matches-checkpoint" if replaces_flag else None
     yield from (each for each in found if not (lacking and each.status == "pass") and each.rule != overridden)
 
 

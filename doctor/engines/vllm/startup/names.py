@@ -1,4 +1,4 @@
-"""Every private name of vLLM's that the dry run needs, as 0.11 to 0.35 spell them."""
+"""Every private name of vLLM's that the dry run needs, as 0.11 to 0.36 spell them."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ HEADLESS_ENGINES = (Name(f"{_SERVE}:CoreEngineProcManager"), Name(f"{_SERVE}:Mul
 CREATE_CONFIG = Name("vllm.engine.arg_utils:EngineArgs.create_engine_config")
 INSPECT_IN_SUBPROCESS = Name("vllm.model_executor.models.registry:_run_in_subprocess")
 MAKE_CLIENT = Name("vllm.v1.engine.core_client:EngineCoreClient.make_async_mp_client")
+IS_HUB_BLOB = Name("vllm.transformers_utils.config:_is_hub_cache_blob", optional=True)
+HUB_CACHE = "huggingface_hub.constants:HF_HUB_CACHE"
 
 # The engine.
 ENGINE_CORE = Name("vllm.v1.engine.core:EngineCore")
-PLAN_CACHE = Name("vllm.v1.engine.core:get_kv_cache_configs")
+PLAN_CACHE = Name("vllm.v1.engine.core:plan_kv_cache", "vllm.v1.engine.core:get_kv_cache_configs")
 EXECUTOR = Name("vllm.v1.executor.uniproc_executor:UniProcExecutor", "vllm.v1.executor.abstract:UniProcExecutor")
 EXECUTOR_RANKS = "_distributed_args"
 INITIALIZE_CACHE = "initialize_from_config"

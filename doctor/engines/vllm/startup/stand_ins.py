@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from kernels_probe.pretence import storage
 from kernels_probe.pretence.patching import Name, nothing, operator_stand_ins, returning
@@ -36,6 +39,7 @@ class PretendedFastAllReduce:
 
 def patch() -> None:
     names.SAME_NODE.replace(lambda group, source_rank=0: [True] * group.size())
+    names.IS_HUB_BLOB.wrap(_is_hub_blob)
     names.MESSAGE_QUEUE.replace(staticmethod(nothing))
     names.REDUCE_BY_SENDING.replace(_all_reduce)
     names.KERNEL_SERVER_REACHABLE.replace(returning(True))  # so that kernels are chosen as on a machine that is online
@@ -51,6 +55,17 @@ def patch_communicators() -> None:
     names.NCCL.replace(PretendedNccl)
     for all_reduce in names.FAST_ALL_REDUCES:
         all_reduce.replace(PretendedFastAllReduce)
+
+
+def _is_hub_blob(real: Callable[..., bool], snapshot: Path, *files: Path) -> bool:
+    """vLLM follows a link out of a model's folder only within the Hub's cache, and the dry run has moved that."""
+    staged, repository = Path(Name(names.HUB_CACHE).get()).resolve(), snapshot.parent.parent
+    if repository.parent == staged:
+        return True
+    if (staged / repository.name).resolve() != repository:
+        return real(snapshot, *files)
+    with mock.patch(names.HUB_CACHE.replace(":", "."), str(repository.parent)):  # the user's own cache
+        return real(snapshot, *files)
 
 
 def _all_reduce(tensor: Any, group: Any, *_: Any) -> Any:

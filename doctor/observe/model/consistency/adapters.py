@@ -10,8 +10,8 @@ def adapter_against_base(adapter: tuple[TensorGroup, ...], base: tuple[TensorGro
     """Loaders skip the tensors that match nothing, and then serve the base model."""
     modules = {_module(group.name) for group in base}
     targets = {_module(group.name) for group in adapter if ".lora_A" in group.name}
-    # Engines fuse some projections, so one match is enough.
-    if base and targets and not targets & modules:
+    # Engines fuse some projections, so one match is enough. They stack experts, which then have other names.
+    if base and targets and not targets & modules and "experts" not in targets:
         yield f"it adapts {', '.join(sorted(targets))}, and the base model has no such layer"
     elif misfit := next((group for group in adapter if _fits_nothing(group, base)), None):
         yield f"{misfit.name} is {list(misfit.shape)}, which fits no {_module(misfit.name)} of the base model"
