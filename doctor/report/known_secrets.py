@@ -9,11 +9,13 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from urllib.parse import quote, unquote
 
-from doctor.report.own_words import is_own_phrase, own_words
+from doctor.report.logins import credentials_in
+from doctor.report.public import is_common_word, is_figure
 from doctor.report.secrets import (
     LOGIN,
     NOT_A_VALUE,
     Span,
+    as_typed,
     hiding,
     is_secret,
     labelled_secrets,
@@ -21,7 +23,7 @@ from doctor.report.secrets import (
     unquoted,
 )
 
-SHORTEST = 6  # a shorter value is hidden only where it is named or quoted
+SHORTEST = 6  # a shorter value is hidden only where it stands as a word of its own
 SHORTEST_QUOTED = 3
 PIECE = 8  # so many of a secret's letters and digits in a row give it away, whatever stands between them
 SEPARATORS = re.compile(r"""[\s,;&/:@#?=.'"\[\]]+""")  # at which a list of keys, a URL or a flag is split
@@ -54,10 +56,12 @@ class KnownSecrets:
         for place, start in secrets_among(words):
             self._note(words[place][start:])
         self._note_all(value for word in words for value in _secrets_in(word))
+        self._note_all(_passwords_in(shlex.join(words)))
 
     def note_log(self, text: str) -> None:
         """Notes what a log calls a secret. A plain word after a label is taken for prose: "password: required"."""
         self._note_all(value for value in _secrets_in(text) if not re.fullmatch(r"[A-Za-z][a-z]{0,11}\.?", value))
+        self._note_all(_passwords_in(text))
 
     def note_public(self, text: str) -> None:
         """Keeps the words of a name such as the model's, though a secret may be made of some of them."""
@@ -84,9 +88,17 @@ class KnownSecrets:
     def _whole(self, text: str) -> Iterator[Span]:
         for spelling in self._spellings:
             if len(spelling) >= SHORTEST_QUOTED and spelling in text:
-                is_weak = len(spelling) < SHORTEST or is_own_phrase(spelling)
-                pattern = rf"(?<='){re.escape(spelling)}(?='(?!:))" if is_weak else re.escape(spelling)
-                yield from (found.span() for found in re.finditer(pattern, text))
+                yield from (found.span() for found in re.finditer(self._pattern_of(spelling), text))
+
+    def _pattern_of(self, spelling: str) -> str:
+        """Hides less of a secret the more it looks like ordinary text."""
+        literal = re.escape(spelling)
+        if len(spelling) >= SHORTEST and not is_common_word(spelling):
+            return literal
+        words = [word for word in re.split(r"[ ./_-]", spelling) if word and not is_figure(word)]
+        if spelling in self._values and not self._are_ordinary(words):
+            return rf"(?<![^\W_]){literal}(?![^\W_])"
+        return rf"(?<='){literal}(?='(?!:))"
 
     def _cut(self, text: str) -> Iterator[Span]:
         """Finds secrets that were cut, wrapped or respelled. Ordinary words that a secret is made of are left."""
@@ -107,11 +119,22 @@ class KnownSecrets:
             yield last.span(1)
 
     def _are_ordinary(self, words: Iterable[str]) -> bool:
-        return all(word in self._public or word in own_words() for word in map(str.lower, words))
+        return all(word in self._public or is_common_word(word) for word in map(str.lower, words))
+
+
+def _passwords_in(text: str) -> Iterator[str]:
+    """Yields the passwords that commands such as curl are given, and each whole login as HTTP sends it."""
+    for start, end in credentials_in(as_typed(text)):
+        user, has_password, password = (login := unquoted(text[start:end])).partition(":")
+        if not REFERENCE.match(value := unquoted(password) if has_password and password else user):
+            yield value
+            if has_password:
+                yield base64.b64encode(login.encode(errors="replace")).decode()
 
 
 def _secrets_in(text: str) -> Iterator[str]:
     """Yields what a script, a log, a URL or a JSON value plainly calls a secret."""
+    yield from _passwords_in(text)
     for login in LOGIN.findall(text):
         user, has_password, password = login.partition(":")
         yield password if has_password else user

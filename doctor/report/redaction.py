@@ -12,7 +12,7 @@ import msgspec
 
 from doctor.engines.registry import installed_engines
 from doctor.facts import Launch, Request
-from doctor.report.identities import names_in, without_homes
+from doctor.report.identities import names_in, public_hosts_in, without_homes
 from doctor.report.known_secrets import KnownSecrets
 from doctor.report.secrets import HIDDEN, LOGIN, is_secret, secrets_among, without_secrets
 from doctor.workloads.docker import variables_in
@@ -131,8 +131,10 @@ class _Redactor:
         self._typed = _Replacements(private | _hidden_flags(launch.arguments), text)
         # A password that holds a slash would pass for the end of the host's name.
         names = names_in(LOGIN.sub(HIDDEN, f"{text}\n{context}"), (*launch.prefix, *launch.arguments))
+        for image in filter(None, (request.image, launch.container and launch.container.image)):
+            names.pop(re.split("[:/]", image)[0], None)  # a command that is to be run needs its registry
         if seat := request.seat:  # a set must be able to say which machine is which
-            names = {name: label for name, label in names.items() if name != seat.name and not IPV4.fullmatch(name)}
+            names = {name: label for name, label in names.items() if name not in seat.name and not IPV4.fullmatch(name)}
         self._names = _Replacements(names, text, r"(?<![^\W_])(?:{})(?![^\W_])")
         self._text = functools.cache(self._cleaned)
 
@@ -160,7 +162,8 @@ class _Redactor:
 
     def _cleaned(self, text: str) -> str:
         text = without_secrets(self._secrets.hide(self._typed.apply(text)))
-        return self._names.apply(without_homes(text.encode(errors="replace").decode()))
+        text = without_homes(text.encode(errors="replace").decode())
+        return self._names.apply(text, public_hosts_in(text))
 
 
 class _Replacements:
@@ -171,5 +174,11 @@ class _Replacements:
         present = sorted((word for word in stand_ins if word in text), key=len, reverse=True)
         self._pattern = re.compile(frame.format("|".join(map(re.escape, present)) or "(?!)"))
 
-    def apply(self, text: str) -> str:
-        return self._pattern.sub(lambda found: self._stand_ins[found[0]], text)
+    def apply(self, text: str, kept: Sequence[tuple[int, int]] = ()) -> str:
+        """Leaves the words that start within one of the spans in `kept`."""
+
+        def stand_in(found: re.Match[str]) -> str:
+            is_kept = any(start <= found.start() < end for start, end in kept)
+            return found[0] if is_kept else self._stand_ins[found[0]]
+
+        return self._pattern.sub(stand_in, text)

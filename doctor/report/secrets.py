@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from doctor.report.logins import credentials_in
+
 Span = tuple[int, int]
 
 HIDDEN = "[redacted]"
@@ -19,9 +21,9 @@ SHAPES = re.compile(
 # A password may hold a slash or an @. An image's digest follows a port and a path in much the same way.
 LOGIN = re.compile(r"""(?<=://)(?:[^\s/:"]*:(?:(?!://)[^\s"])+|[^\s/]+)(?=@(?!sha256:))""")
 
-ALWAYS = re.compile(r"(passw(or)?d|passphrase|secret|credentials?|authorization|cookie|apikey|\bhft)( id)?$")
+ALWAYS = re.compile(r"(passw(or)?d|passphrase|secret|credentials?|authorization|cookie|apikey|\bhft| pwd)( id)?$")
 # These words also have innocent uses, in tokenizers and dictionaries.
-OFTEN = re.compile(r"(token|key|api keys|\bpass|\bauth|\bsig|signature)( id)?$")
+OFTEN = re.compile(r"(token|key|api keys|\bpass|\bpat|\bcreds|\bauth|\bsig|signature)( id)?$")
 OWNERS = re.compile(r"\b(api|access|secret|private|licen[sc]e|auth|hf|hub|master|account|session|refresh|bearer|amz)")
 INNOCENT = re.compile(
     r"\b([eb]os|pad|unk|sep|cls|mask|max|per|first|image|video|audio|start|end|next|stop|batched) token"
@@ -131,7 +133,7 @@ def _values_after(label: re.Match[str], text: str) -> Iterator[re.Match[str]]:
 
 def without_secrets(text: str) -> str:
     shaped = (found.span() for pattern in (SHAPES, LOGIN) for found in pattern.finditer(text))
-    return hiding(text, [*shaped, *(each.span for each in labelled_secrets(text))])
+    return hiding(text, [*shaped, *credentials_in(as_typed(text)), *(each.span for each in labelled_secrets(text))])
 
 
 def hiding(text: str, spans: Iterable[Span]) -> str:
