@@ -14,6 +14,7 @@ from doctor.probing.download import fetch
 from doctor.progress import Progress
 from doctor.target import Target
 from tests.support import misbehaving
+from tests.support.deploys import cli_report
 from tests.support.hub import Hub
 from tests.support.misbehaving import raw
 
@@ -45,6 +46,46 @@ def test_a_passing_fault_changes_nothing(hub, where, faults):
     expected = read(hub)
     hub.faults = [(where, iter(faults))]
     assert (read(hub), expected.access) == (expected, None)
+
+
+PAGE = b"<!DOCTYPE html><html><body>Sign in to the proxy</body></html>"
+
+
+@pytest.mark.parametrize("where", ["/config.json", SHARD])
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (raw(200, PAGE), "a web page"),
+        (raw(200, b'{"error": "blocked"}'), "listed with"),
+        (raw(200), "were due"),
+        (b"HTTP/1.0 200 OK\r\n\r\n{", "were due"),
+        (raw(206, b"{", Content_Range="bytes 0-0/1"), "listed with"),
+        (raw(206, b"{", Content_Range="bytes 0-0/*"), "listed with"),
+        (raw(206, b"{", Content_Range="bytes 5-5/9"), "from byte 5"),
+        (raw(416), "were due"),
+        (raw(404, PAGE), "answers HTTP 404"),
+    ],
+    ids=itertools.count(),
+)
+def test_what_a_proxy_sends_for_a_file_is_not_the_repositorys_fault(hub, where, reply, words):
+    hub.faults = [(where, itertools.repeat(reply))]
+    model = read(hub)
+    assert (model.access.kind, model.problems) == ("unreachable", ())
+    assert words in model.access.detail
+
+
+def test_a_short_range_leaves_the_verdict_open(hub):
+    size = (hub.repos["acme/tiny"] / "config.json").stat().st_size
+    hub.faults = [("/config.json", itertools.repeat(raw(206, b"{", Content_Range=f"bytes 0-{size - 1}/{size}")))]
+    code, report = cli_report("--model-id", "acme/tiny", "--device", "cpu", env=hub.env)
+    assert (code, report["root_cause"]) == (3, None)
+
+
+@pytest.mark.parametrize("content", [PAGE, b"{", b""])
+def test_a_file_that_was_published_damaged_is_the_repositorys_fault(hub, content):
+    (hub.repos["acme/tiny"] / "config.json").write_bytes(content)
+    model = read(hub)
+    assert (model.access, [problem.on_hub for problem in model.problems]) == (None, [True])
 
 
 def test_one_stall_is_outlived(hub):

@@ -1,5 +1,6 @@
 """A model in a registry, of which only the manifest, the small layers and the headers are fetched."""
 
+import contextlib
 import functools
 import io
 from collections.abc import Collection
@@ -7,8 +8,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import httpx2
+import msgspec
 
-from doctor.engines.ollama.manifests import SMALL_BYTES, Name, problem
+from doctor.engines.ollama.manifests import SMALL_BYTES, Manifest, Name, problem
 from doctor.facts import Download
 from doctor.observe.model.remote_file import RemoteFile, asking_for, range_of
 from doctor.observe.model.retrying import with_retries
@@ -26,10 +28,17 @@ class RegistrySource(Source):
     def __init__(self, name: Name, client: httpx2.Client) -> None:
         super().__init__(str(name), Path(name.host))
         self.kind, self._name, self._client = "registry", name, client
+        self._sizes: dict[str, int] = {}  # as the manifest lists them, by digest
 
     def manifest(self) -> bytes | None:
         reply = self._get(f"manifests/{self._name.tag}", {"Accept": MANIFEST_TYPE}, SMALL_BYTES, may_be_absent=True)
-        return reply.body if reply.is_success else None
+        if not reply.is_success:
+            return None
+        with contextlib.suppress(ValueError, RecursionError):  # the caller reports a malformed one
+            manifest = msgspec.json.decode(reply.body, type=Manifest)
+            layers = filter(None, (manifest.config, *(manifest.layers or ())))
+            self._sizes = {layer.digest: layer.size for layer in layers if layer.size}
+        return reply.body
 
     def is_local(self, name: str) -> bool:
         return False
@@ -44,9 +53,10 @@ class RegistrySource(Source):
         return Download(self.id, None, tuple(weights), sum(weights.values()))
 
     def _fetch(self, blob: str, start: int, length: int) -> tuple[bytes, int]:
-        reply = self._get(f"blobs/{blob.replace('-', ':')}", *asking_for(start, length))
+        digest = blob.replace("-", ":")
+        reply = self._get(f"blobs/{digest}", *asking_for(start, length))
         try:
-            return range_of(reply, start, length, None)
+            return range_of(reply, start, length, self._sizes.get(digest))
         except NoReply as error:
             raise self._unreachable(f"{origin(error.url)}: {error}") from error
 

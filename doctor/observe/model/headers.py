@@ -57,9 +57,13 @@ def size_if_plausible(file: BinaryIO) -> int:
         raise DamagedFile("lfs-pointer", f"{size} bytes that stand for {int(real[1]):,}" if real else "")
     if not any(start[:16]):
         raise DamagedFile("zeroed", f"{size:,} bytes with no header: space was reserved and never filled")
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+    if is_web_page(start):
         raise DamagedFile("malformed", "it is a web page, saved in place of the file")
     return size
+
+
+def is_web_page(content: bytes) -> bool:
+    return content[:200].lstrip().lower().startswith((b"<!doctype", b"<html"))
 
 
 def expect_size(size: int, expected: int) -> None:

@@ -101,11 +101,11 @@ class Hub:
         url = hf_hub_url(source.id, name, revision=source.commit, endpoint=self._settings.endpoint)
         with self._as_access_problem(source.id, source.revision):
             reply = self._get(url, *asking_for(start, length))
-            if reply.status == 416:
-                return b"", start
+            if reply.status == 404 and name in source.names and self._is_endpoint(reply.url):
+                raise NoReply(reply.url, f"it lists {name}, and answers HTTP 404 for it")
             if reply.status == 404 and self._is_from_a_hub(reply):
                 raise FileNotFoundError(name)
-            return range_of(_successful(reply), start, length, source.sizes.get(name))
+            return range_of(reply if reply.status == 416 else _successful(reply), start, length, source.sizes.get(name))
 
     def _get(self, url: str, headers: dict[str, str], most_bytes: int) -> Reply:
         def ask(seconds: float) -> Reply:

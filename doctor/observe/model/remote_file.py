@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from doctor.observe.model.headers import is_web_page
 from doctor.web import NoReply, Reply
 
 if TYPE_CHECKING:
@@ -25,11 +26,38 @@ def asking_for(start: int, length: int) -> tuple[dict[str, str], int]:
 
 
 def range_of(reply: Reply, start: int, length: int, listed_size: int | None) -> tuple[bytes, int]:
-    if ranged := re.search(r"/(\d+)$", reply.headers.get("Content-Range", "")):
-        return reply.body[:length], int(ranged[1])
-    if start > LARGEST_READ_BYTES:
+    """Gives the bytes that were asked for, and the file's size. Raises NoReply if something else came in their place.
+
+    Otherwise a proxy's login page, or a reply that it cut short, would pass for a damaged file.
+    """
+    if reply.status == 416:
+        data, size = b"", start if listed_size is None else listed_size
+    elif ranged := re.fullmatch(r"(?:bytes[ =])?(\d+)-\d+/(\d+)", reply.headers.get("Content-Range", "").strip()):
+        if int(ranged[1]) != start:
+            raise NoReply(reply.url, f"it sent a file from byte {int(ranged[1]):,}, when asked for byte {start:,}")
+        data, size = reply.body[:length], int(ranged[2])
+    elif start > LARGEST_READ_BYTES:
         raise NoReply(reply.url, "it does not serve byte ranges")
-    return reply.body[start:], int(reply.headers.get("Content-Length", listed_size or len(reply.body)))
+    else:
+        data, size = reply.body[start:], _stated_size(reply) or listed_size or len(reply.body)
+    _insist_on_the_file(reply, len(data), min(length, max(size - start, 0)), size, listed_size)
+    return data, size
+
+
+def _stated_size(reply: Reply) -> int | None:
+    stated = reply.headers.get("Content-Length", "")
+    is_of_the_file = stated.isdecimal() and reply.headers.get("Content-Encoding", "identity") == "identity"
+    return int(stated) if is_of_the_file else None
+
+
+def _insist_on_the_file(reply: Reply, received: int, expected: int, size: int, listed_size: int | None) -> None:
+    is_whole = received == expected and listed_size in (None, size)
+    if is_web_page(reply.body) and (listed_size is None or not is_whole):
+        raise NoReply(reply.url, "it sent a web page in the place of a file, as a proxy that wants a login does")
+    if listed_size not in (None, size):
+        raise NoReply(reply.url, f"it sent a file of {size:,} bytes for one that is listed with {listed_size:,}")
+    if not is_whole:
+        raise NoReply(reply.url, f"it sent {received:,} bytes of a file, when {expected:,} were due")
 
 
 class RemoteFile(io.RawIOBase):
