@@ -11,7 +11,7 @@ from doctor.engines.registry import engine_named, installed_engines
 from doctor.facts import InstalledEngine, Request, Stack
 from doctor.observe.help_text import ask_program
 from doctor.observe.libraries import observe_program
-from doctor.observe.programs import choose_python, find_program
+from doctor.observe.programs import choose_python, find_program, is_script
 from doctor.observe.stack import Interests, allowed_variables, observe_stack
 from doctor.target import Target
 
@@ -26,7 +26,8 @@ def observe_software(request: Request, target: Target) -> Stack:
     program = _program(engine, request, stack, target)
     if program is None or (installation.module and installation.module not in stack.modules):
         return stack
-    if not installation.module and target.platform.os == "linux":
+    # What a wrapper starts, and with which library path, shows only when it runs.
+    if not installation.module and target.platform.os == "linux" and not is_script(program, target):
         libraries = observe_program(target.real_path(program), installation.back_ends, target, installation.own_folders)
         stack = replace(stack, libraries=libraries)
     # A program that lies in an image is read, and never run.

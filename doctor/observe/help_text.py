@@ -21,7 +21,10 @@ def if_plausible(flags: Collection[str]) -> tuple[str, ...]:
 
 def ask_program(program: str, version_pattern: str, env: Mapping[str, str]) -> InstalledEngine:
     with contextlib.ExitStack() as running:
-        asked = [running.enter_context(Child([program, flag], {}, env)) for flag in ("--version", "--help")]
+        try:
+            asked = [running.enter_context(Child([program, flag], {}, env)) for flag in ("--version", "--help")]
+        except OSError:  # it cannot be started, and the scan of its file says why
+            return InstalledEngine(program=program)
         said, manual = map(_output, asked)
     version = re.search(version_pattern, said)
     flags = if_plausible(set(FLAG.findall(manual)))

@@ -1,6 +1,7 @@
 """Which interpreter, and which native program, will serve."""
 
 import os
+import re
 import sys
 from importlib.util import find_spec
 
@@ -37,6 +38,16 @@ def find_program(name: str, request: Request, target: Target, python: str | None
     path = target.env.get("PATH", "")
     found = target.which(name, os.pathsep.join([*beside, path] if request.python else [path, *beside]))
     return target.absolute(found) if found else None
+
+
+def is_script(program: str, target: Target) -> bool:
+    """Tells whether a program is a script that can start, such as a wrapper that sets variables for the real one."""
+    try:
+        with target.file(program).open("rb") as file:
+            shebang = re.match(rb"#![ \t]*([^\0 \t\n]+)", file.readline(1024))
+    except OSError:
+        return False
+    return shebang is not None and os.path.isfile(target.file(os.fsdecode(shebang[1])))
 
 
 def _named_python(given: str, target: Target) -> str:

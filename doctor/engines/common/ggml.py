@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import approval, refusal
 from doctor.facts import MIB, Finding, Model, Shape, TensorGroup
 from doctor.memory import overhead
@@ -99,3 +100,13 @@ def architecture_objections(model: Model, engine: str, projector_fix: str) -> It
     elif model.implementation:
         summary = f"This build of {engine} does not know the architecture {shape.model_type}"
         yield refusal("model.architecture", rule, summary, fix=f"Upgrade {engine}.", basis="observed")
+
+
+def unread_program(deploy: AnyDeploy) -> tuple[str, ...]:
+    """Says what goes unchecked where a wrapper script stands for the program, which is then not scanned."""
+    program = deploy.installed.program
+    if not program or deploy.stack.libraries or deploy.machine.os != "linux":
+        return ()
+    return (
+        f"{program} is no Linux binary, so the program that it starts, and what it adds to the command, were not read.",
+    )

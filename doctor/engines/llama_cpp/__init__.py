@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from doctor.engines.common.ggml import padded
+from doctor.engines.common.ggml import padded, unread_program
 from doctor.engines.engine import Engine, Installation, Serving, Startup
 from doctor.engines.llama_cpp.defaults import cache_types, choose
 from doctor.engines.llama_cpp.inspection import implementation
@@ -61,6 +61,7 @@ class LlamaCpp(Engine[Options, Fact]):
             memory=memory(deploy, choices),
             objections=tuple(objections(deploy, choices)),
             implied=_implied(deploy),
+            not_checked=unread_program(deploy),
         )
 
     def as_loaded(self, model: Model, options: Options, stack: Stack, reader: ModelReader) -> Model:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from doctor.engines.common.ggml import unread_program
 from doctor.engines.engine import Engine, Installation, Loaded, NotLoaded, PrivateServer, Serving
 from doctor.engines.ollama import inspection
 from doctor.engines.ollama.back_ends import HIP_LIBRARY, ROCM_FOLDERS
@@ -62,7 +63,7 @@ class Ollama(Engine[Options, Behaviour]):
             memory=memory,
             objections=tuple(objections(deploy, choices)),
             implied={"library": "cpu"} if deploy.request.device == "cpu" else {},
-            not_checked=tuple(_not_checked(deploy)),
+            not_checked=(*_not_checked(deploy), *unread_program(deploy)),
         )
 
     def across_gpus(self, gpus: int) -> Changes:

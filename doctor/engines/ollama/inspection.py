@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from doctor.binaries.linkage import Loader
 from doctor.engines.common.ggml import IN_EVERY_BUILD, contents_of, has_string
 from doctor.facts import Implementation, InstalledEngine
+from doctor.observe.programs import is_script
 from doctor.target import Target
 
 # Go writes its strings with nothing between them, so only a name's start is sure.
@@ -21,6 +22,8 @@ TABLE = re.compile(rb"\0llama\0[\0\w.-]{0,200}\0gptneox(?=\0)[\0\w.-]{0,8000}\(u
 
 def inspect_program(asked: InstalledEngine, target: Target) -> InstalledEngine:
     program = target.real_path(asked.program or "")
+    if is_script(program, target):  # the variables that it sets are not those that Ollama reads
+        return asked
     with contents_of(target.file(program)) as content:
         variables = sorted({name.decode() for name in VARIABLE.findall(content)})
     if not any(name.startswith("OLLAMA_NUM_PARALLEL") for name in variables):  # a wrapper, such as snap's
