@@ -72,7 +72,7 @@ def test_each_way_in_which_triton_cannot_compile(llama_8b, tools, triton, words)
         ("--ipc host", "gpu.visible"),
         ("--gpus 1 --ipc host", "gpu.visible"),
         ("--gpus all --ipc host -e CUDA_VISIBLE_DEVICES=1", "gpu.visible"),
-        ("--gpus device=0,1", "memory.shm"),
+        ("""--gpus '"device=0,1"'""", "memory.shm"),
         ("--gpus all --shm-size 8g --memory 1g", "memory.ram"),
     ],
 )

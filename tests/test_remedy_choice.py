@@ -9,7 +9,7 @@ from tests.support.deploys import engine_stack, gpu, judge, machine
 
 LONG_8B = checkpoints.LLAMA_8B | {"context": 131072}
 VLLM = "vllm serve {} --dtype bfloat16 --max-model-len 4096"
-DOCKER = "docker run --gpus device=1,2 -v {}:/m vllm/vllm-openai /m --dtype bfloat16"
+DOCKER = """docker run --gpus '"device=1,2"' -v {}:/m vllm/vllm-openai /m --dtype bfloat16"""
 BROKEN = Health(remap_failed=True)
 
 

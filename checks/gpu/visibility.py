@@ -22,6 +22,7 @@ from doctor.facts import (
 from doctor.plugin import check
 
 from ..rocm import devices as amd
+from .container import request_faults
 from .driver import start_fault
 
 CONTAINER_FIXES = {
@@ -50,6 +51,10 @@ def check_gpus_are_visible(facts: Facts) -> Iterator[Finding]:
     if mismatch := _wrong_image(facts):
         yield mismatch
         return
+    misread = list(request_faults(facts))
+    yield from misread
+    if any(finding.status == "fail" for finding in misread):
+        return
     if plan.device == "cpu":
         if facts.request.device == "auto" and not plan.chooses_cpu:
             yield warned(
@@ -66,7 +71,7 @@ def check_gpus_are_visible(facts: Facts) -> Iterator[Finding]:
     faults = [*(faults or _too_many_asked(facts)), *_wrong_torch(facts)]
     if plan.device == "rocm" and plan.gpus:
         faults += amd.doubts_of_visible_gpus(facts)
-    if not faults:
+    if not faults and not misread:
         names = sorted({f"{gpu.name} ({size(gpu.total_bytes)})" for gpu in plan.gpus})
         yield passed(f"{len(plan.gpus)} x {names[0]}" if len(names) == 1 else ", ".join(names))
     yield from faults

@@ -1,5 +1,6 @@
 """The hardware, its drivers and the limits that a process meets on it."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -12,6 +13,7 @@ NVML_NOT_FOUND = 12
 CUDA_STUB = 34
 CUDA_NO_DEVICE = 100
 
+UUID = re.compile(r"(GPU|MIG|MIG-GPU)-[\da-fA-F][\da-fA-F/-]*")
 UNNAMED_CARD = "unnamed"  # stands for the card of a pod or a job that names none
 
 
@@ -28,6 +30,7 @@ class Holder(Fact, frozen=True):
     pid: int
     name: str | None = None
     bytes: int | None = None
+    only_draws: bool = False  # such as a display server, which a GPU's compute mode does not count
 
     @property
     def is_planned(self) -> bool:
@@ -200,13 +203,29 @@ def masked(gpus: list[Gpu], mask: str | None) -> list[Gpu]:
     """The first entry that names no GPU ends the list."""
     if mask is None:
         return gpus
-    names = {name: gpu for position, gpu in enumerate(gpus) for name in (str(position), gpu.uuid)}
-    chosen = []
-    for entry in mask.split(","):
-        if entry.strip() not in names:
+    positions = {str(position): gpu for position, gpu in enumerate(gpus)}
+    chosen: list[Gpu] = []
+    for entry in map(str.strip, mask.split(",")):
+        gpu = positions.get(entry) or with_uuid(gpus, entry, chosen)
+        if gpu is None:
             break
-        chosen.append(names[entry.strip()])
+        chosen.append(gpu)
     return chosen
+
+
+def with_uuid(gpus: Sequence[Gpu], name: str, taken: Sequence[Gpu]) -> Gpu | None:
+    """Finds the GPU that a UUID names, or the start of one that no other shares.
+
+    A what-if's cards have no UUIDs, so any stands for the first of them that is not taken.
+    """
+    if any(gpu.uuid for gpu in gpus):
+        is_start = bool(UUID.fullmatch(name))
+        found = [
+            gpu for gpu in gpus if gpu.uuid == name or (is_start and (gpu.uuid or "").lower().startswith(name.lower()))
+        ]
+        return found[0] if len(found) == 1 else None
+    alike = (gpu for gpu in gpus if (gpu.mig == "instance") == name.startswith("MIG-") and gpu not in taken)
+    return next(alike, None) if UUID.fullmatch(name) else None
 
 
 def numbered(gpus: Iterable[Gpu], visible: list[Gpu]) -> tuple[Gpu, ...]:

@@ -1,5 +1,7 @@
 """`docker run`: what the container is given. It is never started."""
 
+import contextlib
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from doctor.errors import UsageError
 from doctor.facts import MIB, Container
+from doctor.facts.gpu_request import EVERY_GPU, gpu_request
 from doctor.workloads.options import Option, leading_options
 from doctor.workloads.reach import insist_on_reach
 from doctor.workloads.unknown import Unknown, derived, insist_on_known
@@ -95,7 +98,7 @@ def _container(runtime: str, image: str, options: list[Option], env: Mapping[str
     return Container(
         runtime=runtime,
         image=image,
-        options=_known_words(option for option in options if option.name != "--entrypoint"),
+        options=_known_words(each for each in options if each.name != "--entrypoint" or _is_several_words(each.value)),
         gpus=gpus["nvidia"] or gpus["amd"],
         gpu_vendors=tuple(vendor for vendor, wanted in gpus.items() if wanted),
         shm_bytes=_shm_bytes(given, volumes),
@@ -145,7 +148,20 @@ def long_name(option: Option) -> str:
 
 
 def _entrypoint(options: list[Option]) -> list[str]:
-    return next((option.value.split() for option in reversed(options) if option.name == "--entrypoint"), [])
+    """Gives the words that were meant. If Docker would not split them, the option stays among the container's."""
+    value = next((option.value for option in reversed(options) if option.name == "--entrypoint"), "")
+    with contextlib.suppress(ValueError, RecursionError):
+        if value.startswith("[") and all(isinstance(word, str) for word in json.loads(value)):
+            return list(json.loads(value))  # podman's form
+    return value.split() if _is_several_words(value) else [value] * bool(value.strip())
+
+
+def _is_several_words(entrypoint: str) -> bool:
+    """Tells a command from one program's path that has a space in it."""
+    first, *others = entrypoint.split() or [""]
+    if not others or first.startswith("["):
+        return False
+    return "/" not in first or "/" not in others[-1] or any(word.startswith(("-", "/", ".")) for word in others)
 
 
 def _may_be_unknown(option: Option) -> bool:
@@ -214,11 +230,11 @@ def _volumes(given: Mapping[str, list[str]]) -> Iterator[tuple[str, str]]:
 
 def _nvidia_gpus(given: Mapping[str, list[str]], env: Mapping[str, str | None]) -> str | None:
     if "--gpus" in given:
-        value = given["--gpus"][-1].strip("\"'")
+        value = given["--gpus"][-1]
         if re.search(r"(?<![\w-])\d{10}", value):
             raise UsageError("--gpus holds a number that is too large for a count or an index.")
-        found = re.search(r"device=[\w,-]+?(?=,\w+=|$)|(?:^|count=)(\d+)", value)
-        return (found[1] or found[0]) if found else "all"
+        request = gpu_request(value)
+        return _selection(list(request.devices)) or ("all" if request.how_many == EVERY_GPU else str(request.how_many))
     if "nvidia" in given.get("--runtime", []):
         return _selection([env.get("NVIDIA_VISIBLE_DEVICES") or "all"])
     return _selection(_named_devices(given, "nvidia.com/gpu="))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import refusal
 from doctor.facts import Finding, Request
+from doctor.facts.gpu_request import last_value
 
 # How each form replaces an entrypoint.
 REPLACE = {
@@ -26,7 +27,16 @@ def entrypoint_objections(deploy: AnyDeploy) -> Iterator[Finding]:
     launch, container = request.launch, request.container
     if not (launch and container):
         return
-    if launch.program and keeps_entrypoint_of(line.serving_images, request):
+    if entrypoint := last_value("--entrypoint", container.options):  # it is kept there only if it is several words
+        yield refusal(
+            "engine.flags",
+            "entrypoint-is-one-word",
+            f"The container cannot start: it has no program called {entrypoint!r}",
+            "An entrypoint is the name of one program, and is not split at its spaces.",
+            fix=f"Make `{entrypoint.split()[0]}` the entrypoint, and put the other words before the arguments.",
+            basis="observed",
+        )
+    elif launch.program and keeps_entrypoint_of(line.serving_images, request):
         replace = REPLACE.get(request.definition.form if request.definition else "", REPLACE_BY_OPTION)
         yield refusal(
             "engine.flags",

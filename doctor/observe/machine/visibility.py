@@ -1,11 +1,13 @@
 """What a process sees of a machine, once its masks and its container have had their say."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from msgspec.structs import replace
 
 from doctor.facts import Allocation, Container, Gpu, Machine, NvidiaDriver, Ram, Space, masked, numbered
+from doctor.facts.machine import with_uuid
 
 GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 AMD_DEVICE_WITHHELD = "the container needs both /dev/kfd and /dev/dri"
@@ -102,7 +104,23 @@ def _given(usable: list[Gpu], wanted: str | None) -> list[Gpu]:
     if wanted.isdigit():
         return usable[: int(wanted)]
     names = wanted.removeprefix("device=").split(",")
-    return [gpu for gpu in usable if "all" in names or str(gpu.index) in names or gpu.uuid in names]
+    if "all" in names:
+        return usable
+    given: list[Gpu] = []
+    for name in dict.fromkeys(names):
+        given += _called(name, usable, given)
+    return [gpu for gpu in usable if gpu in given]
+
+
+def _called(name: str, usable: list[Gpu], taken: list[Gpu]) -> list[Gpu]:
+    """NVIDIA's toolkit takes an index, a UUID, or a GPU's index and that of one of its MIG slices, as in 0:1."""
+    if sliced := re.fullmatch(r"([0-9]{1,4}):([0-9]{1,4})", name):
+        slices = [gpu for gpu in usable if gpu.mig == "instance"]
+        if not any(gpu.uuid for gpu in slices):  # a what-if does not say where its slices lie
+            return [gpu for gpu in slices if gpu not in taken][:1]
+        return [gpu for gpu in slices if gpu.index == int(sliced[1])][int(sliced[2]) :][:1]
+    by_uuid = with_uuid(usable, name, taken)
+    return [by_uuid] if by_uuid else [gpu for gpu in usable if str(gpu.index) == name]
 
 
 def _limited(ram: Ram, limit: int | None, by: Literal["--memory", "Slurm", "systemd"]) -> Ram:

@@ -48,7 +48,7 @@ def _size(value: Value) -> str:
 
 
 def _gpus(service: Value) -> Options:
-    counts, ids = [], []
+    counts, ids, asked = [], [], _capabilities(service)
     for request in gpu_requests(service):
         named = [] if isinstance(request.content, str) else [each.text() for each in request["device_ids"].items()]
         if named and request["count"]:
@@ -62,12 +62,20 @@ def _gpus(service: Value) -> Options:
     if unknown := [count for count in counts if not is_known(count)]:
         yield "--gpus", unknown[0]
     elif "all" in counts or "all" in ids:
-        yield "--gpus", "all"
+        yield "--gpus", f"all{asked}"
     elif ids:  # Each request is served by itself, and a count takes the first GPUs.
         first = map(str, range(max(map(int, counts), default=0)))
-        yield "--gpus", f'"device={",".join(dict.fromkeys([*first, *ids]))}"'
+        yield "--gpus", f'"device={",".join(dict.fromkeys([*first, *ids]))}"{asked}'
     elif counts:
-        yield "--gpus", max(counts, key=int)
+        yield "--gpus", max(counts, key=int) + asked
+
+
+def _capabilities(service: Value) -> str:
+    """Gives the field of --gpus that names the driver's capabilities, where the service leaves CUDA out of them."""
+    requests = (request for request in gpu_requests(service) if not isinstance(request.content, str))
+    named = {each.text() for request in requests for each in request["capabilities"].items()} - {"gpu", "nvidia"}
+    is_plain = all(name.isalnum() for name in named)
+    return f',"capabilities={",".join(sorted(named))}"' if named and is_plain and "compute" not in named else ""
 
 
 def _count(count: Value) -> str:
