@@ -30,10 +30,8 @@ def _problems(gpu: Gpu, facts: Facts) -> Iterator[Finding]:
     allow = Fix("Set the default compute mode.", f"sudo nvidia-smi -i {gpu.index} -c DEFAULT")
     if health.compute_mode == "prohibited":
         yield failed(f"{name} is in the compute mode that admits no process", fix=allow, subject=name)
-    elif health.compute_mode == "exclusive" and gpu.holders and not facts.request.assume_idle:
-        is_shared = any("mps" in (holder.name or "") for holder in gpu.holders)
-        if not is_shared:
-            yield failed(f"{name} admits one process, and pid {gpu.holders[0].pid} has it", fix=allow, subject=name)
+    elif health.compute_mode == "exclusive" and not facts.request.assume_idle:
+        yield from _taken(gpu, allow)
     if health.remap_failed:
         yield failed(f"{name} has bad memory that it could not remap", fix=Fix("Have it replaced."), subject=name)
     elif health.uncorrected_ecc_errors:
@@ -46,3 +44,20 @@ def _problems(gpu: Gpu, facts: Facts) -> Iterator[Finding]:
     if health.slowdowns:
         fix = Fix("Check its cooling and its power supply.")
         yield warned(f"{name} is being slowed down: {', '.join(health.slowdowns)}", fix=fix, subject=name)
+
+
+def _taken(gpu: Gpu, allow: Fix) -> Iterator[Finding]:
+    """The mode counts only processes that compute. MPS sets it, and then admits any number through its server."""
+    holders = [holder for holder in gpu.holders if not holder.only_draws]
+    if not holders or any((holder.name or "").startswith("nvidia-cuda-mps") for holder in holders):
+        return
+    summary = f"{gpu.label} admits one process, and pid {holders[0].pid} has it"
+    if all(holder.name or holder.is_planned for holder in holders):
+        yield failed(summary, fix=allow, subject=gpu.label)
+    else:
+        yield warned(
+            summary,
+            "That process cannot be seen from here. If it is MPS's server, the GPU is shared and all is well.",
+            fix=Fix("Look it up with nvidia-smi on the host. Unless it is nvidia-cuda-mps-server, stop it."),
+            subject=gpu.label,
+        )

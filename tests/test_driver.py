@@ -3,6 +3,7 @@
 import os
 import shutil
 
+import psutil
 import pytest
 
 from doctor.facts import MIB
@@ -62,10 +63,35 @@ def test_mig_without_an_instance_is_named(observe):
     assert "MIG is on" in result.text("gpu.visible")
 
 
-def test_unified_memory_is_the_hosts_ram(observe):
+def test_unified_memory_is_the_hosts_ram_whatever_the_cgroup_allows(observe, tmp_path):
+    for name, text in {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/memory.max": str(512 * MIB)}.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(text)
     machine = observe([{"name": "NVIDIA GB10", "sm": 121, "unified": 1, "total": 1000}])
     assert machine.gpus[0].unified
-    assert machine.gpus[0].free_bytes == machine.ram.available_bytes
+    assert (machine.ram.total_bytes, machine.gpus[0].total_bytes) == (512 * MIB, psutil.virtual_memory().total)
+
+
+@pytest.mark.parametrize(
+    ("users", "settings", "status"),
+    [
+        ({"used": 500}, {}, "fail"),
+        ({"used": 500, "display": os.getpid()}, {}, "fail"),
+        ({"display": os.getpid()}, {}, "pass"),
+        ({"used": 30}, {"holder": 2**22 + 1}, "warn"),  # in another pod, as MPS's server is
+    ],
+    ids=["computes", "does-both", "draws", "unseen"],
+)
+def test_only_a_process_that_computes_takes_an_exclusive_gpu(observe, users, settings, status):
+    result = judge(observe([A10G | {"mode": 3} | users], **settings))
+    assert result.statuses("gpu.health") == {status}
+
+
+@pytest.mark.parametrize(
+    ("card", "waking", "status"), [({}, 2, "pass"), ({"slowed": 8}, 0, "warn"), ({"slowed": 0x40}, 1, "warn")]
+)
+def test_a_slowdown_counts_only_if_it_outlasts_the_gpus_waking(observe, card, waking, status):
+    assert judge(observe([A10G | card], waking_samples=waking)).statuses("gpu.health") == {status}
 
 
 def test_one_lost_gpu_leaves_the_other_usable(observe):

@@ -6,6 +6,7 @@ It lies outside `machine`, since importing that package would double the child's
 import ctypes
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,10 @@ from kernels_probe.channel import Job, emit, serve
 CAPABILITY_ATTRIBUTES = (75, 76)
 INTEGRATED_ATTRIBUTE = 18
 SLOWDOWNS = {0x08: "hardware slowdown", 0x20: "too hot", 0x40: "far too hot", 0x80: "power brake"}
+# nvml.h: this bit may also be set while the power state or the clock changes, as it does when cuInit wakes a GPU.
+PASSING_SLOWDOWN = 0x08
+NAMED_SLOWDOWNS = sum(SLOWDOWNS) - PASSING_SLOWDOWN
+FURTHER_SAMPLES, SECONDS_BETWEEN_SAMPLES = 4, 0.25
 COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}
 
 
@@ -83,8 +88,7 @@ def _health(handle: Any) -> dict[str, Any]:
     _, _, pending, failed = _optional(nvml.nvmlDeviceGetRemappedRows, handle) or [None] * 4
     if pending is None:  # before Ampere, pages are retired instead
         pending = _optional(nvml.nvmlDeviceGetRetiredPagesPendingStatus, handle)
-    queries = (getattr(nvml, f"nvmlDeviceGetCurrentClocks{kind}Reasons", None) for kind in ("Event", "Throttle"))
-    reasons = next((found for query in queries if query and (found := _optional(query, handle)) is not None), None)
+    reasons = _lasting_clock_reasons(handle)
     return {
         "uncorrected_ecc_errors": _optional(nvml.nvmlDeviceGetTotalEccErrors, handle, *uncorrected),
         "remap_pending": None if pending is None else bool(pending),
@@ -92,6 +96,21 @@ def _health(handle: Any) -> dict[str, Any]:
         "slowdowns": None if reasons is None else [name for bit, name in SLOWDOWNS.items() if reasons & bit],
         "compute_mode": COMPUTE_MODES.get(_optional(nvml.nvmlDeviceGetComputeMode, handle)),
     }
+
+
+def _lasting_clock_reasons(handle: Any) -> int | None:
+    reasons = _clock_reasons(handle)
+    for _ in range(FURTHER_SAMPLES):
+        if not (reasons or 0) & PASSING_SLOWDOWN or (reasons or 0) & NAMED_SLOWDOWNS:
+            break
+        time.sleep(SECONDS_BETWEEN_SAMPLES)
+        reasons = _clock_reasons(handle)
+    return reasons
+
+
+def _clock_reasons(handle: Any) -> int | None:
+    queries = (getattr(nvml, f"nvmlDeviceGetCurrentClocks{kind}Reasons", None) for kind in ("Event", "Throttle"))
+    return next((found for query in queries if query and (found := _optional(query, handle)) is not None), None)
 
 
 def _name(handle: Any) -> str | None:
@@ -107,14 +126,13 @@ def _memory(handle: Any) -> dict[str, Any]:
         info = info or nvml.nvmlDeviceGetMemoryInfo(handle)
     except nvml.NVMLError as error:
         return {"unified": error.value == nvml.NVML_ERROR_NOT_SUPPORTED}
-    processes = [
-        *(_optional(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []),
-        *(_optional(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []),
-    ]
+    computing = _optional(nvml.nvmlDeviceGetComputeRunningProcesses, handle) or []
+    drawing = _optional(nvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
     return {
         "total_bytes": info.total - getattr(info, "reserved", 0),
         "free_bytes": info.free,
-        "holders": list({process.pid: process.usedGpuMemory for process in processes}.items()),
+        "holders": list({process.pid: process.usedGpuMemory for process in (*computing, *drawing)}.items()),
+        "drawing": list({process.pid for process in drawing} - {process.pid for process in computing}),
     }
 
 

@@ -70,6 +70,14 @@ int nvmlDeviceGetMemoryInfo_v2(handle h, struct { unsigned version; uint64_t tot
     out->used = first[2] - out->reserved;
     return code;
 }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(handle h, unsigned *count, struct { unsigned pid; uint64_t bytes; } *out) {
+    *count = number("DISPLAY", GPU(h)) > 0;
+    if (!*count) return OK;
+    if (!out) return TOO_SMALL;
+    out->pid = number("DISPLAY", GPU(h));
+    out->bytes = MEBI(4);
+    return OK;
+}
 int nvmlDeviceGetComputeRunningProcesses_v3(handle h, unsigned *count, struct { unsigned pid; uint64_t bytes; } *out) {
     *count = number("USED", GPU(h)) > 0;
     if (!*count) return OK;
@@ -84,7 +92,11 @@ int nvmlDeviceGetRemappedRows(handle h, unsigned *corrected, unsigned *uncorrect
     *pending = number("REMAP_PENDING", GPU(h)), *failed = number("REMAP_FAILED", GPU(h));
     return OK;
 }
-int nvmlDeviceGetCurrentClocksThrottleReasons(handle h, uint64_t *out) { *out = number("SLOWED", GPU(h)); return OK; }
+int nvmlDeviceGetCurrentClocksThrottleReasons(handle h, uint64_t *out) {
+    static int samples;
+    *out = number("SLOWED", GPU(h)) | (samples++ < number("WAKING_SAMPLES", -1) ? 8 : 0);
+    return OK;
+}
 int nvmlDeviceGetComputeMode(handle h, int *out) { *out = number("MODE", GPU(h)); return OK; }
 
 static handle exposed[16];

@@ -33,7 +33,7 @@ def observe_machine(driver: Child, target: Target, timeout: float = DRIVER_SECON
     cpu, ram = observe_cpu(target.platform, root), observe_ram(root)
     masks = {name: env[name] for name in MASKS if name in env}
     amd = amd_driver(root)  # while NVIDIA's driver is still being waited for
-    nvidia, gpus = observe_nvidia(driver, timeout, ram, root)
+    nvidia, gpus = observe_nvidia(driver, timeout, root)
     return Machine(
         os=system,
         cpu=cpu,

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 
-from doctor.facts import DriverError, Gpu, Level, NvidiaDriver, Ram
+from doctor.facts import DriverError, Gpu, Level, NvidiaDriver
 from doctor.observe.files import text_of
 from doctor.observe.machine.host import DISPLAY_CLASS, pci_classes
 from doctor.observe.machine.ram import holder
@@ -18,7 +19,7 @@ DRIVER_MOUNTS = ("usr/local/nvidia/lib64", "usr/lib/wsl/lib", "run/nvidia/driver
 TEGRA_TRACES = ("etc/nv_tegra_release", "sys/class/tegra-firmware")
 
 
-def observe_nvidia(query: Child, timeout: float, ram: Ram, root: Path) -> tuple[NvidiaDriver, tuple[Gpu, ...]]:
+def observe_nvidia(query: Child, timeout: float, root: Path) -> tuple[NvidiaDriver, tuple[Gpu, ...]]:
     answers = {event["event"]: event for event in query.events(timeout)}
     nvml, cuda = answers.get("nvml", {}), answers.get("cuda", {})
     ending = f"no answer in {timeout:g} s" if query.timed_out else f"the query crashed ({_crash(query, answers)})"
@@ -37,7 +38,7 @@ def observe_nvidia(query: Child, timeout: float, ram: Ram, root: Path) -> tuple[
         unsearched_folder=None if cuda.get("loaded", True) else _driver_mount(root),
         is_tegra=any(os.path.exists(root / trace) for trace in TEGRA_TRACES),
     )
-    return driver, tuple(_gpu(fields, ram) for fields in _join(nvml.get("gpus", []), cuda.get("gpus", [])))
+    return driver, tuple(_gpu(fields) for fields in _join(nvml.get("gpus", []), cuda.get("gpus", [])))
 
 
 def _crash(query: Child, answers: dict[str, Any]) -> str:
@@ -66,10 +67,15 @@ def _digits_of(uuid: str) -> str:
     return re.sub(r"^(gpu|mig)-|-", "", uuid.lower())
 
 
-def _gpu(fields: dict[str, Any], ram: Ram) -> Gpu:
-    holders = [msgspec.to_builtins(holder(*pair)) for pair in fields.get("holders", [])]
+def _gpu(fields: dict[str, Any]) -> Gpu:
+    drawing = fields.get("drawing", [])
+    holders = [
+        msgspec.to_builtins(holder(pid, held)) | {"only_draws": pid in drawing}
+        for pid, held in fields.get("holders", [])
+    ]
     if fields.get("unified"):
-        fields = fields | {"total_bytes": ram.total_bytes, "free_bytes": ram.available_bytes}
+        host = psutil.virtual_memory()  # CUDA's allocations are not charged to a cgroup
+        fields = fields | {"total_bytes": host.total, "free_bytes": host.available}
     return msgspec.convert(fields | {"holders": holders}, Gpu)
 
 
