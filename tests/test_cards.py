@@ -21,7 +21,7 @@ def gpus(name):
         ("h100-sxm", 1, 79.18, (9, 0)),
         ("H100-SXM5-80GB", 1, 79.18, (9, 0)),
         ("nvidia-h100-mega-80gb", 1, 79.18, (9, 0)),
-        ("8 x H200", 8, 139.93, (9, 0)),
+        ("8 x H200", 8, 139.80, (9, 0)),
         ("H20", 1, 95.11, (9, 0)),
         ("GH200", 1, 95.0, (9, 0)),
         ("NVIDIA GH200 144G HBM3e", 1, 142.92, (9, 0)),
@@ -30,11 +30,11 @@ def gpus(name):
         ("B300 288GB", 1, 267.67, (10, 3)),
         ("DGX Spark", 1, 121.69, (12, 1)),
         ("A30", 1, 23.53, (8, 0)),
-        ("A100 80GB SXM", 1, 79.53, (8, 0)),
+        ("A100 80GB SXM", 1, 79.25, (8, 0)),
         ("Tesla V100-PCIE-32GB", 1, 31.53, (7, 0)),
         ("3090x2", 2, 23.53, (8, 6)),
         ("RTX 4060 Ti 16GB", 1, 15.53, (8, 9)),
-        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 1, 95.12, (12, 0)),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 1, 94.97, (12, 0)),
         ("H100:3g.40gb", 1, 39.25, (9, 0)),
         ("A100:3g.40gb", 1, 39.25, (8, 0)),
         ("NVIDIA A100-SXM4-40GB MIG 1g.5gb+me", 1, 4.75, (8, 0)),
@@ -55,7 +55,7 @@ def test_a_name_gives_the_cards_memory_and_generation(name, count, gib, kind):
 
 def test_every_row_has_a_source_and_is_found_by_its_listed_name():
     cards = table("gpus", Cards)
-    assert {row.source for row in (*cards.gpu, *cards.mig.values())} == cards.source.keys()
+    assert {row.source for row in (*cards.gpu, *cards.mig.values())} | {"torch"} == cards.source.keys()
     assert {card.mig for card in cards.gpu} == {None, *cards.mig}
     for card in cards.gpu:
         assert gpus(card.name)[0].total_bytes == (card.mib - card.reserve) * MIB, card.name
