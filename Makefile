@@ -7,7 +7,7 @@ BUNDLE ?= llmdoctor-bundle
 CONDA := micromamba create --quiet --yes --channel conda-forge --override-channels
 export PATH := $(PATH):$(TOOLS)/bin:$(TOOLS)/ollama/bin
 
-.PHONY: demo test test-engines test-gpu test-images test-install lint docs picture bench engines tools bundle records
+.PHONY: demo test test-engines test-gpu test-images test-install test-pythons lint docs picture bench engines tools bundle records
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -38,6 +38,15 @@ test-images: .venv/.installed
 # The wheel, a git URL and the bundle, each outside the checkout.
 test-install: .venv/.installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m install
+
+# A quick part of the tests, on the oldest and the newest Python in pyproject.toml, with no torch and no pinned versions.
+CLAIMED := $(shell sed -n 's/.*Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
+QUICK := imports safe_defaults compatibility launch compose kubernetes script_files logs
+test-pythons: test-python-$(firstword $(CLAIMED)) test-python-$(lastword $(CLAIMED))
+test-python-%:
+	[ -d $(TOOLS)/python-$* ] || $(CONDA) --prefix $(TOOLS)/python-$* python=$* pip
+	$(TOOLS)/python-$*/bin/python -m pip install --quiet --editable . pytest hypothesis
+	$(TOOLS)/python-$*/bin/python -m pytest --quiet -m "not live" $(QUICK:%=tests/test_%.py)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

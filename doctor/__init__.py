@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from doctor.pipeline.api import check
     from doctor.pipeline.fit.api import fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Finding", "Fit", "Fix", "Report", "ReportSet", "UsageError", "check", "fit"]
 
 _HOMES = {"check": "doctor.pipeline.api", "fit": "doctor.pipeline.fit.api", "UsageError": "doctor.errors"}

@@ -1,0 +1,20 @@
+"""Every module of the doctor's own process can be imported on this Python, since most are loaded only on demand."""
+
+import importlib
+import pkgutil
+import re
+
+import pytest
+
+import checks
+import doctor
+
+# These run in the target's interpreter, or as programs.
+ELSEWHERE = re.compile(r"\.startup\.|\.(vllm|sglang|transformers)\.startup$|__main__")
+
+
+@pytest.mark.parametrize("package", [doctor, checks], ids=lambda package: package.__name__)
+def test_every_module_imports(package):
+    modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.", onerror=lambda name: None)
+    names = [module.name for module in modules if not ELSEWHERE.search(module.name)]
+    assert [importlib.import_module(name).__name__ for name in names] == names != []
