@@ -14,6 +14,8 @@ inputs:
     description: The engine's release, where no image's tag gives it.
   image:
     description: An image whose real contents are judged.
+  env:
+    description: Variables for the files, as NAME=VALUE, one on each line. A file sees none of the runner's.
   fail-on:
     description: The verdict that fails the step, fail or warn.
   config:
@@ -41,6 +43,7 @@ runs:
         INPUT_MACHINE: ${{ inputs.machine }}
         INPUT_ENGINE_VERSION: ${{ inputs.engine-version }}
         INPUT_IMAGE: ${{ inputs.image }}
+        INPUT_ENV: ${{ inputs.env }}
         INPUT_FAIL_ON: ${{ inputs.fail-on }}
         INPUT_CONFIG: ${{ inputs.config }}
       run: |
@@ -55,6 +58,8 @@ runs:
         add machine "$INPUT_MACHINE"
         add engine-version "$INPUT_ENGINE_VERSION"
         add image "$INPUT_IMAGE"
+        if [ -n "$INPUT_IMAGE" ]; then options+=(--yes); fi  # an engine's image is often over 10 GB
+        while IFS= read -r variable; do add env "$variable"; done <<< "$INPUT_ENV"
         add fail-on "$INPUT_FAIL_ON"
         add config "$INPUT_CONFIG"
         if [ -z "$INPUT_CONFIG" ]; then options+=(--no-config); fi

@@ -78,6 +78,9 @@ def _absent(facts: Facts) -> Finding:
         fix = Fix(f"{reading} Or use an official image, with a release as its tag." if record else reading)
         hint = ["With --depth static, its record would answer."] if record and record.of_official_image else []
         return unanswered(f"The contents of {request.container.image} were not seen", *hint, fix=fix)
+    if request.gpu and not request.model_id:
+        fix = Fix(f"Name a model with --model-id, or an environment that has {engine} with --python.")
+        return unanswered(f"Nothing was judged: no model is named, and {engine} is not installed here", fix=fix)
     if request.gpu:
         return skipped(f"{engine} is not installed here, so only the hardware is judged")
     if record:

@@ -43,6 +43,8 @@ DAMAGE = {
 FILES_LISTED = 8
 WEIGHTS = "weights"
 STAND_IN = "Name a stand-in with --model-id: the same model on the Hub, or in a folder."
+ANOTHER_TOKEN_MAY_READ = ("gated", "not-found", "forbidden", "bad-token")
+SAME_TOKEN = Fix("Run this check with HF_TOKEN set to a token that may read what the server's may.")
 NO_STAND_IN = "It is loaded beside the model. Name it by its id on the Hub, or check where its path can be read."
 
 
@@ -57,9 +59,13 @@ def check_model_is_accessible(facts: Facts) -> Iterator[Finding]:
     model = facts.model
     if model is None:
         return
-    yield from (
-        _access_finding(each.access, each, each is model) for each in (model, *model.companions.values()) if each.access
-    )
+    has_own_token = bool(facts.request.definition and facts.request.definition.has_unseen_token)
+    for each in (model, *model.companions.values()):
+        if each.access and has_own_token and each.access.kind in ANOTHER_TOKEN_MAY_READ:
+            refusal = _access_finding(each.access, each, each is model).summary
+            yield unanswered(f"{refusal}, but the server has a token of its own", each.access.detail, fix=SAME_TOKEN)
+        elif each.access:
+            yield _access_finding(each.access, each, each is model)
     for part in model.parts:
         revision = f" at {part.commit[:7]}" if part.commit else ""
         if part.hub_trouble:

@@ -153,12 +153,13 @@ FILE = Setting(
 ALLOW_READ = Setting(
     "allow_read", "PATH", "Let a --file read this file or folder outside the checkout. Repeatable.", list
 )
-FILE_SETTINGS = (FILE, ALLOW_READ)
+ENV = Setting("env", "NAME[=VALUE]", "Give a --file this variable. It sees none of yours otherwise. Repeatable.", list)
+FILE_SETTINGS = (FILE, ALLOW_READ, ENV)
 # These say how the report is shown, so Python callers have no use for them.
 OUTPUT_SETTINGS = (
     Setting("format", "KIND", "text, json, markdown or junit.", choices=_each("text json markdown junit")),
     Setting("output", "FILE", "Also write the report, as .txt, .json, .md or .xml. Repeatable.", list, short="-o"),
-    Setting("yes", "", "Do not ask before a download of over 10 GB.", bool, short="-y"),
+    Setting("yes", "", "Allow a download of over 10 GB.", bool, short="-y"),
     Setting("verbose", "", "Show every finding in full.", bool, short="-v"),
 )
 SETTINGS = {

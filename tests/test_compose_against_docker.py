@@ -80,6 +80,10 @@ def by_docker(*names):
     }
 
 
+def set_in(env):
+    return {name: value for name, value in env.items() if value is not None}
+
+
 def by_doctor(*names):
     try:
         found = {server.definition.name: server.workload for server in servers(*names, env=CALLERS)}
@@ -89,7 +93,7 @@ def by_doctor(*names):
         return "refused"
     assert not any(isinstance(word, Unknown) for each in found.values() for word in each.command)
     return {
-        name: (box.image, each.command, each.env, box.volumes, box.shm_bytes, box.memory_bytes)
+        name: (box.image, each.command, set_in(each.env), box.volumes, box.shm_bytes, box.memory_bytes)
         for name, each in found.items()
         if (box := each.container)
     }

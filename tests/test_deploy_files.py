@@ -58,8 +58,8 @@ def test_a_fix_is_at_its_line_and_in_the_files_own_words(check):
 
 
 def test_a_pod_that_asks_for_more_gpus_than_the_machine_has_fails(check):
-    assert check(deployment(FITS, gpus=2), gpu="H100").root_cause == "gpu.visible"
-    assert check(deployment(FITS, gpus=2), gpu="2xH100").exit_code == 0
+    assert check(deployment(FITS, gpus=2), gpu="L4").root_cause == "gpu.visible"
+    assert check(deployment(FITS, gpus=2), gpu="2xL4").exit_code == 0
 
 
 @pytest.mark.parametrize(("card", "said"), [(None, "Nothing says which card"), ("nvidia-z9", "no known card")])
@@ -176,7 +176,7 @@ def test_a_config_may_name_the_files(check, tmp_path):
     (tmp_path / "deploy.yaml").write_text(deployment(TOO_LONG))
     (tmp_path / "llmdoctor.toml").write_text('file = ["deploy.yaml"]\n')
     assert cli("check").returncode == 1
-    assert cli("check", "--gpu", "H100").returncode == 0
+    assert cli("check", "--ignore", "memory.vram").returncode == 0
 
 
 def test_a_replay_shares_the_machine_anew(check, tmp_path):
@@ -289,7 +289,7 @@ def test_a_server_that_is_not_judged_is_marked_at_the_line_of_its_reason(check):
 
 @pytest.mark.parametrize(
     ("second", "headline"),
-    [(FITS, "Nothing failed, but 1 file must be rendered first"), (TOO_LONG, "1 of 2 servers will not work")],
+    [(FITS, "Nothing failed, but 1 file must be rendered or mended first"), (TOO_LONG, "1 of 2 servers will not work")],
 )
 def test_a_kustomization_is_not_counted_as_a_server(check, second, headline):
     write({"d/a.yaml": deployment(FITS), "d/b.yaml": deployment(second, "b"), "d/kustomization.yaml": "patches: []\n"})

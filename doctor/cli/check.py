@@ -23,9 +23,7 @@ def check(
     config: Annotated[
         str | None, typer.Option(metavar="FILE", help="By default, llmdoctor.toml or pyproject.toml.")
     ] = None,
-    no_config: Annotated[
-        bool, typer.Option("--no-config", help="Read no config file. One that is found may run programs.")
-    ] = False,
+    no_config: Annotated[bool, typer.Option("--no-config", help="Read no config file.")] = False,
     **given: Any,
 ) -> None:
     """Judge a deploy. Without a model, judge the machine and its packages.
@@ -44,6 +42,7 @@ def check(
     from doctor.cli.progress import progress_on_stderr
     from doctor.pipeline import api
     from doctor.pipeline.config import choose_config
+    from doctor.pipeline.found_config import require_outputs_in_checkout
     from doctor.pipeline.values import listed
 
     given |= {each.name: single(each, given[each.name]) for each in DEPLOY_SETTINGS if each.once}
@@ -56,12 +55,16 @@ def check(
         "format": json,
     }
     usual = {name: value for name, value in chosen.settings.items() if not unused.get(name)}
+    yes = given["yes"]
     shown = {each.name: given.pop(each.name) or usual.get(each.name) for each in OUTPUT_SETTINGS}
+    is_configs_output = bool(shown["output"]) and shown["output"] is usual.get("output")
+    if is_configs_output:
+        require_outputs_in_checkout(chosen)
     inputs = [replay, *listed(given["machine"] or usual.get("machine")), chosen.path, *(given["file"] or ())]
-    with _blaming(chosen.path if shown["output"] and shown["output"] is usual.get("output") else None):
+    with _blaming(chosen.path if is_configs_output else None):
         destination = Output.choose(shown["format"], json, shown["output"], bool(shown["verbose"]), inputs)
-    with progress_on_stderr(ask=not shown["yes"]) as progress:
-        report = api.judge(given, command or (), replay, chosen, progress, context.obj)
+    with progress_on_stderr() as progress:
+        report = api.judge(given | {"yes": yes}, command or (), replay, chosen, progress, context.obj)
     destination.deliver(report)
     sys.exit(report.exit_code)
 

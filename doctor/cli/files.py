@@ -6,8 +6,10 @@ import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 from doctor.errors import UsageError
+from doctor.facts import Report
 from doctor.report.documents import read_report_or_snapshot
 from doctor.target import MOST_LINKS
 
@@ -20,14 +22,14 @@ OWN_OPENING = re.compile(
     ( {VERDICT}\ \ [A-Z\d]
     | \#\#\ {VERDICT}:\ [A-Z\d]
     | <\?xml[^>]*>\s*<testsuites>\s*<testsuite\ name="llmdoctor[\ "]
-    | \{{\s*"schema_version":\s*\d+,\s*"kind":\s*"\w+",\s*"tool_version":
+    | \{{\s*"schema_version":\s*\d+,\s*"kind":\s*"(?P<kind>\w+)",\s*"tool_version":
     )""",
     re.X,
 )
 OPENING_BYTES = 4096
 
 
-def ensure_writable(file: Path, inputs: Iterable[str | Path | None] = ()) -> None:
+def ensure_writable(file: Path, inputs: Iterable[str | Path | None] = (), is_snapshot: bool = False) -> None:
     """Refuses now what would otherwise lose the report of a long warm-up, or a file that is not the doctor's."""
     real = Path(os.path.realpath(file))
     if any(source and os.path.realpath(os.path.expanduser(source)) == str(real) for source in inputs):
@@ -37,24 +39,25 @@ def ensure_writable(file: Path, inputs: Iterable[str | Path | None] = ()) -> Non
     is_stream = _is_stream(file)
     if os.path.isdir(file) or not os.access(file if is_stream else real.parent, os.W_OK):
         raise UsageError(f"--output: {file} cannot be written.")
-    if not is_stream and os.path.exists(file) and not _is_replaceable(file):
-        raise UsageError(
-            f"--output would overwrite {file}, which is not a report or a snapshot of llmdoctor's."
-            " Name another file, or remove that one."
-        )
+    wanted = "snapshot" if is_snapshot else "report"
+    held = "nothing" if is_stream or not os.path.exists(file) else _held_in(file)
+    if held not in ("nothing", wanted):
+        what = "not a report or a snapshot of llmdoctor's" if held == "other" else f"a {held}, and not a {wanted}"
+        raise UsageError(f"--output would overwrite {file}, which is {what}. Name another file, or remove that one.")
 
 
-def _is_replaceable(file: Path) -> bool:
-    """Tells whether a file is empty, or holds what the doctor wrote."""
+def _held_in(file: Path) -> Literal["nothing", "report", "snapshot", "other"]:
     try:
         with file.open("rb") as stream:
             opening = stream.read(OPENING_BYTES)
-        is_blank = len(opening) < OPENING_BYTES and not opening.strip()
-        if not is_blank and not OWN_OPENING.match(COLOUR.sub("", opening.decode("utf-8-sig", errors="replace"))):
-            read_report_or_snapshot(file)  # another tool may have sorted its keys
+        if len(opening) < OPENING_BYTES and not opening.strip():
+            return "nothing"
+        if own := OWN_OPENING.match(COLOUR.sub("", opening.decode("utf-8-sig", errors="replace"))):
+            return "snapshot" if own["kind"] == "snapshot" else "report"
+        # Another tool may have sorted its keys.
+        return "report" if isinstance(read_report_or_snapshot(file), Report) else "snapshot"
     except (OSError, ValueError):
-        return False
-    return True
+        return "other"
 
 
 def _is_stream(file: Path) -> bool:

@@ -56,7 +56,7 @@ def fit(
     if any(EXTENSIONS[each.suffix.lower()] not in FORMAT.choices for each in output.files):
         raise UsageError("--output: fit writes .txt, .json or .md.")
     prices = [*(() if file is None else prices_in(file)), *typed_prices(typed or ())]
-    with progress_on_stderr(ask=False) as progress:
+    with progress_on_stderr() as progress:
         found = find(given, gpus or (), prices, chosen, progress, context.obj)
     _deliver(found, output)
     sys.exit(found.exit_code)

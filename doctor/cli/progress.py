@@ -9,8 +9,6 @@ from doctor.progress import Progress
 from doctor.report.redaction import redacted
 from doctor.report.wording import printable
 
-ASK_ABOVE_BYTES = 10 * 10**9
-
 
 class LogProgress(Progress):
     def __init__(self) -> None:
@@ -27,11 +25,10 @@ class LogProgress(Progress):
 
 
 class LiveProgress(Progress):
-    def __init__(self, ask: bool) -> None:
+    def __init__(self) -> None:
         from rich import progress
         from rich.console import Console
 
-        self._ask = ask
         self.display = progress.Progress(
             progress.SpinnerColumn("line"),
             progress.TextColumn("{task.description}", markup=False),
@@ -51,9 +48,9 @@ class LiveProgress(Progress):
     def transferred(self, done: int, total: int) -> None:
         self.display.update(self._task, completed=done, total=total, amount=f"{size(done)} of {size(total)}")
 
-    def allows_download(self, total: int) -> bool:
-        if not (self._ask and total > ASK_ABOVE_BYTES and sys.stdin.isatty()):
-            return True
+    def confirms_download(self, total: int) -> bool:
+        if not sys.stdin.isatty():
+            return False
         from rich.prompt import Confirm
 
         self.display.stop()
@@ -68,10 +65,10 @@ class LiveProgress(Progress):
 
 
 @contextlib.contextmanager
-def progress_on_stderr(ask: bool) -> Iterator[Progress]:
+def progress_on_stderr() -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield LogProgress()
         return
-    live = LiveProgress(ask)
+    live = LiveProgress()
     with live.display:
         yield live

@@ -21,7 +21,7 @@ def snapshot(
     from doctor.target import Target
 
     if output is not None:
-        ensure_writable(Path(output))
+        ensure_writable(Path(output), is_snapshot=True)
     target = Target.here()
     with ask_driver(target) as driver:
         text = as_json(redacted(Snapshot(**stamp(), machine=observe_machine(driver, target))))

@@ -126,14 +126,21 @@ class FoundConfig(Fact, frozen=True, kw_only=True):
     """A config file that was read because it lay in the working folder."""
 
     file: str
-    runs: tuple[str, ...] = ()  # the programs and the code that it chose
-    sends: tuple[str, ...] = ()  # the keys that it has sent, and where to
+    # Reports of 0.1.0 list here the programs that it ran and the keys that it sent. It can now do neither.
+    runs: tuple[str, ...] = ()
+    sends: tuple[str, ...] = ()
 
     @property
     def notice(self) -> str:
-        deeds = [f"{verb} {' and '.join(what)}" for verb, what in (("run", self.runs), ("send", self.sends)) if what]
-        has_us = f", and has llmdoctor {' and '.join(deeds)}" if deeds else ""
-        return f"{self.file} was found here{has_us} (--no-config skips it)"
+        return f"{self.file} was found here (--no-config skips it)"
+
+
+class RecordedVerdict(Fact, frozen=True, kw_only=True):
+    """What the report that is replayed said when it was made."""
+
+    verdict: Verdict
+    root_cause: str | None
+    tool_version: str
 
 
 class Report(Judgement, frozen=True, kw_only=True):
@@ -143,6 +150,8 @@ class Report(Judgement, frozen=True, kw_only=True):
     warmup: Warmup | None
     facts: Observations
     replay_of: str | None = None  # in a replay, when its facts were recorded
+    recorded: RecordedVerdict | None = None
+    to_ask_engine: str | None = None  # how, where the verdict rests on rules and the engine was never asked
     found_config: FoundConfig | None = None
 
     @property

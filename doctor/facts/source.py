@@ -40,5 +40,6 @@ class Definition(Fact, frozen=True, kw_only=True):
     seeks_remedies: bool = True  # other settings are tried if it fails
     unjudged_because: str | None = None
     lacks_a_value: bool = False  # that is the reason
+    has_unseen_token: bool = False  # for the Hub, which may read what the caller's cannot
     is_whole_file: bool = False  # it stands for a file that was not rendered, which may hold any number of servers
     stays_static_because: str | None = None

@@ -11,7 +11,7 @@ from doctor.facts import Launch, Request
 from doctor.launch.command_line import CommandLine
 from doctor.launch.flag import YAML_FILE
 from doctor.launch.parsing import parse
-from doctor.settings import flag_of
+from doctor.settings import DEPLOY_SETTINGS, flag_of
 
 # New values, by the name of a setting or of an engine's option. None takes one away.
 Changes = Mapping[str, Any]
@@ -125,8 +125,12 @@ class Speller:
 
     def _check_command(self) -> str:
         default = Request()
-        fields = {name: getattr(self.request, name) for name in Request.__struct_fields__}
+        fields = {each.name: getattr(self.request, each.name) for each in DEPLOY_SETTINGS}
         stated = {name: value for name, value in fields.items() if value != getattr(default, name)}
+        if self.request.depth_is_default:
+            stated.pop("depth", None)
+        if self.request.gpu or self.request.machine:  # either implies it
+            stated.pop("assume_idle", None)
         ignores = [word for entry in stated.pop("ignore", ()) for word in ("--ignore", entry)]
         return shlex.join(["llmdoctor", "check", *self.words(stated), *ignores])
 

@@ -32,6 +32,8 @@ def without_unknowns(workload: Workload, program_length: int, line: CommandLine[
             raise UnknownSetting(_sentence(use.flag if len(use.words) < 3 else "", unknown[-1]))
     env = {}
     for name, value in workload.env.items():
+        if value is None and workload.container and _is_a_setting(name, line) and not MASKS.fullmatch(name):
+            raise UnknownSetting(f"The container takes ${name} from whoever starts it, and it is not set")
         if not isinstance(value, Unknown):
             env[name] = value
         elif _is_a_setting(name, line):

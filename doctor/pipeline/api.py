@@ -3,25 +3,30 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from msgspec.structs import replace
 
 from doctor.errors import EMPTY, UsageError
-from doctor.facts import FoundConfig, Report, ReportSet, Request
+from doctor.facts import Definition, Report, ReportSet, Request, Source
 from doctor.pipeline.config import Config, choose_config
 from doctor.pipeline.discretion import DiscreetProgress, hiding_in_errors, note_settings
-from doctor.pipeline.found_config import found_config
+from doctor.pipeline.file_variables import given_variables, with_secrets_hidden
+from doctor.pipeline.found_config import found_config, require_nothing_runs, require_only_descriptions
 from doctor.pipeline.hardware import with_fleet_apart
-from doctor.pipeline.request import make_request
+from doctor.pipeline.request import Fields, make_request
 from doctor.pipeline.stages import examine
-from doctor.pipeline.values import by_main_name, command_words
+from doctor.pipeline.values import by_main_name, command_words, listed
 from doctor.progress import Progress
 from doctor.report.known_secrets import KnownSecrets
 from doctor.report.redaction import redacted
 from doctor.target import Target
 from doctor.workloads.reach import confined
 
+if TYPE_CHECKING:
+    from doctor.pipeline.machines.host import Host
+
+OF_THE_CALL = ("file", "allow_read", "env", "yes")  # the settings that say nothing of a deploy
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
@@ -37,6 +42,8 @@ def check(
     command: str | Sequence[str] = (),
     file: Paths | None = None,
     allow_read: Paths | None = None,
+    env: Mapping[str, str] | Sequence[str] | None = None,
+    yes: bool | None = None,
     replay: str | os.PathLike[str] | None = None,
     config: str | os.PathLike[str] | None = None,
     no_config: bool = False,
@@ -48,6 +55,7 @@ def check(
 
     `command` is the launch command, and `defaults` are settings that it and the others override.
     With `file`, `cluster` or several machines, it gives a ReportSet, with a report for each server on each machine.
+    A file sees only the variables in `env`. `yes` allows a download of over 10 GB.
     A config file is read only if `config` names one, which `no_config` forbids.
     A broken deploy is a report whose verdict is "fail". Only a wrong call raises, with `UsageError`.
     """
@@ -56,6 +64,7 @@ def check(
         named = choose_config(config, no_config or config is None, secrets)
         named = named._replace(settings={**by_main_name(defaults or {}), **named.settings})
         given = settings | {"model_id": model_id, "file": _listed(file), "allow_read": _listed(allow_read)}
+        given |= {"env": _assignments(env), "yes": yes}
         return judge(given, command_words(command), replay, named, progress, secrets)
 
 
@@ -63,6 +72,10 @@ def _listed(paths: Paths | None) -> list[str] | None:
     if paths is None:
         return None
     return [os.fspath(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def _assignments(env: Mapping[str, str] | Sequence[str] | None) -> list[str] | None:
+    return [f"{name}={value}" for name, value in env.items()] if isinstance(env, Mapping) else listed(env) or None
 
 
 def judge(
@@ -75,46 +88,70 @@ def judge(
 ) -> Report | ReportSet:
     """Judges a deploy, and adds what it learns to `secrets`, which the caller must hide in any error."""
     host = Target.here()
-    allowed = settings.get("allow_read") or config.settings.get("allow_read", ())
-    if not all(allowed):
-        raise UsageError(EMPTY.format("--allow-read"))
-    files, settings = _files(settings, command, replay, config), {**settings, "file": None, "allow_read": None}
     for each in (settings, config.settings):
         note_settings(each, host.env, secrets)
+    files = _files(settings, command, replay, config)
+    has_configs_command = "command" in config.settings and not (files or command or settings.get("url"))
+    if settings.get("env") and (replay is not None or not (files or has_configs_command)):
+        raise UsageError("--env gives a variable to a --file. A command after -- has yours already.")
+    deploy_settings = {name: value for name, value in settings.items() if name not in OF_THE_CALL}
     if replay is not None:
         if command:
             raise UsageError("--replay takes options, not a launch command.")
         from doctor.pipeline import replay as replaying
 
-        return replaying.replay(Path(replay), settings, secrets)
-    discreet = DiscreetProgress(progress or Progress(), secrets)
-    fleet, settings, usual = with_fleet_apart(settings, config.deploy_settings)
+        return replaying.replay(Path(replay), deploy_settings, secrets)
+    require_only_descriptions(config, settings)
+    allowed, entries, yes = (settings.get(name) or config.settings.get(name) for name in ("allow_read", "env", "yes"))
+    if not all(allowed or ()):
+        raise UsageError(EMPTY.format("--allow-read"))
+    variables = given_variables(entries or (), host.env)
+    secrets.note_variables(variables)
+    host = host.with_variables(variables)
+    discreet = DiscreetProgress(progress or Progress(), secrets, bool(yes))
+    fleet, given, usual = with_fleet_apart(deploy_settings, config.deploy_settings)
+    found = found_config(config)
     if files:
-        from doctor.pipeline.file_requests import FileCall
+        from doctor.pipeline.file_requests import file_call
         from doctor.pipeline.files import judge_files
 
-        call = FileCall(by_main_name(settings), by_main_name(usual), host.env, secrets)
-        found = _announced(found_config(config, settings, Request(python=call.fallback.get("python")), False), discreet)
-        with confined(files, allowed):
+        require_nothing_runs(config, settings, Request(depth="static", image=given.get("image")), False)
+        call = file_call(by_main_name(given), by_main_name(usual), host.env, variables, secrets)
+        with confined(files, allowed or ()):
             return replace(judge_files(files, call, fleet, host, discreet), found_config=found)
-    usual_command = () if command or settings.get("url") else config.settings.get("command", ())
-    request = make_request(settings, command or usual_command, usual, host, secrets)
-    found = _announced(found_config(config, settings, request, has_its_command=bool(usual_command)), discreet)
+    if has_configs_command and config.is_found:
+        with confined((), allowed or ()):
+            request = _found_commands_request(config, given, usual, host, variables, secrets)
+    else:
+        words = config.settings["command"] if has_configs_command else command
+        request = make_request(given, words, usual, host, secrets)
+    require_nothing_runs(config, settings, request, has_configs_command)
+    return replace(_judged(request, fleet, host, discreet, secrets), found_config=found)
+
+
+def _found_commands_request(
+    config: Config, given: Fields, usual: Fields, host: Target, variables: Mapping[str, str], secrets: KnownSecrets
+) -> Request:
+    """Reads the command of a config that was only found as a deploy file's is read, so that nothing in it is run."""
+    from doctor.pipeline.file_requests import static_if_it_names_code
+
+    request = make_request(given, config.settings["command"], usual, host, secrets, with_secrets_hidden(variables))
+    definition = Definition(name=str(config.path), form="script", source=Source(str(config.path), 0))
+    return static_if_it_names_code(replace(request, definition=definition))
+
+
+def _judged(
+    request: Request, fleet: "Sequence[Host]", host: Target, progress: Progress, secrets: KnownSecrets
+) -> Report | ReportSet:
     if request.cluster:
         from doctor.pipeline.machines.cluster import judge_cluster
 
-        return replace(judge_cluster(request, host, discreet, secrets), found_config=found)
+        return judge_cluster(request, host, progress, secrets)
     if fleet:
         from doctor.pipeline.machines.fleet import judge_fleet
 
-        return replace(judge_fleet(request, fleet, host, discreet, secrets), found_config=found)
-    return redacted(replace(examine(request, host, discreet), found_config=found), request, secrets=secrets)
-
-
-def _announced(found: FoundConfig | None, progress: Progress) -> FoundConfig | None:
-    if found and (found.runs or found.sends):  # before it is run, since no report may follow
-        progress.step(found.notice)
-    return found
+        return judge_fleet(request, fleet, host, progress, secrets)
+    return redacted(examine(request, host, progress), request, secrets=secrets)
 
 
 def _files(settings: Mapping[str, Any], command: Sequence[str], replay: object, config: Config) -> list[str]:

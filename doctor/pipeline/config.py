@@ -10,9 +10,10 @@ import msgspec
 
 from doctor.errors import EMPTY, UsageError, did_you_mean
 from doctor.pipeline.discretion import note_settings
-from doctor.pipeline.values import command_words, tidy
+from doctor.pipeline.values import command_words, listed, tidy
 from doctor.report.known_secrets import KnownSecrets
 from doctor.settings import DEPLOY_SETTINGS, FILE_SETTINGS, OUTPUT_SETTINGS, SETTINGS, Setting
+from doctor.workloads.reach import is_in_checkout
 
 OWN_FILE, SHARED_FILE = "llmdoctor.toml", "pyproject.toml"
 TABLE = "llmdoctor"
@@ -36,6 +37,8 @@ class Config(NamedTuple):
 def choose_config(named: str | os.PathLike[str] | None, no_config: bool, secrets: KnownSecrets) -> Config:
     if named is None:
         path = None if no_config else _found()
+        if path and not is_in_checkout(path):
+            raise UsageError(f"{path} is a link out of the checkout. Name it with --config, or pass --no-config.")
         return Config(path, read_config(None, secrets), is_found=True) if path else Config()
     if no_config:
         raise UsageError("--config and --no-config contradict each other.")
@@ -149,9 +152,11 @@ def _value(name: str, value: Any, folder: Path) -> Any:
     if name == "command":
         return command_words(value if isinstance(value, list) else str(value))
     if name in ("file", "allow_read"):
-        return [os.path.join(folder, str(each)) for each in (value if isinstance(value, list) else [value])]
+        return [os.path.join(folder, str(each)) for each in listed(value)]
+    if name == "env":
+        return [str(each) for each in listed(value)]
     if name == "output":
-        return [folder / str(each) for each in (value if isinstance(value, list) else [value])]
+        return [folder / str(each) for each in listed(value)]
     if name == "machine" and isinstance(value, list):
         return [_value(name, each, folder) for each in value]
     is_path = name == "machine" or (name in ("model_id", "python") and os.path.exists(folder / str(value)))

@@ -28,8 +28,8 @@ def hiding_in_errors(secrets: KnownSecrets) -> Iterator[None]:
 
 
 class DiscreetProgress(Progress):
-    def __init__(self, shown: Progress, secrets: KnownSecrets) -> None:
-        self._shown, self._secrets = shown, secrets
+    def __init__(self, shown: Progress, secrets: KnownSecrets, yes: bool = False) -> None:
+        self._shown, self._secrets, self._yes = shown, secrets, yes
 
     def step(self, text: str) -> None:
         self._shown.step(self._secrets.hide(text))
@@ -37,5 +37,5 @@ class DiscreetProgress(Progress):
     def transferred(self, done: int, total: int) -> None:
         self._shown.transferred(done, total)
 
-    def allows_download(self, total: int) -> bool:
-        return self._shown.allows_download(total)
+    def confirms_download(self, total: int) -> bool:
+        return self._yes or self._shown.allows_download(total)

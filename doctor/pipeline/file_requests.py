@@ -3,8 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,17 +14,19 @@ from doctor.launch.entrypoint import ImageStart, started_by
 from doctor.launch.reading import read_workload
 from doctor.launch.recognising import recognise
 from doctor.launch.unknowns import UnknownSetting, without_unknowns
+from doctor.pipeline.file_variables import with_secrets_hidden
 from doctor.pipeline.image_start import engine_in, fields_of
 from doctor.pipeline.request import Fields, engines_named, image_named, request_of
 from doctor.pipeline.what_if import what_if_machine
 from doctor.report.known_secrets import KnownSecrets
-from doctor.report.secrets import HIDDEN, is_secret
 from doctor.workloads.deploy_file import Server
 from doctor.workloads.unknown import Unknown
+from doctor.workloads.workload import Workload
 
 # What may make an engine import code: a plugin's flag or file, or the dotted name of a class or a function.
 NAMES_CODE = re.compile(r"plugin|middleware|config$|[A-Za-z_]\w*[.:][A-Za-z_]", re.I)
 KEPT_STATIC = "No dry run was made, since the file may name code, and nothing that a file names is run."
+HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 UNNAMED_GPUS = 16  # more than a pod asks for. Its own limit then applies.
 
 
@@ -36,34 +36,41 @@ class FileCall:
 
     given: Fields
     fallback: Fields  # a config file's
-    env: Mapping[str, str]
+    variables: Mapping[str, str]  # from --env
     secrets: KnownSecrets
-
-    @cached_property
-    def image(self) -> ImageStart | None:
-        return image_named(self.given, self.fallback, self.env)
+    image: ImageStart | None
 
     @property
     def env_for_files(self) -> dict[str, str]:
-        """A file can cut a variable into pieces that no redaction would know, so it never gets a secret's value."""
-        return {name: HIDDEN if value and is_secret(name.upper()) else value for name, value in self.env.items()}
+        return with_secrets_hidden(self.variables)
+
+    @property
+    def settings(self) -> Fields:
+        return self.fallback | self.given
+
+    def without(self, *names: str) -> "FileCall":
+        given, fallback = ({k: v for k, v in each.items() if k not in names} for each in (self.given, self.fallback))
+        return FileCall(given, fallback, self.variables, self.secrets, self.image)
 
     def sets(self, *names: str) -> bool:
         return any(settings.get(name) for settings in (self.given, self.fallback) for name in names)
 
 
-def insist_on_fitting_settings(call: FileCall) -> None:
-    settings = call.fallback | call.given
+def file_call(
+    given: Fields, fallback: Fields, callers: Mapping[str, str], variables: Mapping[str, str], secrets: KnownSecrets
+) -> FileCall:
+    """Refuses the settings that do not go with --file. No file sees `callers`, the caller's own variables."""
+    settings = fallback | given
     if settings.get("url"):
         raise UsageError("--url questions a server that is running, so it takes no --file.")
     if settings.get("cluster"):
         raise UsageError("--cluster runs on the nodes, which --file never does. Give the server's command after --.")
-    _ = call.image  # a wrong reference is the call's error, not one of each server
     if settings.get("depth") in ("probe", "warmup") and not settings.get("image"):
         raise UsageError(
             f"--depth {settings['depth']} would run what the file names on this host, which --file never does."
             " Add --image, or give the server's command after --."
         )
+    return FileCall(given, fallback, variables, secrets, image_named(given, fallback, callers))
 
 
 def requests_for(server: Server, call: FileCall) -> Iterator[Request]:
@@ -104,7 +111,7 @@ def _started(server: Server, call: FileCall) -> tuple[Fields, Definition]:
     with naming_broken_engines():
         start = recognise(workload, lines, named, (image and engine_in(image)) or usual)
     workload, left_out = without_unknowns(workload, start.program_length, lines[start.engine])
-    inherited = call.env if server.inherits_variables and not server.is_scheduled else {}
+    inherited = call.env_for_files if server.inherits_variables and not server.is_scheduled else {}
     started = read_workload(workload, start, lines[start.engine], inherited, call.secrets.note_command)
     version = {"engine_version": server.engine_version} if server.engine_version else {}
     if image:  # it stands for the file's own, whose tag then says nothing
@@ -112,9 +119,19 @@ def _started(server: Server, call: FileCall) -> tuple[Fields, Definition]:
         version = fields_of(image, start.engine)
     notes = _unknown_notes(left_out)
     definition = replace(
-        server.definition, machines=server.machines, not_checked=(*server.definition.not_checked, *notes)
+        server.definition,
+        machines=server.machines,
+        not_checked=(*server.definition.not_checked, *notes),
+        has_unseen_token=server.has_unseen_variables or _has_unseen_token(server.workload),
     )
     return started | version | {"engine": start.engine}, definition
+
+
+def _has_unseen_token(workload: Workload) -> bool:
+    """Tells whether the server is given a token for the Hub from a secret, or from whoever starts it."""
+    values = [value for name, value in workload.env.items() if name in HUB_TOKENS]
+    is_a_flag = any(word.startswith("--hf-token") for word in workload.command)
+    return is_a_flag or any(value is None or isinstance(value, Unknown) for value in values)
 
 
 def _unknown_notes(names: list[str]) -> list[str]:
@@ -144,15 +161,18 @@ def _request(started: Fields, definition: Definition, card: str | None, call: Fi
 
 
 def _as_deep_as_is_safe(request: Request, is_named: bool) -> Request:
-    definition = request.definition
-    assert definition
     can_be_run = request.model_id and (request.image or not request.container)
     if not (is_named or can_be_run):
         return request
-    request = request if is_named else replace(request, depth="dry-run", depth_is_default=True)
+    return static_if_it_names_code(request if is_named else replace(request, depth="dry-run", depth_is_default=True))
+
+
+def static_if_it_names_code(request: Request) -> Request:
+    """Keeps a file's server from the dry run, if the engine might then import something that the file chose."""
+    assert request.definition
     if request.depth == "static" or request.image or not _may_name_code(request):
         return request
-    return replace(request, definition=replace(definition, stays_static_because=KEPT_STATIC))
+    return replace(request, definition=replace(request.definition, stays_static_because=KEPT_STATIC))
 
 
 def _may_name_code(request: Request) -> bool:
@@ -165,10 +185,9 @@ def _may_name_code(request: Request) -> bool:
 
 
 def _unjudged(definition: Definition, reason: str, call: FileCall) -> Request:
-    settings: dict[str, Any] = call.fallback | call.given
     reason = reason.replace("The shell line", "It").removesuffix(".")
     return Request(
         depth="static",
-        fail_on=settings.get("fail_on", "fail"),
+        fail_on=call.settings.get("fail_on", "fail"),
         definition=replace(definition, unjudged_because=reason),
     )

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from doctor.engines.registry import command_lines
-from doctor.facts import Fix, Report, ReportSet, Request, counted, unanswered
+from doctor.facts import Fix, Model, Report, ReportSet, Request, counted, unanswered
 from doctor.launch.recognising import server_test
 from doctor.pipeline.cards import is_card
-from doctor.pipeline.file_requests import FileCall, insist_on_fitting_settings, requests_for
+from doctor.pipeline.file_requests import FileCall, requests_for
 from doctor.pipeline.machines.fleet import Surveyor
 from doctor.pipeline.machines.host import Host
-from doctor.pipeline.machines.pods import Command, sites_of, teams_of, without_broken_teams
+from doctor.pipeline.machines.pods import Command, selects_other_cards, sites_of, teams_of, without_broken_teams
 from doctor.pipeline.machines.together import about_the_whole, for_each, one_of_each_kind
 from doctor.pipeline.memo import Memo
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.served_models import model_files, with_their_models
 from doctor.pipeline.sets import set_of
 from doctor.pipeline.sharing import sharing_machines
-from doctor.pipeline.stages import examine, judged_from
+from doctor.pipeline.stages import examine, judged_from, observed
+from doctor.pipeline.stand_in_model import stand_in_refusals, with_note
 from doctor.progress import Progress
 from doctor.report.redaction import redacted
 from doctor.target import Target
@@ -29,6 +30,7 @@ from doctor.workloads.forms import FilesByReader, read_files
 SIDE_BY_SIDE = 8  # static checks, which mostly wait for the Hub
 MOST_SEARCHES = 5  # for settings that would pass. Each judges its server dozens of times.
 ONE_REPLICA = "One replica of each server was placed on an empty fleet. Whether all fit at once was not judged."
+OTHER_CARDS = "The file selects {}, so that was judged, and not the hardware that the call names."
 NO_SERVER_FIX = Fix(
     "Give the files that start an engine from `--engine list`. For an image of your own whose entrypoint is one of"
     " them, name it with --engine."
@@ -38,25 +40,50 @@ NO_SERVER_FIX = Fix(
 def judge_files(
     names: Sequence[str], call: FileCall, fleet: Sequence[Host], host: Target, progress: Progress
 ) -> ReportSet:
-    insist_on_fitting_settings(call)
-    servers = with_their_models(_servers(read_files(names, model_files()), call))
+    files, unsearched = read_files(names, model_files())
+    servers = with_their_models(_servers(files, call))
     if not servers:
         nothing = unanswered(f"No server was found in {', '.join(names)}", fix=NO_SERVER_FIX, id="engine.flags")
-        return redacted(set_of((), (nothing,)), secrets=call.secrets)
-    commands = without_broken_teams(
-        [Command(server, request) for server in servers for request in requests_for(server, call)]
-    )
+        return redacted(set_of((), (nothing,), unsearched), secrets=call.secrets)
     surveyor = Surveyor(host, progress, Memo())
-    plain = [each.request for each in commands if not each.is_on_several(fleet)]
-    alone = sharing_machines(_examined(plain, surveyor))
-    teams = teams_of([each for each in commands if each.is_on_several(fleet)])
-    sites = [site for team in teams for site in sites_of(team, fleet, surveyor)]
-    seated = for_each(sites, sharing_machines(list(map(surveyor.judge, one_of_each_kind(sites)))), call.secrets)
+    commands = without_broken_teams(_commands(servers, call, fleet, surveyor))
+    plain = [each.request for each in commands if not each.is_on_several]
+    alone = sharing_machines(_examined(plain, surveyor), surveyor.judge_again)
+    teams = teams_of([each for each in commands if each.is_on_several])
+    sites = [site for team in teams for site in sites_of(team, surveyor)]
+    kinds = sharing_machines(list(map(surveyor.judge, one_of_each_kind(sites))), surveyor.judge_again)
+    seated = for_each(sites, kinds, call.secrets)
     reports = [*(redacted(report, report.request, secrets=call.secrets) for report in alone), *seated]
-    is_scheduled = bool(fleet) and any(server.is_scheduled for server in servers)
-    return set_of(
-        reports, about_the_whole(seated, load_checks()) if seated else (), [ONE_REPLICA] if is_scheduled else []
-    )
+    is_scheduled = any(each.fleet and each.server.is_scheduled for each in commands)
+    notes = [*redacted(unsearched, secrets=call.secrets), *([ONE_REPLICA] if is_scheduled else [])]
+    return set_of(reports, about_the_whole(seated, load_checks()) if seated else (), notes)
+
+
+def _commands(servers: Sequence[Server], call: FileCall, fleet: Sequence[Host], surveyor: Surveyor) -> list[Command]:
+    """What a file says of a server's card and its model outranks what the call says of all."""
+    commands: list[Command] = []
+    for server, refusal in zip(servers, _stand_in_refusals(servers, call, fleet, surveyor), strict=True):
+        own = call.without("model_id") if refusal else call
+        is_outranked = selects_other_cards(server, call.settings, fleet)
+        note = OTHER_CARDS.format(" or ".join(server.cards)) if is_outranked else None
+        requests = requests_for(server, own.without("gpu", "machine") if is_outranked else own)
+        noted = (with_note(with_note(request, refusal), note) for request in requests)
+        commands += (Command(server, request, () if is_outranked else fleet) for request in noted)
+    return commands
+
+
+def _stand_in_refusals(
+    servers: Sequence[Server], call: FileCall, fleet: Sequence[Host], surveyor: Surveyor
+) -> Sequence[str | None]:
+    if not call.given.get("model_id"):
+        return [None] * len(servers)
+
+    def model_of(request: Request) -> Model | None:
+        machine = fleet[0].machine if fleet else None
+        return observed(request, surveyor.host, surveyor.progress, surveyor.memo, machine).model
+
+    as_written = [next(requests_for(server, call.without("model_id"))) for server in servers]
+    return stand_in_refusals(servers, as_written, model_of)
 
 
 def _servers(files: FilesByReader, call: FileCall) -> list[Server]:

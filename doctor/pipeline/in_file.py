@@ -24,6 +24,7 @@ SETTING_OF_CHECK = {
 NO_GPU_GIVEN = "Name GPUs that the machine has. Its host needs their driver, and for NVIDIA's the Container Toolkit."
 AMD_IN_COMPOSE = "List `/dev/kfd` and `/dev/dri` under the service's `devices`."
 AMD_DEVICES = "Give the container the devices /dev/kfd and /dev/dri."
+ELSEWHERE = "If it will run on another machine, name its GPUs, as in --gpu 2xL4, or its snapshot with --machine."
 FLAG = re.compile(r"(?<![\w-])--?[A-Za-z][\w-]*")
 SHARED = "It starts beside another server. Give each its own GPUs, or a smaller share of them."
 
@@ -35,6 +36,8 @@ def placed_in_file(finding: Finding, facts: Facts) -> Finding:
     fix = _without_container_command(finding.fix, facts)
     if source := _named_in_reason(definition):
         return replace(finding, source=source, fix=fix)
+    if fix and finding.id == "gpu.visible" and _is_on_a_runner(facts):
+        return replace(finding, source=definition.source, fix=replace(fix, text=f"{ELSEWHERE} Otherwise: {fix.text}"))
     if fix and _has_neighbours(facts):
         fix = replace(fix, text=fix.text.replace(MAKE_ROOM.text, SHARED))
     if edit := _of_a_limit(finding, facts, definition):
@@ -63,6 +66,12 @@ def _without_container_command(fix: Fix | None, facts: Facts) -> Fix | None:
     if not (fix and is_declared):
         return fix
     return replace(fix, text=NO_GPU_GIVEN if "`--gpus" in fix.text else fix.text, command=None, starts=False)
+
+
+def _is_on_a_runner(facts: Facts) -> bool:
+    """Tells a file that needs a GPU and was judged for this machine, which has no sign of one."""
+    machine = facts.machine
+    return machine.origin == "here" and not (machine.gpus or machine.nvidia.pci_gpus or machine.nvidia.has_libcuda)
 
 
 def _has_neighbours(facts: Facts) -> bool:

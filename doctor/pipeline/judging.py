@@ -52,7 +52,9 @@ def _run(check: Check, facts: Facts) -> Iterator[Finding]:
         for finding in check.run(facts):
             fix = finding.fix or (Fix(f"See `llmdoctor checks {check.id}`.") if finding.status == "fail" else None)
             basis = BASIS_AT[check.depth] if finding.basis == "observed" else finding.basis
-            yield replace(finding, id=finding.id or check.id, depth=check.depth, basis=basis, fix=fix, plugin=check.plugin)
+            yield replace(
+                finding, id=finding.id or check.id, depth=check.depth, basis=basis, fix=fix, plugin=check.plugin
+            )
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         yield Finding(

@@ -38,6 +38,7 @@ def target_of(request: Request, host: Target) -> Target:
             name: value
             for name, value in changes.items()
             if value != HIDDEN  # the caller's own secret, which it has anyway
+            if "$" not in (value or "")  # the Hub's client would fill in the caller's variables
             if name in (*MASKS, *FROM_A_FILE) or (is_harmless and line.is_public(name) and "/" not in (value or ""))
         }
     if request.container:  # it is observed from the host, whose files and masks are not its own
@@ -135,7 +136,8 @@ def observe_weights(model_id: str, request: Request, stack: Stack, target: Targe
     stands_in = request.launch is not None and request.launch.model is not None
     # No engine takes the path of a config.json, so it can only be a what-if's own word for the model.
     takes_config_file = bool(request.gpu) and (stands_in or request.launch is None)
-    with contextlib.closing(ModelReader(target, stack, engine.prefers_gguf, takes_config_file)) as reader:
+    reader = ModelReader(target, stack, engine.prefers_gguf, takes_config_file, memo.once("inventories", dict))
+    with contextlib.closing(reader):
         hub_settings = frozenset(item for item in target.env.items() if item[0].startswith("HF_"))
         key = (model_id, request.revision, engine.prefers_gguf, stack.modules.get("transformers"), hub_settings)
         elsewhere = _in_image(model_id, request, target, reader.model) or (

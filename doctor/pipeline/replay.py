@@ -10,15 +10,17 @@ from msgspec.structs import replace
 from doctor.engines.registry import engine_named, speller_for
 from doctor.errors import UsageError
 from doctor.facts import Facts, Finding, Fix, Machine, Report, ReportSet, Request, unanswered
+from doctor.facts.report import RecordedVerdict
 from doctor.pipeline.hardware import with_fleet_apart
-from doctor.pipeline.judging import run_checks, validate_ignores, with_plan
+from doctor.pipeline.judging import as_ignored, run_checks, validate_ignores, verdict_of, with_plan
 from doctor.pipeline.machines.seating import reseated
 from doctor.pipeline.machines.together import about_the_whole
 from doctor.pipeline.observing import as_launched, named_machine
 from doctor.pipeline.plugins import load_checks
+from doctor.pipeline.replayed_plugins import of_absent_plugins
 from doctor.pipeline.reporting import report_of
 from doctor.pipeline.request import validated
-from doctor.pipeline.sets import set_of
+from doctor.pipeline.sets import WORST_FIRST, set_of
 from doctor.pipeline.sharing import sharing_machines
 from doctor.pipeline.stages import depth_without_running, may_go_deeper, static_findings
 from doctor.pipeline.values import by_main_name, tidied
@@ -55,16 +57,30 @@ def replay(path: Path, settings: Mapping[str, Any], secrets: KnownSecrets) -> Re
     given = _for_one_machine(by_main_name(settings))
     reports = sharing_machines(_each_again([_with_current_terms(each) for each in members], given))
     labelled = [
-        redacted(
-            replace(report, replay_of=before.replay_of or before.created_at),
-            Request(seat=report.request.seat),
-            secrets=secrets,
-        )
+        redacted(_labelled(report, before), Request(seat=report.request.seat), secrets=secrets)
         for report, before in zip(reports, members, strict=True)
     ]
     if not isinstance(old, ReportSet):
         return labelled[0]
-    return set_of(labelled, about_the_whole(labelled, load_checks()) if labelled else old.findings, old.not_checked)
+    checks = load_checks()
+    of_the_whole = [*about_the_whole(labelled, checks), *of_absent_plugins(old.findings, checks)]
+    return set_of(labelled, of_the_whole if labelled else old.findings, old.not_checked)
+
+
+def _labelled(report: Report, old: Report) -> Report:
+    """Adds what only the old report knows: when it was made, its verdict, and what its plugins found."""
+    checks = load_checks()
+    carried = [as_ignored(each, report.request) for each in of_absent_plugins(old.findings, checks)]
+    findings = (*report.findings, *carried)
+    verdicts = (report.verdict, verdict_of(findings))
+    recorded = RecordedVerdict(verdict=old.verdict, root_cause=old.root_cause, tool_version=old.tool_version)
+    return replace(
+        report,
+        findings=findings,
+        verdict=min(verdicts, key=WORST_FIRST.index),
+        replay_of=old.replay_of or old.created_at,
+        recorded=old.recorded or recorded,
+    )
 
 
 def _for_one_machine(given: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +100,9 @@ def _each_again(members: Sequence[Report], given: Mapping[str, Any]) -> list[Rep
 
 
 def _judged_again(old: Report, request: Request, given: Mapping[str, Any], checks: list[Check]) -> Report:
-    validate_ignores(request.ignore, checks)
+    recorded_ids = {finding.id for finding in old.findings}
+    added = (each for each in request.ignore if each not in old.request.ignore)
+    validate_ignores((each for each in added if each.partition(":")[0] not in recorded_ids), checks)
     seen = replace(old.facts, machine=_machine(old.facts.machine, request, given))
     before = replace(with_plan(old.request, old.facts), warmup=old.warmup)
     facts = with_plan(request, seen)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from doctor.facts import DEPTHS, Depth, Facts, Finding, Observations, Report, release
+from doctor.pipeline.asking import to_ask_engine
 from doctor.pipeline.in_file import placed_in_file
 from doctor.pipeline.judging import fold, verdict_of
 from doctor.plugin import Check
@@ -29,6 +30,7 @@ def report_of(facts: Facts, checks: Sequence[Check], findings: list[Finding], re
         plan=facts.plan,
         memory=facts.plan.tightest,
         warmup=facts.warmup,
+        to_ask_engine=to_ask_engine(facts, folded, verdict, reached),
         facts=Observations(**{name: getattr(facts, name) for name in Observations.__struct_fields__}),
     )
 

@@ -44,15 +44,19 @@ def make_request(
     defaults: Mapping[str, Any] | None = None,
     host: Target | None = None,
     secrets: KnownSecrets | None = None,
+    command_env: Mapping[str, str] | None = None,
 ) -> Request:
-    """`defaults` are a config file's, and give way to everything else. The command's secrets go to `secrets`."""
+    """Builds the request. `defaults` are a config file's, and give way to everything else.
+
+    The command sees `command_env`, or else the host's variables. Its secrets go to `secrets`.
+    """
     env, secrets = (host or Target.here()).env, secrets or KnownSecrets()
     given, fallback = by_main_name(settings), by_main_name(defaults or {})
     named, usual = engines_named(given, fallback)
     image = image_named(given, fallback, env)
     own = own_server(image) if image and not (command or (fallback | given).get("model_id")) else None
     if command:
-        started = _read_command(command, named, usual, env, secrets, image)
+        started = _read_command(command, named, usual, env if command_env is None else command_env, secrets, image)
     elif image and own:
         started = read_in_image(Workload(), image, named, usual, secrets.note_command)
     elif image:

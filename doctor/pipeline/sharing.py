@@ -1,24 +1,30 @@
 """Servers that start together on one machine share its memory. Each gets what those before it leave."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from doctor.facts import Gpu, Holder, Machine, Report
+from doctor.facts import Gpu, Holder, Machine, Observations, Report, Request
 from doctor.memory.budget import free_on, free_ram
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.stages import judged_from
 
+Judge = Callable[[Request, Observations], Report]
 
-def sharing_machines(reports: Sequence[Report]) -> list[Report]:
-    """A server that starts in several groups is judged in the fullest."""
+
+def _from_recorded(request: Request, seen: Observations) -> Report:
+    return judged_from(request, seen, load_checks())
+
+
+def sharing_machines(reports: Sequence[Report], judge: Judge = _from_recorded) -> list[Report]:
+    """Judges again each server that has less than the whole machine. One in several groups is judged in the fullest."""
     shared: list[Report] = []
     for report in reports:
         alike = [other for other in shared if _place(other) == _place(report)] if _labels(report) else []
         groups = [[other for other in alike if label in _labels(other)] for label in _labels(report)]
         earlier = max(groups, key=lambda group: _held_by(group).total(), default=[])
-        shared.append(_after(earlier, report) if _competes(report, earlier) else report)
+        shared.append(_after(earlier, report, judge) if _competes(report, earlier) else report)
     return shared
 
 
@@ -43,16 +49,17 @@ def _competes(report: Report, earlier: Sequence[Report]) -> bool:
     return any(held[budget.gpu] for budget in report.plan.memory)
 
 
-def _after(earlier: Sequence[Report], report: Report) -> Report:
-    """A dry run was given the memory as it was before, so its answer does not count here."""
+def _after(earlier: Sequence[Report], report: Report, judge: Judge) -> Report:
     machine = _less_theirs(report.facts.machine, earlier, report.request.assume_idle)
     definition = report.request.definition and replace(report.request.definition, seeks_remedies=True)
     request = replace(report.request, assume_idle=False, definition=definition)
-    again = judged_from(request, replace(report.facts, machine=machine), load_checks())
+    again = judge(request, replace(report.facts, machine=machine))
     if report.verdict == "fail" and again.verdict != "fail":
         return report
     # The facts stay as they were seen, so that a replay can share them out anew.
-    return replace(again, request=report.request, facts=report.facts)
+    added = (replace(run, of_a_fix=True) for run in again.facts.dry_runs if run not in report.facts.dry_runs)
+    facts = replace(report.facts, dry_runs=(*report.facts.dry_runs, *added))
+    return replace(again, request=report.request, facts=facts)
 
 
 def _less_theirs(machine: Machine, earlier: Sequence[Report], is_idle: bool) -> Machine:

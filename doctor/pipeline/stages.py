@@ -32,8 +32,11 @@ from doctor.target import Target
 
 NOWHERE = Machine(os="", cpu=Cpu(arch="", name=""), ram=Ram(total_bytes=0, available_bytes=0), origin="what-if")
 RUNTIME_FIX = Fix("Install or repair podman or Docker, with its support for GPUs, or settle for --depth static.")
-GIVE_THE_VALUE = Fix("Put the value in the files or the environment, or give the server's own command after --.")
-MEND_THE_FILE = Fix("Mend the file if it is wrong. If it is right, give the server's own command after --.")
+GIVE_THE_VALUE = Fix("Put the value in the files, or give a variable with --env NAME=VALUE. A file sees none of yours.")
+MEND_THE_FILE = Fix(
+    "Mend the file if it is wrong. If it is right, give any variable that it lacks with --env NAME=VALUE, or the"
+    " server's own command after --."
+)
 
 
 def examine(

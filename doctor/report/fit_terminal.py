@@ -18,16 +18,16 @@ class TerminalFit(TerminalReport):
         self._banner(fit.verdict, fit_wording.headline(fit), fit_wording.overview(fit))
         self._section("Cause", list(fit.findings), [])
         if rows:
-            self.console.print()
+            self.printer.line()
             self._table(rows)
-            self.console.print()
+            self.printer.line()
         for command, number in fit_wording.commands(rows).items():
             self._command(f"  [{number}] ", command)
         self._list("Warnings", fit_wording.warnings(rows, self.verbose))
         self._list("Will not do" if rows else "The most that was tried", fit_wording.refusals(fit, self.verbose))
         self._list("Not checked", fit.not_checked if self.verbose else ())
         if closing := fit_wording.closing(fit, self.verbose):
-            self.console.print()
+            self.printer.line()
         for sentence in closing:
             self._line(Text(""), sentence, "dim")
 
@@ -37,7 +37,7 @@ class TerminalFit(TerminalReport):
         widths = {title: max(map(len, cells)) for title, cells in columns.items()}
 
         def is_too_wide() -> bool:
-            return self.console.is_terminal and sum(widths[title] + 2 for title in columns) > self.console.width
+            return self.printer.is_terminal and sum(widths[title] + 2 for title in columns) > self.printer.width
 
         if is_too_wide():
             del columns["Memory"]
@@ -49,7 +49,7 @@ class TerminalFit(TerminalReport):
                 colour = COLOURS[row.verdict] if row and title == "Verdict" else ""
                 line.append("  ").append(aligned(cells[number], widths[title]), colour)
             line.rstrip()
-            self.console.print(line, soft_wrap=True)
+            self.printer.line(line)
             if row and below and below[number]:
                 self._line(Text("      "), below[number], "dim")
 

@@ -14,7 +14,8 @@ def headline(fit: Fit) -> str:
         return "The model could not be read"
     if not fit.rows:
         return "Nothing that was tried will serve it" if fit.verdict == "fail" else "The question was not answered"
-    return "Hardware that would serve it, " + ("cheapest first" if fit.rows[0].price is not None else "smallest first")
+    order = "Cheapest" if fit.rows[0].price is not None else "Smallest"
+    return f"{order} first, but {fit.engine} was never asked: `check` a row's command"
 
 
 def overview(fit: Fit) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The phrases in which every output format speaks of a set."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from doctor.facts import Member, ReportSet, counted, size
@@ -19,7 +20,9 @@ def headline(report: ReportSet) -> str:
     if not report.reports:
         is_of_files = any(finding.id == "engine.flags" for finding in report.findings)
         return "No server was found, so nothing was judged" if is_of_files else "Nothing was judged"
-    return _of_machines(report) if has_machines(report) else _of_servers(report)
+    counts = _of_machines(report) if has_machines(report) else _of_servers(report)
+    unasked = next((each for each in report.reports if each.to_ask_engine and each.verdict == report.verdict), None)
+    return f"{counts}, but {wording.never_asked(unasked)}" if unasked else counts
 
 
 def _of_servers(report: ReportSet) -> str:
@@ -28,7 +31,7 @@ def _of_servers(report: ReportSet) -> str:
     ]
     total, same = len(servers), sum(member.verdict == report.verdict for member in servers)
     if not same and total < len(report.reports):
-        return f"Nothing failed, but {counted(len(report.reports) - total, 'file')} must be rendered first"
+        return f"Nothing failed, but {counted(len(report.reports) - total, 'file')} must be rendered or mended first"
     which = f"{same} of {counted(total, 'server')}"
     if report.verdict == "fail":
         return f"{which} will not work"
@@ -55,12 +58,19 @@ def overview(report: ReportSet) -> dict[str, str]:
     first = seen[0] if seen and not seen[0].request.definition else None
     lines = {
         "replay": first and wording.overview(first).get("replay"),
+        "recorded": _recorded(report),
         "model": first and first.request.model_id,
         "engine": first and first.plan.engine,
         "cluster": first and first.request.cluster,
         "config": report.found_config and report.found_config.notice,
     }
-    return {label: text for label, text in lines.items() if isinstance(text, str)}
+    return {label: text for label, text in lines.items() if text and isinstance(text, str)}
+
+
+def _recorded(report: ReportSet) -> str:
+    """Counts what a replayed set said of the members that now differ."""
+    said = Counter(filter(None, map(wording.recorded_verdict, report.reports)))
+    return "; ".join(f"{count:,} as {verdict}" for verdict, count in said.items())
 
 
 def title(member: Member) -> str:

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from doctor.facts import Explanation, Finding, Judgement, LogFacts, MemoryBudget, Report, ReportSet, Warmup, size
 from doctor.report import brief, machine_table, set_wording, wording
+from doctor.report.printer import Printer
 from doctor.report.wording import printable
 
 WIDEST = 110
@@ -28,7 +29,7 @@ class TerminalReport:
     """Only Text objects are printed, so nothing in a finding is ever read as markup."""
 
     def __init__(self, console: Console, verbose: bool = False) -> None:
-        self.console, self.verbose = console, verbose
+        self.printer, self.verbose = Printer(console), verbose
         self.width = max(min(console.width, WIDEST), 50)
 
     def print(self, report: Judgement) -> None:
@@ -46,7 +47,9 @@ class TerminalReport:
     def _set(self, report: ReportSet) -> None:
         """Gives a line to each server, and then each problem once."""
         if set_wording.is_of_one(report):
-            self.print(replace(report.reports[0], found_config=report.found_config))
+            only = report.reports[0]
+            not_checked = (*report.not_checked, *only.not_checked)
+            self.print(replace(only, found_config=report.found_config, not_checked=not_checked))
             return
         self._banner(report.verdict, set_wording.headline(report), set_wording.overview(report))
         (self._machines if machine_table.has_machines(report) else self._servers)(report)
@@ -57,9 +60,11 @@ class TerminalReport:
             self._heading(set_wording.title(group[0]), f"and {len(group) - 1:,} alike" if group[1:] else "")
             (self.print if self.verbose else self._problems)(group[0])
         if report.reports and not self.verbose:
-            self.console.print()
+            self.printer.line()
             self._rows(brief.shared_rows(report))
             self._line(Text(""), f"depth {report.depth_reached}; -v shows each whole report", "dim")
+        else:
+            self._not_checked(report)
 
     def _verdict_mark(self, verdict: str) -> Text:
         return Text(self._glyph(MARKS[verdict]), f"bold {COLOURS[verdict]}")
@@ -78,11 +83,8 @@ class TerminalReport:
         for row in rows:
             table.add_row(self._verdict_mark(row.verdict), *(Text(printable(row.cells[name])) for name in columns))
         if set_wording.overview(report):
-            self.console.print()
-        for line in self.console.render_lines(table, self.console.options.update_width(self.width), pad=False):
-            text = Text.assemble(*((part.text, part.style or "") for part in line))
-            text.rstrip()
-            self.console.print(text, soft_wrap=True)
+            self.printer.line()
+        self.printer.laid_out(table, self.width)
 
     def _in_brief(self, report: Report, shown: list[Finding]) -> None:
         memory = report.memory
@@ -91,7 +93,7 @@ class TerminalReport:
         if memory and is_in_question:
             self._memory(memory, report.plan.assumptions)
         if shown:
-            self.console.print()
+            self.printer.line()
         self._rows(brief.rows(report, has_memory_bar=is_in_question))
         self._line(Text(""), brief.last_line(report), "dim")
 
@@ -101,26 +103,25 @@ class TerminalReport:
         if report.warmup and (report.warmup.used or report.warmup.served):
             self._warmup(report.warmup)
         self._checklist([finding for finding in report.findings if finding not in shown])
-        if report.not_checked:
-            self._heading("Not checked")
-            for item in report.not_checked:
-                self._line(Text("  - "), item, "dim")
-        self.console.print()
+        self._not_checked(report)
+        self.printer.line()
         self._line(Text(""), wording.tally(report), "dim")
 
+    def _not_checked(self, report: Judgement) -> None:
+        if report.not_checked:
+            self._heading("Not checked")
+        for item in report.not_checked:
+            self._line(Text("  - "), item, "dim")
+
     def _glyph(self, pair: str) -> str:
-        return pair[self.console.options.ascii_only]
+        return pair[self.printer.is_ascii]
 
     def _line(self, lead: Text, text: str, style: str = "") -> None:
-        """Wrapped, with the later lines indented under the first."""
-        lines = Text(printable(text), style).wrap(self.console, self.width - len(lead))
-        for number, line in enumerate(lines):
-            line.rstrip()
-            self.console.print(Text.assemble(lead if number == 0 else " " * len(lead), line), soft_wrap=True)
+        self.printer.wrapped(lead, Text(printable(text), style), self.width)
 
     def _heading(self, title: str, note: str = "") -> None:
-        self.console.print()
-        self.console.print(Text.assemble((title, "bold"), (f"  {printable(note)}" if note else "", "dim")))
+        self.printer.line()
+        self.printer.line(Text.assemble((title, "bold"), (f"  {note}" if note else "", "dim")))
 
     def _mark(self, finding: Finding) -> Text:
         status = "incomplete" if finding.incomplete else finding.status
@@ -129,7 +130,7 @@ class TerminalReport:
     def _banner(self, verdict: str, headline: str, rows: dict[str, str]) -> None:
         badge = Text.assemble((f" {verdict.upper()} ", f"bold reverse {COLOURS[verdict]}"), " ")
         self._line(badge, headline, "bold")
-        self.console.print()
+        self.printer.line()
         self._rows(rows)
 
     def _rows(self, rows: dict[str, str]) -> None:
@@ -147,7 +148,7 @@ class TerminalReport:
 
     def _command(self, indent: str, command: str) -> None:
         """Never wrapped, so that it can be pasted."""
-        self.console.print(Text.assemble(indent, ("$ ", "dim"), (printable(command), "cyan")), soft_wrap=True)
+        self.printer.line(Text.assemble(indent, ("$ ", "dim"), (printable(command), "cyan")))
 
     def _problems(self, report: Judgement) -> list[Finding]:
         failures = [finding for finding in report.findings if finding.blocks]
@@ -180,7 +181,7 @@ class TerminalReport:
         return shown + findings
 
     def _in_full(self, finding: Finding) -> None:
-        self._line(Text.assemble(self._mark(finding), (printable(finding.id), "bold"), "  "), finding.summary)
+        self._line(Text.assemble(self._mark(finding), (finding.id, "bold"), "  "), finding.summary)
         for line in finding.evidence:
             self._line(Text("      "), line, "dim")
         if finding.source:
@@ -198,7 +199,7 @@ class TerminalReport:
         direct = [finding for finding in pending if finding.caused_by == cause]
         shown = list(direct)
         for finding in direct:
-            self._line(Text(f"      so {printable(finding.id)}: ", "red"), finding.summary, "dim")
+            self._line(Text(f"      so {finding.id}: ", "red"), finding.summary, "dim")
         for check_id in dict.fromkeys(finding.id for finding in direct):
             shown += self._consequences(check_id, [finding for finding in pending if finding not in direct])
         return shown
@@ -217,14 +218,14 @@ class TerminalReport:
             bar.append(self._glyph(pair) * width, colour)
             if amount and name != "spare":
                 legend.append(self._glyph(pair), colour).append(f" {name} {size(amount)}   ")
-        self.console.print(bar, soft_wrap=True)
+        self.printer.line(bar)
         if memory.spare_bytes < 0:
             limit = min(max(round(memory.available_bytes * scale), 0), cells - 1)
             note = f"{size(-memory.spare_bytes)} too much"
             pointer = f"{note} ^".rjust(limit + 1) if limit > len(note) else " " * limit + f"^ {note}"
-            self.console.print(Text(f"  {pointer}", "red"), soft_wrap=True)
+            self.printer.line(Text(f"  {pointer}", "red"))
         legend.rstrip()
-        self.console.print(legend)
+        self.printer.line(legend)
         for assumption in assumptions:
             self._line(Text("  "), assumption, "dim")
 

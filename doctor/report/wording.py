@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import astuple
+
 from doctor.facts import Definition, Explanation, Finding, Judgement, MemoryBudget, Report, Warmup, size
 from doctor.facts.machine import UNNAMED_CARD
 from doctor.facts.traits import names_of
@@ -23,6 +25,7 @@ SERVER_HEADLINES = {
     "incomplete": "The server was not judged",
 }
 STARTS_WITH = "The engine starts in a dry run with this command:"
+BY_RULES = {"pass": "No fault found", "warn": "Only warnings", "fail": "The rules refuse it"}
 PROVEN_AT = {
     "static": "The static checks passed",
     "dry-run": "The static checks passed, and the engine starts in a dry run",
@@ -43,6 +46,8 @@ def headline(report: Judgement) -> str:
     assert isinstance(report, Report)
     if report.request.url:
         return SERVER_HEADLINES[report.verdict]
+    if report.to_ask_engine and report.verdict != "incomplete":
+        return f"{BY_RULES[report.verdict]}, but {never_asked(report)}"
     if report.verdict == "fail":
         return "This deploy will not work"
     if report.verdict == "incomplete":
@@ -53,6 +58,10 @@ def headline(report: Judgement) -> str:
     return PROVEN_AT["static" if ran_nothing else report.depth_reached] + (
         ", with warnings" if report.verdict == "warn" else ""
     )
+
+
+def never_asked(report: Report) -> str:
+    return f"{report.plan.engine} was never asked: {report.to_ask_engine}"
 
 
 def overview(report: Judgement) -> dict[str, str]:
@@ -66,6 +75,7 @@ def overview(report: Judgement) -> dict[str, str]:
     engine = stack.engines.get(request.engine)
     lines = {
         "replay": report.replay_of and f"of facts recorded at {report.replay_of}; nothing was run",
+        "recorded": recorded_verdict(report),
         "file": request.definition and defined_at(request.definition),
         "server": request.url,
         "model": request.model_id,
@@ -79,6 +89,15 @@ def overview(report: Judgement) -> dict[str, str]:
         "config": report.found_config and report.found_config.notice,
     }
     return {label: str(text) for label, text in lines.items() if text}
+
+
+def recorded_verdict(report: Report) -> str | None:
+    """Says what a replayed report said, if the replay or its release differs."""
+    old = report.recorded
+    if old is None or astuple(old) == (report.verdict, report.root_cause, report.tool_version):
+        return None
+    cause = f" ({old.root_cause})" if old.root_cause else ""
+    return f"{old.verdict.upper()}{cause}, by llmdoctor {old.tool_version}"
 
 
 def _what_if(report: Report) -> str | None:

@@ -25,7 +25,7 @@ class DeployFile:
 class Reading:
     """What every reader needs beside its files."""
 
-    env: Mapping[str, str]  # the caller's, which fills in Compose's and a script's variables
+    env: Mapping[str, str]  # from --env, which fills in Compose's and a script's variables
     is_server: IsServer
     is_card: Callable[[str], bool] = lambda name: False  # whether --gpu knows a name
 
@@ -39,10 +39,11 @@ class Server:
     # `unreadable` says why, and the verdict is `incomplete`.
     workload: Workload
     is_scheduled: bool = False  # a cluster picks its machine, so it is never judged for this one
-    inherits_variables: bool = True  # the caller's, where it is neither scheduled nor in a container
+    inherits_variables: bool = True  # those of --env, where it is neither scheduled nor in a container
     cards: tuple[str, ...] = ()  # each machine that its selectors allow, as --gpu takes it, such as "2xL4"
     pods: tuple[int, ...] = ()  # where it runs on several pods or nodes, or with other commands, the GPUs of each
     scheduling: "Scheduling | None" = None
     machines: tuple[str, ...] = ()  # servers that have one of these labels in common start together on one machine
     engine_version: str | None = None  # where the file names one otherwise than by its image's tag
+    has_unseen_variables: bool = False  # from a source that is not in the files, and may set any
     secrets: tuple[str, ...] = ()  # values that the file marks as secret

@@ -10,12 +10,12 @@ from typing import BinaryIO, Protocol
 from doctor.errors import UsageError
 from doctor.workloads import compose, kubernetes, other_files, script_file, systemd
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
+from doctor.workloads.folders import FolderSearch
 from doctor.workloads.model_files import ModelFiles
 from doctor.workloads.reach import insist_on_reach
 
 STANDARD_INPUT = "-"
 LIMIT_BYTES = 50_000_000
-MOST_FILES = 2000
 # In a folder, only these are opened. A file that is named may be called anything.
 SUFFIXES = (".yaml", ".yml", ".json", ".sh", ".bash", ".sbatch", ".slurm", ".service", ".container")
 NO_FORM = "{} is not Kubernetes YAML or JSON, a Compose file, a shell or sbatch script, or a systemd unit."
@@ -32,15 +32,17 @@ FilesByReader = dict[Reader, list[DeployFile]]
 READERS: tuple[Reader, ...] = (script_file, systemd, compose, kubernetes, other_files)
 
 
-def read_files(names: Sequence[str], model_files: Sequence[ModelFiles] = ()) -> FilesByReader:
+def read_files(names: Sequence[str], model_files: Sequence[ModelFiles] = ()) -> tuple[FilesByReader, list[str]]:
+    """Gives the files, and a sentence for each kind of place that was not searched."""
     by_reader: FilesByReader = {}
-    for file, is_named in _files(names, model_files):
+    search = FolderSearch(lambda path: path.lower().endswith(SUFFIXES) or any(each.takes(path) for each in model_files))
+    for file, is_named in _files(names, search):
         reader = next((each for each in (*model_files, *READERS) if each.recognises(file)), None)
         if reader:
             by_reader.setdefault(reader, []).append(file)
         elif is_named:
             raise UsageError(_not_recognised(file))
-    return by_reader
+    return by_reader, search.notes
 
 
 def _not_recognised(file: DeployFile) -> str:
@@ -50,7 +52,7 @@ def _not_recognised(file: DeployFile) -> str:
     return f"{name} is empty." + (" The command that should have written it may have failed." if not file.path else "")
 
 
-def _files(names: Sequence[str], model_files: Sequence[ModelFiles]) -> Iterator[tuple[DeployFile, bool]]:
+def _files(names: Sequence[str], search: FolderSearch) -> Iterator[tuple[DeployFile, bool]]:
     """Yields each file once, and whether it was named rather than found in a folder."""
     seen = set()
     for name in dict.fromkeys(names):
@@ -60,29 +62,10 @@ def _files(names: Sequence[str], model_files: Sequence[ModelFiles]) -> Iterator[
         path = os.path.expanduser(name)
         is_folder = os.path.isdir(path)
         insist_on_reach(path, f"--file: {name}")
-        for found in _in_folder(path, model_files) if is_folder else [path]:
+        for found in search.files_in(path) if is_folder else [path]:
             if (real := os.path.realpath(found)) not in seen:
                 seen.add(real)
                 yield replace(_opened(found), is_found=is_folder), not is_folder
-
-
-def _in_folder(folder: str, model_files: Sequence[ModelFiles]) -> list[str]:
-    def is_opened(path: str) -> bool:
-        return path.lower().endswith(SUFFIXES) or any(each.takes(path) for each in model_files)
-
-    found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "node_modules")
-        paths = (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))
-        found += [path for path in paths if is_opened(path) and _could_be_written(path)]
-        if len(found) > MOST_FILES:
-            raise UsageError(f"--file: {folder} holds too many files: the limit is {MOST_FILES:,}.")
-    return found
-
-
-def _could_be_written(path: str) -> bool:
-    """Passes over pipes, broken links and large data, such as a tokenizer's."""
-    return os.path.isfile(path) and not (path.endswith(".json") and os.path.getsize(path) > LIMIT_BYTES / 10)
 
 
 def _opened(name: str) -> DeployFile:

@@ -40,8 +40,17 @@ def is_withheld(path: str | Path) -> bool:
     roots = _roots.get()
     if roots is None or not os.path.exists(path):
         return False
+    return not any(_lies_in(root, path) for root in roots)
+
+
+def is_in_checkout(path: str | Path) -> bool:
+    """Tells whether a path, which need not exist, leads into the checkout around the working folder."""
+    return _lies_in(_checkout_of(Path.cwd()), os.path.expanduser(path))
+
+
+def _lies_in(root: Path, path: str | Path) -> bool:
     real = _real(path)
-    return not any(real.is_relative_to(root) and GIT not in real.relative_to(root).parts for root in roots)
+    return real.is_relative_to(root) and GIT not in real.relative_to(root).parts
 
 
 def insist_on_reach(path: str | Path, name: str) -> None:

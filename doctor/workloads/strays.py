@@ -37,11 +37,17 @@ def stray_servers(name: str, form: Form, text: str, start: Source, why: str, is_
     return [Server(definition=definition, workload=Workload(unreadable=STRAY.format(at, why)))]
 
 
+def engine_images(text: str, is_server: IsServer) -> dict[str, int]:
+    """Finds the engines' own images that a text names, each with its first place."""
+    if is_server((), "scratch"):  # the caller has named the engine, so any image would do
+        return {}
+    found = [image for image in IMAGE.finditer(text) if is_engines_own(image[1], is_server)]
+    return {image[1]: image.start() for image in reversed(found)}
+
+
 def _place_of_engine(text: str, is_server: IsServer) -> int | None:
-    takes_any_image = is_server((), "scratch")  # the caller has named the engine
-    for image in () if takes_any_image else IMAGE.finditer(text):
-        if is_engines_own(image[1], is_server):
-            return image.start()
+    if images := engine_images(text, is_server):
+        return min(images.values())
     for key in islice(COMMAND.finditer(text), MOST_KEYS):
         if mentions_server(LIST_MARKS.sub(" ", text[key.end() : key.end() + COMMAND_CHARACTERS]), is_server):
             return key.start()

@@ -16,4 +16,4 @@ def write(files):
 
 def servers(*names, env=None):
     reading = Reading(env=env or {}, is_server=server_test(command_lines(), False))
-    return [server for reader, files in read_files(names).items() for server in reader.read(files, reading)]
+    return [server for reader, files in read_files(names)[0].items() for server in reader.read(files, reading)]

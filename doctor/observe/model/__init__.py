@@ -27,11 +27,17 @@ class ModelReader:
     """Reads models as the target would find them. Close it to end its connections to the Hub."""
 
     def __init__(
-        self, target: Target, stack: Stack, prefers_gguf: bool = False, takes_config_file: bool = False
+        self,
+        target: Target,
+        stack: Stack,
+        prefers_gguf: bool = False,
+        takes_config_file: bool = False,
+        inventories: dict[str | None, Inventory] | None = None,
     ) -> None:
+        """Readers that share the models they read must share `inventories` too."""
         self.target, self._stack, self._prefers_gguf = target, stack, prefers_gguf
         self._locations = Locations(target, takes_config_file)
-        self._inventories: dict[str | None, Inventory] = {}  # by folder, to be compared again after an override
+        self._inventories = {} if inventories is None else inventories  # by folder, to be compared after an override
 
     def close(self) -> None:
         self._locations.close()
@@ -130,7 +136,7 @@ class ModelReader:
             return model
         try:
             config_types.refuse_wrong_types(config)
-            if not is_draft:
+            if not is_draft or reader.has_no_weights:  # or any program's config.json could be put into a report
                 config_types.refuse_nameless(config)
             return self._described(model, config | _separate_quantization(reader, config))
         except BadConfig as error:

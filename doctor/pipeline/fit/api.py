@@ -16,7 +16,7 @@ from doctor.pipeline.fit.answer import answer
 from doctor.pipeline.fit.hardware import ladders, read_named
 from doctor.pipeline.fit.judge import Judge
 from doctor.pipeline.fit.prices import Prices, prices_in
-from doctor.pipeline.found_config import found_config
+from doctor.pipeline.found_config import found_config, require_only_descriptions
 from doctor.pipeline.judging import validate_ignores
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.request import make_request
@@ -71,20 +71,19 @@ def find(
     if strays := given.keys() - TAKEN:
         raise UsageError(f"{flag_of(min(strays))} is a setting of `check`, and not of `fit`.")
     config = config._replace(settings={k: v for k, v in config.settings.items() if k in TAKEN - OF_ONE_MACHINE})
+    require_only_descriptions(config, given)
     request, checks = _request(given, config.settings, host, secrets), load_checks()
     validate_ignores(request.ignore, checks)
     named, prices = [read_named(str(each)) for each in gpus], Prices(stated_prices)
     to_try = ladders(named, request.num_shard if "num_shard" in given else None, only_nvidia=bool(request.driver))
     for ladder in to_try if gpus else to_try[:1]:  # so that a wrong --driver is refused before the Hub is asked
         what_if_machine(ladder[0].one_machine, request.driver)
-    found = found_config(config, given, request, has_its_command=False)
-    if found and found.runs:
-        discreet.step(found.notice)
     judge = Judge(request, checks, host, discreet)
     keeps_precision = "quantize" in {**config.settings, **given} or bool(request.quantize)
     result = answer(judge, to_try, prices, keeps_precision=keeps_precision, is_narrowed=bool(named))
     notes = (*(each.assumption for each in named if each.assumption), *prices.assumptions, *result.notes)
-    return redacted(replace(result, notes=tuple(dict.fromkeys(notes)), found_config=found), request, secrets=secrets)
+    result = replace(result, notes=tuple(dict.fromkeys(notes)), found_config=found_config(config))
+    return redacted(result, request, secrets=secrets)
 
 
 def _request(given: Mapping[str, Any], usual: Mapping[str, Any], host: Target, secrets: KnownSecrets) -> Request:

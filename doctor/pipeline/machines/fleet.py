@@ -15,7 +15,7 @@ from doctor.pipeline.memo import Memo
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.sets import set_of
 from doctor.pipeline.stages import examine, observed
-from doctor.progress import Progress
+from doctor.progress import Progress, Quiet
 from doctor.report.known_secrets import KnownSecrets
 from doctor.target import Target
 
@@ -32,7 +32,7 @@ class Surveyor:
         model = self._seen_on(request, hosts[0], self.progress)[1].model
         alike = representatives(hosts, model.download_bytes if model else 0, repr(request.launch))
         distinct = {each.name: each for each in alike}
-        kinds = {name: self._seen_on(request, each, Progress()) for name, each in distinct.items()}
+        kinds = {name: self._seen_on(request, each, Quiet(self.progress)) for name, each in distinct.items()}
         return [
             Site(*kinds[kind.name], Seat(name=each.name, source=each.source, offered_gpus=each.gpus))
             for each, kind in zip(hosts, alike, strict=True)
@@ -44,6 +44,10 @@ class Surveyor:
 
     def judge(self, site: Site) -> Report:
         return examine(site.seated_request, self.host, self.progress, self.memo, site.seen)
+
+    def judge_again(self, request: Request, seen: Observations) -> Report:
+        """Judges a server on a changed machine, and asks the engine anew."""
+        return examine(request, self.host, self.progress, self.memo, replace(seen, dry_runs=(), probes=None))
 
 
 def judge_fleet(

@@ -2,18 +2,20 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from doctor.errors import UsageError
-from doctor.facts import Fix, Observations, Request, Seat, Stack, counted, failed
+from doctor.facts import Fix, Machine, Observations, Request, Seat, Stack, counted, failed
 from doctor.pipeline.machines.fleet import Surveyor
 from doctor.pipeline.machines.host import Host
 from doctor.pipeline.machines.seating import Site, seated
 from doctor.pipeline.stages import NOWHERE, observed
 from doctor.pipeline.what_if import what_if_machine
+from doctor.report.documents import read_machine
 from doctor.workloads.deploy_file import Server
 
 MOST_REASONS = 6
@@ -25,6 +27,7 @@ class Command(NamedTuple):
 
     server: Server
     request: Request
+    fleet: Sequence[Host] = ()  # the machines that it may land on, where the call names several
 
     @property
     def team(self) -> str | None:
@@ -32,9 +35,22 @@ class Command(NamedTuple):
         definition = self.request.definition
         return definition.team if definition and not definition.unjudged_because else None
 
-    def is_on_several(self, fleet: Sequence[Host]) -> bool:
+    @property
+    def is_on_several(self) -> bool:
         definition = self.request.definition
-        return bool(fleet or self.server.pods) and not (definition and definition.unjudged_because)
+        return bool(self.fleet or self.server.pods) and not (definition and definition.unjudged_because)
+
+
+def selects_other_cards(server: Server, settings: Mapping[str, Any], fleet: Sequence[Host]) -> bool:
+    """Tells whether the file rules out all the hardware that the call names. A real fleet is what there is."""
+    gpu, snapshot = settings.get("gpu"), settings.get("machine")
+    if not server.cards or not (gpu or snapshot) or any(host.gpu is None for host in fleet):
+        return False
+    if fleet:
+        machines = [host.machine for host in fleet]
+    else:
+        machines = [what_if_machine(str(gpu), None) if gpu else read_machine(Path(str(snapshot)))]
+    return all(each.gpus and not any(_is_one_of(card, each) for card in server.cards) for each in machines)
 
 
 def without_broken_teams(commands: Sequence[Command]) -> list[Command]:
@@ -54,9 +70,9 @@ def teams_of(commands: Sequence[Command]) -> list[list[Command]]:
     return list(teams.values())
 
 
-def sites_of(team: Sequence[Command], fleet: Sequence[Host], surveyor: Surveyor) -> list[Site]:
+def sites_of(team: Sequence[Command], surveyor: Surveyor) -> list[Site]:
     """With no fleet, every pod gets a machine like the one that its request names."""
-    pods = list(_pods(team))
+    pods, fleet = list(_pods(team)), team[0].fleet
     if not fleet:
         return _seated_pods([_pod_site(*pod, surveyor) for pod in pods], team)
     landings = {id(request): _landings(server, request, fleet, surveyor) for server, request, _ in pods}
@@ -71,7 +87,7 @@ def sites_of(team: Sequence[Command], fleet: Sequence[Host], surveyor: Surveyor)
 
 def _pods(team: Sequence[Command]) -> Iterator[tuple[Server, Request, int]]:
     """Yields each pod with its GPUs. Alike ones share a request."""
-    for server, request in team:
+    for server, request, _ in team:
         with_count = {gpus: _given(request, gpus) for gpus in set(server.pods)}
         yield from ((server, with_count[gpus], gpus) for gpus in server.pods)
         if not server.pods:
@@ -148,7 +164,7 @@ def _objection(server: Server, request: Request, host: Host) -> str | None:
             return objection
         if scheduling.resource:
             offered = len(host.resources[scheduling.resource].gpus) if scheduling.resource in host.resources else 0
-    elif server.cards and host.machine.gpus and not any(_is_one_of(card, host) for card in server.cards):
+    elif server.cards and host.machine.gpus and not any(_is_one_of(card, host.machine) for card in server.cards):
         return "has another card than the file selects"
     # A snapshot with no usable GPU is judged, since its driver is what must be shown.
     is_short = offered < _gpus_asked(request) and bool(offered or host.labels is not None)
@@ -162,18 +178,18 @@ def _gpus_asked(request: Request) -> int:
     return int(container.gpus) if container and container.gpus and container.gpus.isdigit() else 0
 
 
-def _is_one_of(card: str, host: Host) -> bool:
+def _is_one_of(card: str, machine: Machine) -> bool:
     """A snapshot has no labels, so its cards are compared by their generation and size."""
     try:
         wanted = what_if_machine(card, None).gpus[0]
     except UsageError:
         return True
-    alike = (gpu for gpu in host.machine.gpus if gpu.architecture == wanted.architecture)
+    alike = (gpu for gpu in machine.gpus if gpu.architecture == wanted.architecture)
     return any(abs(gpu.total_bytes - wanted.total_bytes) < wanted.total_bytes / 10 for gpu in alike)
 
 
 def _homeless(command: Command, fleet: Sequence[Host]) -> Site:
-    reasons = Counter(_objection(*command, host) for host in fleet)
+    reasons = Counter(_objection(command.server, command.request, host) for host in fleet)
     evidence = (f"{counted(count, 'node')}: each {reason}." for reason, count in reasons.most_common(MOST_REASONS))
     trouble = failed("There is no node that it can land on", *evidence, fix=MAKE_IT_LAND, id="cluster.placement")
     seat = Seat(name="no node", source=command.server.definition.source, trouble=trouble)

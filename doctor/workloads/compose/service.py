@@ -42,6 +42,7 @@ class Service:
         self._project, self._is_server = project, is_server
         self._problems: list[str] = []
         self._stage = self._built_stage()
+        self._passed_unset: list[str] = []  # variables that it takes from whoever starts it, and was not given
         self.variables = self._variables()
 
     def servers(self) -> list[Workload]:
@@ -55,6 +56,7 @@ class Service:
             *(("--workdir", self._stage.folder) if self._stage.folder.startswith("/") else ()),
             *run_options_of(self.fields, self._project.model),
             *(word for name, value in settings.items() for word in ("--env", f"{name}={value}")),
+            *(word for name in self._passed_unset for word in ("--env", name)),
             *(("--entrypoint", entrypoint[0]) if entrypoint else ()),
             *(image, *entrypoint[1:], *command),
         )
@@ -137,6 +139,7 @@ class Service:
                 variables[name] = Variable(passed.value, passed.source or value.source)
             else:
                 variables.pop(name, None)
+                self._passed_unset.append(name)
         return variables
 
     def _env_file(self, entry: Value, earlier: dict[str, Variable]) -> dict[str, Variable]:

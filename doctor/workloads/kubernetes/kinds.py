@@ -10,6 +10,7 @@ from msgspec import structs
 
 from doctor.errors import UsageError
 from doctor.facts import Definition, Source
+from doctor.workloads import declared
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
 from doctor.workloads.kubernetes.kserve import RUNTIME_KINDS, predictor_pods
 from doctor.workloads.kubernetes.kserve_llm import llm_service_pods
@@ -21,15 +22,19 @@ from doctor.workloads.kubernetes.operators import operators
 from doctor.workloads.kubernetes.pods import Pod, is_pod_spec, shaped
 from doctor.workloads.kubernetes.servers import NO_COMMAND, servers_of, unreadable
 from doctor.workloads.kubernetes.unrendered import BARE_ACTION, BUILD, RENDER, is_kustomization, text_of
-from doctor.workloads.strays import stray_servers
+from doctor.workloads.strays import engine_images, stray_servers
 
 # What may hold a server or change one, in a template and in a kustomization.
 BEARS_ON_SERVERS = re.compile(
-    r"\bcontainers:|^kind: (Model|\w*InferenceService)|^(patches\w*|images|replacements|components|helmCharts):", re.M
+    r'\b(containers|image)"?:|kind"?: "?(Model|\w*InferenceService)\b'
+    r"|^(patches\w*|images|replacements|components|helmCharts):",
+    re.M,
 )
 FOR_SERVICES = (*RUNTIME_KINDS, "LLMInferenceServiceConfig")
+KSERVE_GROUPS = ("serving.kserve.io", "serving.kubeflow.org")
 NO_SERVICE = "It is a template for KServe's services, and names no model. Give it together with one that uses it."
 NO_POD = "it has no pod with `containers`"
+BESIDE_PODS = "its image is not that of any of the `containers`"
 OTHER_OPERATOR = "Its operator writes the server's command, which llmdoctor cannot tell. Check the pod that it makes."
 
 
@@ -43,9 +48,10 @@ def servers_in_files(files: Sequence[DeployFile], reading: Reading) -> list[Serv
         try:
             found += list(objects_in(file))
         except UsageError as error:
-            if not _fails_at_an_action(file, error):
+            is_template = _fails_at_an_action(file, error)
+            if not (is_template or file.is_found):
                 raise
-            unrendered.append((file, RENDER.format(file.name)))
+            unrendered.append((file, RENDER.format(file.name) if is_template else str(error)))
     objects = Objects(found)
     servers = [server for each in found for server in _servers(each, objects, reading)]
     unrendered += [(file, RENDER.format(file.name)) for file in files if _is_only_quoted(file, servers)]
@@ -70,13 +76,13 @@ def _is_only_quoted(file: DeployFile, servers: list[Server]) -> bool:
 
 
 def _beside(servers: list[Server], unrendered: list[tuple[DeployFile, str]]) -> list[Server]:
-    """A file that was not rendered leaves the verdict open if it may hold or change a server, and is noted if not."""
+    """A file that was not read leaves the verdict open if it may hold or change a server, and is noted if not."""
     open_ones, notes = [], []
     for file, problem in unrendered:
-        if BEARS_ON_SERVERS.search(text_of(file)):
+        if BEARS_ON_SERVERS.search(declared.text_of(file.content)):
             open_ones.append(_changed(unreadable(file.name, Source(file.name, 1), problem), is_whole_file=True))
         else:
-            notes.append(f"{file.name} was not rendered, and was left out.")
+            notes.append(f"{file.name} was left out, since it could not be read as it stands.")
     return [_changed(each, not_checked=(*each.definition.not_checked, *notes)) for each in servers] + open_ones
 
 
@@ -102,20 +108,32 @@ def _servers(owner: Object, objects: Objects, reading: Reading) -> Iterator[Serv
         yield from _strays(owner, f"it has no `{missing[0]}`", reading)
     elif f"{owner.group}/{owner.kind}" in operators().other_kinds:
         yield unreadable(owner.title(), owner.root.source, OTHER_OPERATOR)
-    elif owner.kind in FOR_SERVICES:
+    elif owner.kind in FOR_SERVICES and owner.group in KSERVE_GROUPS:
         is_alone = not objects.of_kind("InferenceService") and not objects.of_kind("LLMInferenceService")
         if is_alone and any(any(servers_of(pod, objects, reading)) for pod in _templated(owner)):
             yield unreadable(owner.title(), owner.root.source, NO_SERVICE)
     else:
         try:
-            has_containers = False
-            for pod in _pods(owner, objects, reading):
-                has_containers = has_containers or bool(pod.spec["containers"])
-                yield from servers_of(pod, objects, reading)
-            if not has_containers:
-                yield from _strays(owner, NO_POD, reading)
+            yield from _in_pods(owner, objects, reading)
         except UsageError as error:
             yield unreadable(owner.title(), owner.root.source, str(error))
+
+
+def _in_pods(owner: Object, objects: Objects, reading: Reading) -> Iterator[Server]:
+    has_server, images = False, set()
+    for pod in _pods(owner, objects, reading):
+        for server in servers_of(pod, objects, reading):
+            has_server = True
+            yield server
+        containers = (each for key in ("containers", "initContainers") for each in pod.spec[key].items())
+        images |= {each["image"].text() for each in containers}
+    if has_server:
+        return
+    if not images:
+        yield from _strays(owner, NO_POD, reading)
+    elif "." in owner.group:  # a custom resource may hold a chart's values beside a sidecar
+        others = set(engine_images(json.dumps(owner.spec.value, default=str, skipkeys=True), reading.is_server))
+        yield from _strays(owner, BESIDE_PODS, reading) if others - images else ()
 
 
 def _strays(owner: Object, why: str, reading: Reading) -> list[Server]:

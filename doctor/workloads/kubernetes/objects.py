@@ -12,9 +12,9 @@ from doctor.workloads.kubernetes.service_links import Links, links_of
 from doctor.yaml_files import yaml_stream
 
 # They start no pod and give none a setting, and they are most of what a chart renders.
-IRRELEVANT = re.compile(
-    r"""\nkind: *["']?(CustomResourceDefinition|(Cluster)?Role(Binding)?|\w+WebhookConfiguration|PrometheusRule)\b"""
-)
+IRRELEVANT = re.compile(r"CustomResourceDefinition|(Cluster)?Role(Binding)?|\w+WebhookConfiguration|PrometheusRule")
+KIND_AT_MARGIN = re.compile(r"""^["']?kind["']?[ \t]*:[ \t]*["']?(\w*)""", re.M)
+OPENS_AT_MARGIN = re.compile(r"(?:[ \t\r]*(?:#.*)?\n|---[ \t\r]*\n)*[A-Za-z]")
 CHART_SOURCE = re.compile(r"^# Source: (\S+)", re.M)
 
 
@@ -82,8 +82,9 @@ def objects_in(file: DeployFile) -> Iterator[Object]:
 
 
 def _may_matter(text: str) -> bool:
-    """A document with two kinds has lost its `---`, and the last one counts."""
-    return not IRRELEVANT.match("\n" + text[text.rfind("\nkind:") + 1 :])
+    """Rules a document out unparsed only if its top-level keys are at the margin, and no `kind` there matters."""
+    kinds = KIND_AT_MARGIN.findall(text)
+    return not (kinds and OPENS_AT_MARGIN.match(text) and all(map(IRRELEVANT.fullmatch, kinds)))
 
 
 def embedded(field: Field) -> Field:

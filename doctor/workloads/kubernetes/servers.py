@@ -150,6 +150,7 @@ class _ContainerReader:
             cards=placed.cards,
             pods=pods if len(pods) > 1 or pod.is_of_a_team else (),
             scheduling=scheduling_of(spec, gpus.resource if count else ""),
+            has_unseen_variables=bool(variables.unseen),
             secrets=tuple(filter(None, dict.fromkeys(variables.secrets))),
         )
 

@@ -17,8 +17,10 @@ def mounted_volumes(container: Field, pod: Pod) -> dict[str, Field]:
 
 
 def kind_of(volume: Field) -> str:
-    """Names a volume by its kind. That is no path, so nothing in it is looked for on this machine."""
-    return next((key for key in volume.entries() if key != "name"), "volume")
+    """Names a volume by its kind and its source. That is no path, so nothing in it is looked for on this machine."""
+    kind = next((key for key in volume.entries() if key != "name"), "volume")
+    source = volume[kind]["claimName"].text() or volume[kind]["path"].text() or volume[kind]["reference"].text()
+    return f"{kind} {source}".strip()
 
 
 def shm_bytes(volumes: dict[str, Field], pod: Pod) -> int | None:
