@@ -17,6 +17,7 @@ from typing import IO, Any
 import psutil
 
 import kernels_probe
+from doctor.leftovers import Leftovers
 from kernels_probe.channel import MARKER, TRAP_PIPE
 
 Event = dict[str, Any]
@@ -37,7 +38,7 @@ def is_visiting() -> bool:
 
 
 class Child:
-    """Starts at once. Use it in a `with` block, whose end kills the whole process tree."""
+    """Starts at once. Use it in a `with` block, whose end kills the whole process tree and removes what that leaves."""
 
     def __init__(
         self,
@@ -51,7 +52,8 @@ class Child:
         trap_reader, trap_writer = os.pipe() if traps and sys.platform == "linux" else (None, None)
         env = {**env, **({TRAP_PIPE: str(trap_writer)} if trap_writer else {})}
         self.log: deque[str] = deque(maxlen=LOG_LINES)
-        self.timed_out = False
+        self.command, self.timed_out = command, False
+        self._leftovers = Leftovers()
         self._afterwards = afterwards  # ends what is no descendant, such as a container
         self._events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._descendants: set[psutil.Process] = set()
@@ -107,6 +109,20 @@ class Child:
     def returncode(self) -> int | None:
         return self._process.returncode
 
+    @property
+    def elapsed(self) -> float:
+        """Gives the seconds since the job was sent."""
+        return time.monotonic() - self._started
+
+    def processes(self) -> list[psutil.Process]:
+        """Lists the child and those of its descendants that still run."""
+        self._note_descendants()
+        running = [process for process in self._descendants if process.is_running()]
+        if self._process.returncode is None:
+            with contextlib.suppress(psutil.Error):
+                running.append(psutil.Process(self._process.pid))
+        return running
+
     def send(self, job: Mapping[str, Any]) -> None:
         """Start another job. From a thread, because a child that never reads must not block the doctor."""
         self._started = time.monotonic()
@@ -118,7 +134,8 @@ class Child:
 
     def ticks(self, timeout: float) -> Iterator[Event]:
         """As `events`, with an empty event whenever the child has been quiet for a moment."""
-        while time.monotonic() < self._started + timeout or not self._events.empty():
+        self.timed_out = False
+        while self.elapsed < timeout or not self._events.empty():
             try:
                 event = self._events.get(timeout=TICK_SECONDS)
             except queue.Empty:
@@ -134,6 +151,7 @@ class Child:
     def dump_stacks(self) -> None:
         """Have a stuck child write its Python stack to its log, which ends it."""
         if sys.platform != "win32":
+            self._note_leftovers()
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGABRT)
             self._threads[1].join(timeout=2)
@@ -145,7 +163,7 @@ class Child:
             thread.join(timeout=1)
 
     def _kill(self) -> None:
-        self._note_descendants()
+        self._note_leftovers()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             if sys.platform != "win32":
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -156,6 +174,10 @@ class Child:
         # A process that is stuck inside a driver call ignores even SIGKILL.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=3)
+        self._leftovers.remove()
+
+    def _note_leftovers(self) -> None:
+        self._leftovers.note([process.pid for process in self.processes()])
 
     def _note_descendants(self) -> None:
         """Remembered as they appear: one that starts its own session is lost from sight when its parent dies."""
