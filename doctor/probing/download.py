@@ -15,8 +15,9 @@ from doctor.process import Child
 from doctor.progress import Progress
 
 STALL_SECONDS = 120.0
+LEAST_BYTES_PER_SECOND = 1024  # less is the chatter of a connection that carries nothing
 DOING = "downloading the weights"
-RETRY = Fix("Check the network, then run again. Files that are whole stay in the cache.")
+RETRY = Fix("Check the network, then run again. What has arrived stays in the cache.")
 
 
 def fetch(part: Checkpoint, env: Mapping[str, str], timeout: float | None, progress: Progress) -> Checkpoint | Failure:
@@ -26,8 +27,9 @@ def fetch(part: Checkpoint, env: Mapping[str, str], timeout: float | None, progr
         return part
     progress.step(f"downloading {download.repo}")
     job = {"repo": download.repo, "revision": download.revision, "files": download.files}
-    abandoned = set(_partial_files(Path(part.folder)))
-    received, last_change = 0, time.monotonic()
+    snapshot = Path(part.folder)
+    abandoned = set(_partial_files(snapshot))
+    arrived, counted, last_change = 0, 0, time.monotonic()
     with Child.of_module("doctor.observe.model.download", job, env) as child:
         for event in child.ticks(math.inf):
             if "paths" in event:
@@ -38,11 +40,13 @@ def fetch(part: Checkpoint, env: Mapping[str, str], timeout: float | None, progr
             if "chain" in event:
                 failure = from_chain(event["chain"], DOING, "model.access")
                 return failure if failure.cause == "memory.disk" else _interrupted(failure.summary, *failure.evidence)
-            if (now := _bytes_received(download, Path(part.folder), abandoned)) != received:
-                received, last_change = now, time.monotonic()
+            # Bytes may wait in memory for minutes before they reach a file.
+            arrived, written = event.get("arrived", arrived), _bytes_written(download, snapshot, abandoned)
+            if abs(arrived + written - counted) > LEAST_BYTES_PER_SECOND * patience:
+                counted, last_change = arrived + written, time.monotonic()
             elif time.monotonic() - last_change > patience:
                 return _interrupted(f"Nothing arrived for {patience:g} s.")
-            progress.transferred(min(received, download.bytes), download.bytes)
+            progress.transferred(min(max(arrived, written), download.bytes), download.bytes)
     return _interrupted(f"The download ended with status {child.returncode}.", *list(child.log)[-2:])
 
 
@@ -51,17 +55,19 @@ def _interrupted(*evidence: str) -> Failure:
     return Failure(cause="model.access", summary=summary, evidence=evidence, fix=RETRY, inconclusive=True)
 
 
-def _partial_files(snapshot: Path) -> Iterable[tuple[Path, int]]:
+def _partial_files(snapshot: Path) -> Iterable[tuple[int, int]]:
     return _sized(snapshot.parent.parent.glob("blobs/*.incomplete"))
 
 
-def _sized(paths: Iterable[Path]) -> Iterable[tuple[Path, int]]:
+def _sized(paths: Iterable[Path]) -> Iterable[tuple[int, int]]:
+    """Yields inodes and sizes, since a partial file has two names."""
     for path in paths:
         with contextlib.suppress(OSError):
-            yield path, os.path.getsize(path)
+            status = os.stat(path)
+            yield status.st_ino, status.st_size
 
 
-def _bytes_received(download: Download, snapshot: Path, abandoned: set[tuple[Path, int]]) -> int:
+def _bytes_written(download: Download, snapshot: Path, abandoned: set[tuple[int, int]]) -> int:
     """Read off the cache, because each huggingface-hub release reports progress in its own way."""
     files = {*_sized(snapshot / name for name in download.files), *_partial_files(snapshot)}
     return sum(length for _, length in files - abandoned)
