@@ -29,9 +29,7 @@ def signal_name(returncode: int | None) -> str | None:
 
 def hang(log: Sequence[str], doing: str, owner: str, timeout: float) -> Failure:
     fix = Fix("If this machine is merely slow, raise --timeout. Otherwise start from where it was stuck.")
-    return Failure(
-        cause=owner, summary=f"No answer in {timeout:g} s, while {doing}", evidence=_last_words(log), fix=fix
-    )
+    return Failure(cause=owner, summary=f"No answer in {timeout:g} s, while {doing}", evidence=last_words(log), fix=fix)
 
 
 def crash(site: CrashSite, log: Sequence[str], doing: str, owner: str) -> Failure:
@@ -58,7 +56,7 @@ def crash(site: CrashSite, log: Sequence[str], doing: str, owner: str) -> Failur
         cause = "binary.links" if ".so" in os.path.basename(site.touched or "") else "model.files"
         fix = Fix("Restore that file, and let nothing change it while it is in use.")
         evidence.append(f"{site.touched} is mapped, and ended early or could not be read.")
-    return Failure(cause=cause, summary=summary, evidence=(*evidence, *_last_words(log)), fix=fix, subject=library)
+    return Failure(cause=cause, summary=summary, evidence=(*evidence, *last_words(log)), fix=fix, subject=library)
 
 
 def death(returncode: int | None, log: Sequence[str], doing: str, owner: str, oom_killed: bool | None) -> Failure:
@@ -78,10 +76,10 @@ def death(returncode: int | None, log: Sequence[str], doing: str, owner: str, oo
     for line in log[-30:]:
         if found := recognise(line):
             return found.failure(summary, line)
-    return Failure(cause=owner, summary=summary, evidence=_last_words(log), fix=REINSTALL)
+    return Failure(cause=owner, summary=summary, evidence=last_words(log), fix=REINSTALL)
 
 
-def _last_words(log: Sequence[str]) -> tuple[str, ...]:
+def last_words(log: Sequence[str]) -> tuple[str, ...]:
     """The innermost Python frames of the main thread, which faulthandler lists last; or else the log's end."""
     stacks = [number for number, line in enumerate(log) if "(most recent call first)" in line]
     if not stacks:

@@ -25,7 +25,8 @@ def probe_kernels(facts: Facts, worker: Worker) -> ProbeResults:
     if not plan.uses_torch:
         return ProbeResults(not_checked=(f"{plan.engine}'s kernels cannot be run one by one.",))
     timeout, devices = facts.request.timeout or DEFAULT_SECONDS, torch_devices(plan)
-    if failure := worker.run({"job": "startup", "devices": devices}, "starting Python", timeout).failure:
+    startup = {"job": "startup", "devices": devices}
+    if failure := worker.run(startup, "starting Python", timeout, extends=not facts.request.timeout).failure:
         return ProbeResults(failure=failure)
     probes = probes_for(facts)
     results = [_run(probe, device, facts, worker, timeout) for device in devices for probe in probes]
@@ -40,7 +41,8 @@ def probe_kernels(facts: Facts, worker: Worker) -> ProbeResults:
 def _run(probe: Probe, device: str, facts: Facts, worker: Worker, timeout: float) -> KernelResult:
     head_dim = (facts.shape and not facts.shape.latent_dim and facts.shape.head_dim) or DEFAULT_HEAD_DIM
     job = {"kind": probe.kind, "device": device, "dtype": facts.plan.dtype, "head_dim": head_dim, **probe.options}
-    return replace(worker.probe(probe.name, probe.owner, job, timeout), required=probe.required)
+    result = worker.probe(probe.name, probe.owner, job, timeout, extends=not facts.request.timeout)
+    return replace(result, required=probe.required)
 
 
 def unprobed(facts: Facts, probes: list[Probe], device: str) -> Iterator[KernelResult]:

@@ -35,7 +35,7 @@ def probe_peers(facts: Facts, devices: list[str], worker: Worker) -> list[Kernel
         results += all_reduce(devices, worker, timeout)
     return [
         replace(each, failure=replace(each.failure, fix=BYPASS))
-        if each.failure and each.failure.cause == OWNER
+        if each.failure and each.failure.cause == OWNER and not each.failure.inconclusive
         else each
         for each in results
     ]

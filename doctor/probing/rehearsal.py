@@ -14,7 +14,7 @@ NOT_PROVEN = (
     "The rehearsal ran a few layers with made-up weights on one device. It does not prove that the real weights load,"
     " fit, stay within their dtype or answer well."
 )
-PLAIN = {"dtype": "float32", "attention": "eager", "quantize": None}
+PLAIN = {"dtype": "float32", "attention": "eager", "quantize": None, "without_hub_kernels": True}
 
 
 def rehearse(facts: Facts, worker: Worker) -> Rehearsal | None:
@@ -47,6 +47,8 @@ def _judged(job: dict[str, Any], facts: Facts, worker: Worker) -> Rehearsal:
     found = _run(job, facts, worker)
     if found.failure and found.failure.cause.startswith("memory."):
         return Rehearsal(skipped="it ran out of memory")
+    if found.failure and found.failure.inconclusive:
+        return found
     is_unexplained = found.failure is not None and found.failure.cause == "warmup.run"
     if is_unexplained or not found.finite:
         control = _run(job | PLAIN, facts, worker)
@@ -57,7 +59,8 @@ def _judged(job: dict[str, Any], facts: Facts, worker: Worker) -> Rehearsal:
 
 
 def _run(job: dict[str, Any], facts: Facts, worker: Worker) -> Rehearsal:
-    outcome = worker.run(job, "starting the rehearsal", facts.request.timeout or DEFAULT_SECONDS)
+    limit = facts.request.timeout
+    outcome = worker.run(job, "starting the rehearsal", limit or DEFAULT_SECONDS, extends=not limit)
     if facts.request.depth == "warmup":
         worker.retire()  # its memory would count towards the warm-up's peak
     return replace(msgspec.convert(outcome.values, Rehearsal), failure=outcome.failure)

@@ -53,6 +53,6 @@ def _in_transformers(
         "tokenizer": next((part for part in reversed(parts) if part.has_tokenizer), parts[0]).folder,
         "long_prefill": [facts.plan.batch_size, length] if length else None,
     }
-    outcome = worker.run(job, "starting the warm-up", timeout)
+    outcome = worker.run(job, "starting the warm-up", timeout, extends=not facts.request.timeout)
     warmup = replace(msgspec.convert(outcome.values, Warmup), failure=outcome.failure)
     return replace(warmup, not_checked=(*warmup.not_checked, *([] if length or model.transcribes else [ONLY_SHORT])))

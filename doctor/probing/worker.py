@@ -10,6 +10,7 @@ from doctor.observe.machine.ram import oom_kills
 from doctor.probing import deaths
 from doctor.probing.containers import Inside
 from doctor.probing.crash_site import locate
+from doctor.probing.patience import Container, Wait
 from doctor.process import Child
 from doctor.progress import Progress
 
@@ -60,19 +61,25 @@ class Worker:
             return self.inside.given(env=QUIET).probe(self._python, job)
         return Child.in_target(self._python, job, self.env, traps=True)
 
-    def probe(self, name: str, owner: str, job: Mapping[str, Any], timeout: float) -> KernelResult:
-        outcome = self.run({"job": "kernels", **job}, f"running {name} on {job['device']}", timeout, owner)
+    def probe(
+        self, name: str, owner: str, job: Mapping[str, Any], timeout: float, extends: bool = False
+    ) -> KernelResult:
+        outcome = self.run({"job": "kernels", **job}, f"running {name} on {job['device']}", timeout, owner, extends)
         return KernelResult(name=name, owner=owner, device=job["device"], failure=outcome.failure, **outcome.values)
 
-    def run(self, job: Mapping[str, Any], doing: str, timeout: float, owner: str = "warmup.run") -> Outcome:
-        """`owner` is the check id for a failure whose cause no other id claims."""
+    def run(
+        self, job: Mapping[str, Any], doing: str, timeout: float, owner: str = "warmup.run", extends: bool = False
+    ) -> Outcome:
+        """`owner` is the check id for a failure whose cause no other id claims. `extends` is as for a `Wait`."""
         self._progress.step(doing)
         if self._child is None:
             self._child = self._start(job)
         else:
             self._child.send(job)
         child, outcome, kills_before = self._child, Outcome(), oom_kills()
-        for event in child.events(timeout):
+        container = Container(child.command, self.inside.runtime.host_env) if self.inside else None
+        wait = Wait(child, timeout, extends=extends, container=container)
+        for event in filter(None, wait.ticks()):
             kind = event["event"]
             if kind == "done":
                 return outcome
@@ -89,7 +96,7 @@ class Worker:
                 outcome.values.update({key: value for key, value in event.items() if key != "event"})
         if child.timed_out:
             child.dump_stacks()
-            outcome.failure = deaths.hang(list(child.log), doing, owner, timeout)
+            outcome.failure = wait.failure(doing, owner)
         oom_killed = None if kills_before is None else oom_kills() != kills_before
         outcome.failure = outcome.failure or deaths.death(child.returncode, list(child.log), doing, owner, oom_killed)
         self.retire()  # even after a mere exception: a CUDA error poisons the whole process

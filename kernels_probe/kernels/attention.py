@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -42,21 +41,19 @@ def _sdpa(*inputs: Any) -> Any:
 
 
 def sdpa(job: Job) -> Outcome:
-    """A mask or a length can steer torch to any back end that it has, so each is tried by itself."""
+    """A mask or a length can steer torch to another back end, so each that it could reach is tried by itself."""
     if not job.get("backend"):
         return compare(job, _sdpa)
     choose = kernel("torch.nn.attention.sdpa_kernel")
     backend = getattr(torch.nn.attention.SDPBackend, job["backend"], None)
     if backend is None:
         raise Unavailable("this torch has no such back end")
-    with choose(backend), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            return compare(job, _sdpa)
-        except RuntimeError as error:
-            if "No available kernel" in str(error) or "No viable backend" in str(error):
-                raise Unavailable("torch will not choose it here") from error
-            raise
+    # The plain arithmetic always applies, so torch never reaches a back end that it ranks below that.
+    with choose([backend, torch.nn.attention.SDPBackend.MATH]):
+        query = random(job, 1, HEADS, TOKENS, job["head_dim"])[0]
+        if torch._fused_sdp_choice(query, query, query, is_causal=True) != int(backend):
+            raise Unavailable("torch will not choose it here")
+        return compare(job, _sdpa)
 
 
 def flash(job: Job) -> Outcome:
