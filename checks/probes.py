@@ -54,8 +54,10 @@ def _rehearsed(rehearsal: Rehearsal, facts: Facts) -> Finding:
         return skipped(f"The model was not rehearsed: {rehearsal.skipped}", subject=subject)
     how = ", ".join(filter(None, (used.quantization, used.dtype, used.attention)))
     if not rehearsal.finite:
-        fix = Fix("Try another dtype, attention kernel or quantization.")
-        control = "The same weights give finite numbers in float32, with eager attention and no quantization."
+        fix = Fix("Try another dtype, attention kernel or quantization. On a GPU, try USE_HUB_KERNELS=0 too.")
+        control = (
+            "The same weights give finite numbers in float32, with eager attention, no quantization and no Hub kernels."
+        )
         return failed(f"A rehearsal of {used.model_class} gives NaN ({how})", control, fix=fix, subject=subject)
     if plan.attention and used.attention not in (None, plan.attention.name):
         summary = f"In a rehearsal, attention fell back to {used.attention} from {plan.attention.name}"

@@ -34,12 +34,8 @@ def run(job: Job) -> None:
     if parameters * (4 if job["dtype"] == "float32" else 2) * (2 if job["quantize"] else 1.2) > job["room"]:
         emit("rehearsed", skipped="even its small copy does not fit in the memory that is free")
         return
-    model = _filled(_build(loader, config, job))
-    if job["quantize"]:
-        step(f"quantizing the rehearsal to {job['quantize']}")
-        model = type(model).from_pretrained(None, config=config, state_dict=model.state_dict(), **loading.options(job))
-    else:
-        model = model.to(job["devices"][0])
+    step(f"quantizing the rehearsal to {job['quantize']}" if job["quantize"] else "loading the rehearsal")
+    model = _loaded(_filled(_build(loader, config, job)), config, job)
     emit("rehearsed", used=loading.really_used(model), parameters=parameters)
     step("rehearsing a prefill and a decode")
     emit("rehearsed", finite=_is_finite(model.eval(), job))
@@ -69,6 +65,17 @@ def _build(loader: Any, config: Any, job: Job) -> Any:
     with contextlib.suppress(AttributeError):
         built.tie_weights()
     return built
+
+
+def _loaded(built: Any, config: Any, job: Job) -> Any:
+    """Takes the weights through `from_pretrained`, which alone quantizes them and puts in the kernels of the Hub."""
+    from kernels_probe import loading
+
+    options = loading.options(job)
+    if job.get("without_hub_kernels") and hasattr(built, "set_use_kernels"):
+        options["use_kernels"] = False
+    model = type(built).from_pretrained(None, config=config, state_dict=built.state_dict(), **options)
+    return model if "device_map" in options else model.to(job["devices"][0])
 
 
 def _filled(model: Any) -> Any:

@@ -165,6 +165,14 @@ class Shape(Fact, frozen=True, kw_only=True):
         return max(self.kv_heads_of("full").key_dim, self.kv_heads_of("sliding").key_dim)
 
 
+class HubKernel(Fact, frozen=True):
+    """A repository from which transformers takes the kernel for a layer."""
+
+    version: str  # as org/name@v2
+    devices: tuple[str, ...]
+    activation: str | None = None  # it is used only if the config names this one
+
+
 class Implementation(Fact, frozen=True, kw_only=True):
     """What the installed transformers' source says about this architecture."""
 
@@ -177,6 +185,9 @@ class Implementation(Fact, frozen=True, kw_only=True):
     fused_experts: bool = False  # 3-D parameters, which bitsandbytes leaves alone
     custom_linears: tuple[str, ...] = ()  # subclasses of nn.Linear, where bitsandbytes leaves those alone too
     latent_cache: bool = False
+    hub_kernels: tuple[HubKernel, ...] = ()
+    default_activations: dict[str, str] = {}  # by the key of the text model's config
+    rotary_outer_product: bool = False  # its rotary angles come from a batched matrix product
     defaults: dict[str, Any] = {}  # of the text model's config
     modules: dict[str, dict[str, bool]] = {}  # the members of its classes, and whether each always holds weights
 

@@ -11,6 +11,7 @@ class TorchBuild(Fact, frozen=True):
     version: str
     cuda: Level | None = None
     hip: str | None = None
+    compiles_outer_products: bool = False  # on a GPU, with Triton
 
 
 class Requirement(Fact, frozen=True):
@@ -30,6 +31,13 @@ class Toolchain(Fact, frozen=True, kw_only=True):
     python_headers: bool = True
     nvcc: bool = False
     libcuda_in_ld_cache: bool = False
+
+
+class KernelCache(Fact, frozen=True):
+    """Where the `kernels` package keeps what it has fetched from the Hub."""
+
+    folder: str
+    versions: tuple[str, ...] = ()  # each as org/name@v2
 
 
 class InstalledEngine(Fact, frozen=True, kw_only=True):
@@ -93,6 +101,7 @@ class Stack(Fact, frozen=True, kw_only=True):
     transformers_quantizers: tuple[str, ...] = ()
     bitsandbytes_libraries: tuple[str, ...] = ()
     transformers_imports_flash_attn: bool = False  # whenever it is installed, whichever kernel is asked for
+    kernel_cache: KernelCache | None = None
     libraries: tuple[Library, ...] = ()
     env: dict[str, str] = {}  # from an allow-list
     image: Image | None = None

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 
 from doctor.facts import Stack
+from doctor.facts.stack import KernelCache
+from doctor.observe.hub_settings import hub_settings
 from doctor.target import Target
 
 PREFIX = "hub-"
@@ -19,3 +21,12 @@ def hub_kernels(stack: Stack, target: Target) -> Iterator[tuple[str, str]]:
     for path in target.glob(cache, f"models--*/snapshots/*/build/{variant}/*/*.so"):
         module, file = os.path.basename(os.path.dirname(path)), os.path.basename(path)
         yield f"{PREFIX}{module}/{file}", path
+
+
+def kernel_cache(target: Target) -> KernelCache:
+    """Lists the versions that `kernels` can resolve without the Hub."""
+    named = target.env.get("KERNELS_CACHE")
+    folder = target.file(target.absolute(named)) if named else hub_settings(target).cache
+    refs = sorted(folder.glob("kernels--*/refs/v*")) if os.access(folder, os.R_OK | os.X_OK) else []
+    repositories = (ref.parent.parent.name.removeprefix("kernels--").replace("--", "/") for ref in refs)
+    return KernelCache(str(folder), tuple(f"{name}@{ref.name}" for name, ref in zip(repositories, refs, strict=True)))

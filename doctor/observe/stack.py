@@ -13,6 +13,7 @@ from doctor.binaries.linkage import read_loader_cache
 from doctor.facts import Stack, Toolchain, TorchBuild, release
 from doctor.observe import transformers_source
 from doctor.observe.files import text_of
+from doctor.observe.hub_kernels import kernel_cache
 from doctor.observe.interpreter import Interpreter, ask_interpreter
 from doctor.observe.libraries import Globs, extension_modules, observe_libraries
 from doctor.observe.machine.amd import HSA_VARIABLES
@@ -38,11 +39,13 @@ MODULES = {
 VARIABLES = (
     "BNB_CUDA_VERSION",
     "BNB_ROCM_VERSION",
+    "HF_HUB_OFFLINE",
     *HSA_VARIABLES,
     "NCCL_SHM_DISABLE",
     "NCCL_P2P_DISABLE",
     "NVIDIA_REQUIRE_CUDA",
     "NVIDIA_DISABLE_REQUIRE",
+    "TRANSFORMERS_OFFLINE",
     "TRITON_LIBCUDA_PATH",
 )
 
@@ -82,6 +85,7 @@ def read_stack(python: str, interpreter: Interpreter, interests: Interests, targ
         transformers_requires=transformers_source.requirements(transformers) if transformers else (),
         transformers_quantizers=transformers_source.quantizers(transformers) if transformers else (),
         transformers_imports_flash_attn=bool(transformers and transformers_source.imports_flash_attn(transformers)),
+        kernel_cache=kernel_cache(target) if "kernels" in packages else None,
         bitsandbytes_libraries=tuple(sorted(path.name for path in bitsandbytes)),
         env=allowed_variables(target.env, interests),
         toolchain=_toolchain(interpreter, target) if is_linux else None,
@@ -132,4 +136,5 @@ def torch_build(package: Path) -> TorchBuild | None:
     version, cuda = source.constant("__version__"), release(source.constant("cuda"))
     if not isinstance(version, str):
         return None
-    return TorchBuild(version, (cuda[0], cuda[1]) if len(cuda) > 1 else None, source.constant("hip"))
+    compiles = (package / "_native/ops/bmm_outer_product").is_dir()
+    return TorchBuild(version, (cuda[0], cuda[1]) if len(cuda) > 1 else None, source.constant("hip"), compiles)

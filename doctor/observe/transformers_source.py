@@ -9,11 +9,14 @@ from typing import Any
 from doctor.facts import Implementation, Requirement
 from doctor.observe.python_source import Module, attributes, entries, literal
 from doctor.observe.torch_modules import Members, members_by_class
+from doctor.observe.transformers_kernels import hub_kernels_of
 from doctor.scan_cache import remembered
 
 OPTIONAL_AT_IMPORT = ("tokenizers", "accelerate")
 MINIMUM_VERSIONS = {"bitsandbytes": "BITSANDBYTES_MIN_VERSION", "compressed-tensors": "COMPRESSED_TENSORS_MIN_VERSION"}
 WHOLE_MODEL = re.compile(r"Model$|For[A-Z]")
+DEFAULT_ACTIVATION = re.compile(r'^    (\w*(?:hidden_act|activation)\w*): [^=\n]+= "(\w+)"', re.M)
+ROTARY_PRODUCT = re.compile(r"inv_freq_expanded\S* @ position_ids_expanded")
 CACHED_LATENTS = ("k_nope", "kv_nope", "compressed_kv")
 
 
@@ -28,6 +31,8 @@ def requirements(package: Path) -> tuple[Requirement, ...]:
     for name, constant in MINIMUM_VERSIONS.items():
         if version := utilities.constant(constant):
             found.append(Requirement(name, f">={version}"))
+    if (oldest := utilities.constant("KERNELS_MIN_VERSION")) and (beyond := utilities.constant("KERNELS_MAX_VERSION")):
+        found.append(Requirement("kernels", f">={oldest},<{beyond}"))
     return tuple(found)
 
 
@@ -82,6 +87,9 @@ def implementation(package: Path, model_type: str, text_type: str, architecture:
         fused_experts=bool({"gate_up_proj", "down_proj"} & _members_made_by(text_modeling, "nn.Parameter")),
         custom_linears=_custom_linears(package, text_modeling),
         latent_cache=_caches_latents(text_modeling),
+        hub_kernels=hub_kernels_of(package, modeling.text + text_modeling.text),
+        default_activations=dict(DEFAULT_ACTIVATION.findall(source(text_type, "configuration").text)),
+        rotary_outer_product=bool(ROTARY_PRODUCT.search(text_modeling.text)),
         defaults=_config_defaults(source(text_type, "configuration"), config_classes.get(text_type)),
         modules=_modules(text_modeling) if f"class {architecture}(" in modeling.text else {},
     )

@@ -65,7 +65,7 @@ def judge(error: BaseException, engine: str) -> Verdict:
     chain = errors.chain_of(error)
     if limit := next((link for link in chain if isinstance(link, CannotTell)), None):
         return Verdict("unknown", str(limit))
-    if isinstance(error, UsageError) or type(error).__name__ == "OutOfMemoryError":
+    if isinstance(error, UsageError) or type(error).__name__ == "OutOfMemoryError" or error in progress.certain_errors:
         return Verdict("refused")
     if cause := _cause_in_pretence(chain, engine):
         return Verdict("unknown", f"The start-up {cause} ({errors.in_one_line(error)}).")

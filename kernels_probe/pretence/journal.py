@@ -40,6 +40,7 @@ class Progress:
     stages_that_wanted_network: set[str] = field(default_factory=set)
     readers_of_invented_values: set[CodeType] = field(default_factory=set)
     errors_seen_without_pretence: list[BaseException] = field(default_factory=list)
+    certain_errors: list[BaseException] = field(default_factory=list)  # the deploy's, whatever their words
     pipe: IO[bytes] | None = None
 
 

@@ -23,7 +23,13 @@ class Transformers(Engine[Options, Behaviour]):
         driver=Path(__file__).with_name("startup"),
         is_library=True,
         devices=("cuda", "cpu"),
-        sees_only=("known-model-type", "remote-code-is-trusted", "back-end-exists", "model-has-back-end"),
+        sees_only=(
+            "known-model-type",
+            "remote-code-is-trusted",
+            "back-end-exists",
+            "model-has-back-end",
+            "kernels-are-cached",
+        ),
     )
     can_rehearse = True
     savings = (({"quantize": "int8"}, {"quantize": "nf4"}),)
@@ -32,6 +38,7 @@ class Transformers(Engine[Options, Behaviour]):
     def plan(self, deploy: TransformersDeploy) -> Parts:
         from doctor.engines.transformers.budget import memory
         from doctor.engines.transformers.defaults import choose
+        from doctor.engines.transformers.hub_kernels import fetches_not_checked
         from doctor.engines.transformers.packages import requirements
         from doctor.engines.transformers.rules import objections
 
@@ -41,6 +48,7 @@ class Transformers(Engine[Options, Behaviour]):
             memory=memory(deploy, choices),
             objections=tuple(objections(deploy, choices)),
             requirements=tuple(requirements(deploy, choices)),
+            not_checked=tuple(fetches_not_checked(deploy, choices.placement.device)),
         )
 
     def probes(self, plan: Plan, shape: Shape | None) -> Iterable[Probe]:

@@ -9,11 +9,13 @@ from doctor.engines.common.kernels import FLASH, GPUS, torch_kernels
 from doctor.engines.common.models import lengths_of, scaled_context
 from doctor.engines.parts import Choices, Lengths, Placement, Precision
 from doctor.engines.transformers.behaviour import TransformersDeploy
+from doctor.engines.transformers.hub_kernels import fetched_triton_kernels
 from doctor.facts import ADA, BITSANDBYTES_METHODS, HOPPER, TURING, Attention, Compiles, Limits, Model, Quantization
 
 USUAL_TOKENS = 2048
 AT_LOAD = (*BITSANDBYTES_METHODS, "fp8", "mxfp4")
 OLDEST_TRITON_FOR_MXFP4 = (3, 4)
+TRITON_FOR_TORCHS_OWN_KERNELS = ((3, 6), (4,))  # from, and before
 ATTENTION = {
     "eager": Limits(),
     "sdpa": Limits(),
@@ -45,7 +47,7 @@ def choose(deploy: TransformersDeploy) -> Choices:
         placement,
         precision,
         attention=Attention(attention, ATTENTION.get(attention, Limits())),
-        compiles=_compiles(precision.quantization, attention) if placement.device in GPUS else None,
+        compiles=_compiles(deploy, placement, precision.quantization, attention) if placement.device in GPUS else None,
         launched=_launched(deploy, precision, attention),
     )
     return Choices(placement, precision, _lengths(deploy), kernels)
@@ -104,12 +106,29 @@ def _lacking_for_mxfp4(deploy: TransformersDeploy) -> str | None:
     return None if "kernels" in deploy.stack.packages else "its kernels need the `kernels` package"
 
 
-def _compiles(quantization: Quantization | None, attention: str) -> Compiles | None:
+def _compiles(
+    deploy: TransformersDeploy, placement: Placement, quantization: Quantization | None, attention: str
+) -> Compiles | None:
     if quantization and quantization.method in ("fp8", "mxfp4") and not quantization.dequantized_because:
         return Compiles(f"its {quantization.method} kernels")
+    if attention == "flex_attention":
+        return Compiles("flex_attention")
+    if fetched := fetched_triton_kernels(deploy, placement.device):
+        return Compiles(f"the kernels of {' and '.join(fetched)}")
+    if _compiles_rotary_product(deploy):
+        return Compiles("torch's kernel for the rotary angles")
     if quantization and quantization.method in ("awq", "gptq"):
         return Compiles(f"some {quantization.method} kernels", certain=False)
-    return Compiles("flex_attention") if attention == "flex_attention" else None
+    return None
+
+
+def _compiles_rotary_product(deploy: TransformersDeploy) -> bool:
+    torch, model = deploy.stack.torch, deploy.model
+    if not (model and model.implementation and model.implementation.rotary_outer_product):
+        return False
+    oldest, beyond = TRITON_FOR_TORCHS_OWN_KERNELS
+    has_triton = oldest <= deploy.stack.release_of("triton") < beyond
+    return bool(torch and torch.compiles_outer_products) and has_triton and not deploy.options.no_native_jit
 
 
 def _launched(deploy: TransformersDeploy, precision: Precision, attention: str) -> Iterator[str]:

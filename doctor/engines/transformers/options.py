@@ -5,7 +5,7 @@ from typing import Annotated
 from doctor.facts import Fact
 from doctor.launch.command_line import CommandLine
 from doctor.launch.effect import BUFFERS, UNBOUNDED, Effect, Span
-from doctor.launch.flag import COUNT, INTEGER, SWITCH, Flag
+from doctor.launch.flag import COUNT, INTEGER, SWITCH, Flag, Variable
 
 MOVES_MEMORY = {"compile": BUFFERS, "continuous-batching cb-*": Effect(cache=Span(1, UNBOUNDED))}
 
@@ -13,6 +13,9 @@ MOVES_MEMORY = {"compile": BUFFERS, "continuous-batching cb-*": Effect(cache=Spa
 class Options(Fact, frozen=True, kw_only=True):
     host: Annotated[str | None, Flag("--host")] = None
     port: Annotated[int | None, Flag("--port", takes=INTEGER)] = None
+    use_hub_kernels: Annotated[str, Variable("USE_HUB_KERNELS")] = "yes"
+    local_kernels: Annotated[str, Variable("LOCAL_KERNELS")] = ""
+    no_native_jit: Annotated[bool, Variable("TORCH_DISABLE_NATIVE_JIT", is_switch=True)] = False
 
 
 class TransformersCommandLine(CommandLine[Options]):

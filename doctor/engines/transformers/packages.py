@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from doctor.engines.common.kernels import needed_by_transformers
 from doctor.engines.parts import Choices
 from doctor.engines.transformers.behaviour import TransformersDeploy
+from doctor.engines.transformers.hub_kernels import uses_hub_kernels
 from doctor.facts import BITSANDBYTES_METHODS, Model, Quantization, Requirement
 
 FLASH_PACKAGES = {
@@ -20,6 +21,8 @@ def requirements(deploy: TransformersDeploy, choices: Choices) -> Iterator[Requi
     minimums = {found.package: found.specifier for found in deploy.stack.transformers_requires}
     yield Requirement("torch", minimums.get("torch", ""), "running the model")
     yield from needed_by_transformers(deploy.stack)
+    if uses_hub_kernels(deploy):  # even on the CPU, where it fetches none
+        yield Requirement("kernels", minimums.get("kernels", ""), "any load without USE_HUB_KERNELS=0")
     if quantization or choices.placement.gpus_needed > 1:
         yield Requirement("accelerate", "", "quantized weights" if quantization else "several GPUs")
     if deploy.model:

@@ -8,6 +8,7 @@ from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices
 from doctor.engines.transformers.behaviour import TransformersDeploy
 from doctor.engines.transformers.defaults import AT_LOAD, ATTENTION, fuses_experts
+from doctor.engines.transformers.hub_kernels import offline_objections
 from doctor.engines.transformers.packages import FLASH_PACKAGES, uses_hub_kernel
 from doctor.facts import BITSANDBYTES_METHODS, Finding, Fix, Model, Quantization
 
@@ -21,6 +22,7 @@ def objections(deploy: TransformersDeploy, choices: Choices) -> Iterator[Finding
         summary = f"A {device} deploy cannot be split into {shards} shards"
         yield refusal("engine.flags", "shards-need-gpus", summary, fix="Leave out --num-shard.", basis="observed")
     yield from _attention(deploy, choices)
+    yield from offline_objections(deploy, device)
     yield from model_objections(deploy, AT_LOAD)
     if model and model.shape and not model.is_gguf and (quantization := choices.precision.quantization):
         yield from _quantizer(deploy, quantization.method)

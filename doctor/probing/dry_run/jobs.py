@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from doctor.engines.common.offline import offline_kernel_cache
 from doctor.engines.engine import Startup
 from doctor.engines.registry import speller_for
 from doctor.facts import Checkpoint, DryRunTerms, Facts, Model, Request
@@ -61,11 +62,12 @@ def _load(facts: Facts, model: Model) -> Job:
     def named(part: Checkpoint) -> str | None:
         return part.id if part.source == "hub" else part.folder
 
-    parts = model.parts
+    parts, cache = model.parts, offline_kernel_cache(facts.request, facts.machine, facts.stack)
     load = loading_job(facts, model.shape.task if model.shape else "other") | {
         "model": named(parts[0]),
         "adapter": named(parts[1]) if len(parts) > 1 else None,
         "tokenizer": named(next((part for part in reversed(parts) if part.has_tokenizer), parts[0])),
+        "offline_kernel_cache": cache and cache.folder,
     }
     return {"program": [], "load": load, "control_load": load | PLAIN}
 

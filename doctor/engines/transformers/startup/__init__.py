@@ -25,7 +25,8 @@ def load() -> None:
 
 
 def start(launch: Launch) -> None:
-    from . import hollow_load
+    from . import hollow_load, hub_kernels
 
     assert launch.load is not None
+    hub_kernels.patch(launch.load.get("offline_kernel_cache"))
     hollow_load.run({**launch.load, "folder": launch.load["model"]})

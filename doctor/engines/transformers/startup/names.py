@@ -11,7 +11,10 @@ LOAD_WEIGHTS = "_load_pretrained_model"
 BUILD_FROM_CONFIG = "_from_config"
 POSTPONE_CONVERSION_ERRORS = Name("transformers.core_model_loading:log_conversion_errors", optional=True)
 ON_NETWORK_MOUNT = Name("transformers.modeling_utils:_is_on_hf_mount", optional=True)
-FETCH_KERNELS = Name("transformers.modeling_utils:PreTrainedModel.set_use_kernels", optional=True)
+USE_KERNELS = Name("transformers.modeling_utils:PreTrainedModel.set_use_kernels", optional=True)
+KERNELS_ARE_AVAILABLE = Name("transformers.utils:is_kernels_available")
+FETCH_KERNEL = Name("kernels._internals.layer.layer:get_kernel")
+FIND_KERNEL = Name("kernels:has_kernel")
 TIE_WEIGHTS = "tie_weights"
 TOKENIZER = Name("transformers:AutoTokenizer")
 

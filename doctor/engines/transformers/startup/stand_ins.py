@@ -1,15 +1,13 @@
-"""Stands in for the parts of a load that would read, fill or quantize whole weights, or fetch kernels."""
+"""Stands in for the parts of a load that would read, fill or quantize whole weights."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
 from typing import Any
 
 import torch
 
-from kernels_probe.pretence import hollow, journal, tensors
-from kernels_probe.pretence.gpus import gpus
+from kernels_probe.pretence import hollow, tensors
 from kernels_probe.pretence.patching import operator_stand_ins, returning
 
 from . import names
@@ -20,7 +18,6 @@ def patch() -> None:
     tensors.UNAFFECTED.discard(torch.device)
     tensors.METHODS[torch.device] = _device
     names.ON_NETWORK_MOUNT.replace(returning(False))  # there it reads whole files
-    names.FETCH_KERNELS.replace(_leave_out_hub_kernels)
     for operator in names.QUANTIZING_OPERATORS:
         operator_stand_ins[f"bitsandbytes::{operator}"] = functools.partial(_shapes_beside_input, operator)
 
@@ -29,11 +26,6 @@ def _device(*args: Any, **kwargs: Any) -> Any:
     """A device map names GPUs by number alone, which a CPU build of torch cannot read."""
     is_number = len(args) == 1 and isinstance(args[0], int)
     return torch.device("cuda", args[0]) if is_number else torch.device(*args, **kwargs)
-
-
-def _leave_out_hub_kernels(model: Any, use_kernels: bool, *_: Any, **__: Any) -> None:
-    if use_kernels and gpus.count and importlib.util.find_spec("kernels"):
-        journal.gap("The kernels that transformers fetches from the Hub for a GPU were left out.")
 
 
 def _shapes_beside_input(operator: str, weight: Any, *args: Any, **kwargs: Any) -> Any:

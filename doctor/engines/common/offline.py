@@ -1,0 +1,17 @@
+"""What a deploy has to rely on when it is told not to ask the Hub."""
+
+from doctor.facts import Machine, Request, Stack
+from doctor.facts.stack import KernelCache
+from doctor.observe.hub_settings import TRUE
+from doctor.target import changed_variables
+
+
+def is_offline(request: Request, stack: Stack) -> bool:
+    env = changed_variables(stack.env, request.launch.env if request.launch else {})
+    return (env.get("HF_HUB_OFFLINE") or env.get("TRANSFORMERS_OFFLINE", "")).lower() in TRUE
+
+
+def offline_kernel_cache(request: Request, machine: Machine, stack: Stack) -> KernelCache | None:
+    """Gives None if the deploy is online, or if its cache may be another than the one that was seen."""
+    is_elsewhere = machine.origin != "here" or request.container or request.image or request.definition
+    return stack.kernel_cache if is_offline(request, stack) and not is_elsewhere else None
