@@ -95,6 +95,7 @@ def test_hosts_and_addresses_are_hidden(text, shown):
         "registry.corp.internal/ml/server:1.2",
         "vllm@llama.service and git@github.com:vllm-project/vllm and x@self.weight",
         "cannot connect to the server on node 3",
+        "host = socket.gethostname(); node: ast.AST; host = psutil.virtual_memory(); app.models.private",
         "http://backend:8000 has no attention backend",
     ],
 )

@@ -22,10 +22,10 @@ PLACES = re.compile(
 )
 # After these words comes a host, unless it is a plain word, with no digit, dash or dot in it.
 IN_PROSE = re.compile(
-    r"""(?: \b(?:[Hh]ost(?:name)?|[Nn]ode(?:[\ _]?[Nn]ame|List)?)\ {0,12}[:=]\ ?
+    r"""(?: \b(?:[Hh]ost(?:name)?|[Nn]ode(?:[\ _]?[Nn]ame|List)?)\ {0,12}[:=]\ ?(?=['"]?[a-zA-Z.]{0,64}[\d-])
           | \b(?:[Rr]esolve|[Cc]onnect(?:ing|ion|ed)?\ to|lookup|dial\ tcp|[Oo]n\ (?:host|node)|ssh|ping)
             (?:\ host(?:name)?:?)?\ \(?
-        )['"]?(?:[\w.-]{1,64}@)?((?=[a-zA-Z]*(?:\d|[.-]\w))[a-zA-Z\d][a-zA-Z\d.-]*[a-zA-Z\d])(?![\w/-])""",
+        )['"]?(?:[\w.-]{1,64}@)?((?=[a-zA-Z]*(?:\d|[.-]\w))[a-zA-Z\d][a-zA-Z\d.-]*[a-zA-Z\d])(?![\w/(-]|\.\w)""",
     re.X,
 )
 DOTTED = re.compile(r"(?<![\w.-])(?:[a-z\d][a-z\d-]{0,62}\.){1,10}[a-z]{2,12}(?![\w(-]|\.\w)", re.I)
@@ -93,7 +93,7 @@ def _is_host(name: str, following: str) -> bool:
     if IMAGE_PATH.match(following) or (MODULE.match(name) and not is_unlike_code and ".svc" not in name):
         return False
     if ending in PRIVATE_LABELS:
-        return is_unlike_code or len(labels) > 1 or ending not in ("local", "private")
+        return is_unlike_code or (len(labels) > 1 if ending == "local" else ending != "private")
     if ending not in PUBLIC_ENDINGS | AMBIGUOUS_ENDINGS or any(label.isdigit() for label in labels):
         return False
     if PRIVATE_LABELS.intersection(labels):

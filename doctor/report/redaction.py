@@ -131,7 +131,7 @@ class _Redactor:
         self._typed = _Replacements(private | _hidden_flags(launch.arguments), text)
         # A password that holds a slash would pass for the end of the host's name.
         names = names_in(LOGIN.sub(HIDDEN, f"{text}\n{context}"), (*launch.prefix, *launch.arguments))
-        for image in filter(None, (request.image, launch.container and launch.container.image)):
+        for image in filter(None, (request.image, launch.container.image if launch.container else None)):
             names.pop(re.split("[:/]", image)[0], None)  # a command that is to be run needs its registry
         if seat := request.seat:  # a set must be able to say which machine is which
             names = {name: label for name, label in names.items() if name not in seat.name and not IPV4.fullmatch(name)}
