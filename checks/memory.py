@@ -109,7 +109,8 @@ def check_model_fits_in_ram(facts: Facts) -> Iterator[Finding]:
         for budget in plan.memory:
             yield _judge(budget, facts, ram.total_bytes - ram.available_bytes, ram.holders, *limit)
     elif plan.host_ram_bytes:
-        shared = {gpu.id for gpu in plan.gpus if gpu.unified}
+        # CUDA's allocations are not charged to a cgroup.
+        shared = {gpu.id for gpu in plan.gpus if gpu.unified and not (ram.limited_by and gpu.vendor == "nvidia")}
         on_gpus = sum(budget.needed_bytes for budget in plan.memory if budget.gpu in shared)
         needed = plan.host_ram_bytes + plan.offloaded_bytes + on_gpus
         summary = (

@@ -17,7 +17,7 @@ class Container(Fact, frozen=True, kw_only=True):
 
     runtime: str
     image: str
-    options: tuple[str, ...] = ()  # as typed, without --entrypoint
+    options: tuple[str, ...] = ()  # as typed, without an --entrypoint that can be run
     gpus: str | None = None  # "all", a count, or "device=" and a list
     gpu_vendors: tuple[str, ...] | None = None  # whose GPUs its options can pass through; None is any
     shm_bytes: int | None = None  # None when it shares the host's

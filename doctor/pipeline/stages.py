@@ -27,6 +27,7 @@ from doctor.pipeline.plugins import load_checks, run_observers
 from doctor.pipeline.remedies import mended
 from doctor.pipeline.reporting import report_of
 from doctor.plugin import Check
+from doctor.probing.activation import activated
 from doctor.progress import Progress
 from doctor.target import Target
 
@@ -52,6 +53,7 @@ def examine(
         return judged_from(request, Observations(machine=NOWHERE, stack=Stack()), checks)
     target, _ = with_image(request, target, progress, memo, seen.machine if seen else None)
     facts = with_plan(request, seen or observed(request, host, progress, memo))
+    target = activated(target, request, facts.stack.python)
     findings = static_findings(facts, checks)
     if tries_dry_run(facts):
         from doctor.pipeline.dry_running import with_dry_runs

@@ -23,6 +23,7 @@ from doctor.probing import deaths
 from doctor.probing.client import Client, ServerError
 from doctor.probing.containers import Inside
 from doctor.probing.mounts import Mount, uses_hosts_hub
+from doctor.probing.patience import Container, Wait
 from doctor.probing.private import PrivatePlaces
 from doctor.probing.questions import question
 from doctor.probing.running_server import ANSWER_SECONDS, bad_answer, unreachable
@@ -67,7 +68,9 @@ def _start(
         return engine_named(engine).load(_private_server(client, places, timeout, progress), request, target)
 
     with Child.of_module("doctor.probing.supervisor", job, target.env) as child, contextlib.closing(client):
-        return _question_when_ready(_Server(child, engine, timeout), client, facts, load, progress)
+        container = Container(run, target.env) if inside else None
+        wait = Wait(child, timeout, extends=not request.timeout, container=container)
+        return _question_when_ready(_Server(child, engine, wait), client, facts, load, progress)
 
 
 def _private_server(client: Client, places: PrivatePlaces, timeout: float, progress: Progress) -> PrivateServer:
@@ -127,21 +130,22 @@ def _question_when_ready(
 
 
 class _Server:
-    def __init__(self, child: Child, engine: str, timeout: float) -> None:
-        self._child, self._engine, self._timeout = child, engine, timeout
+    def __init__(self, child: Child, engine: str, wait: Wait) -> None:
+        self._child, self._engine, self._wait = child, engine, wait
         self.started, self._kills_before = time.monotonic(), oom_kills()
         self._pid: int | None = None
 
     def await_ready(self, client: Client) -> Failure | None:
         doing = f"starting {self._engine}"
-        for event in self._child.ticks(self._timeout):
+        for event in self._wait.ticks():
             self._pid = event.get("pid", self._pid)
             if "returncode" in event or "chain" in event:
                 return self._death(event, doing)
             if client.is_ready(engine_named(self._engine).serving.health_path):
                 return None
         # One worker's death often leaves the others waiting for it.
-        return self._from_log() or deaths.hang(list(self._child.log), doing, "warmup.run", self._timeout)
+        death = None if self._wait.was_working else self._from_log()
+        return death or self._wait.failure(doing, "warmup.run")
 
     def after(self, error: ServerError) -> Failure:
         """A dying server first drops the connection, and only then says why."""

@@ -8,9 +8,11 @@ from doctor.engines.common.entrypoints import entrypoint_objections
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import caution, refusal
 from doctor.errors import did_you_mean
-from doctor.facts import Basis, Finding, Launch
+from doctor.facts import Basis, Finding, Fix, Launch, unanswered
 from doctor.launch.command_line import CommandLine
+from doctor.launch.flag import YAML_FILE
 
+SHOW_THE_FILE = Fix("Mount it from the host or from a ConfigMap among the files, or write its flags in the command.")
 SWITCH_WORDS = re.compile(r"^-+((no|enable|disable|skip)-)*")
 NEGATION = re.compile("no|disable|skip")
 TOO_MANY = "A record may list a name that is no flag, and no dry run can settle it."
@@ -25,6 +27,7 @@ def command_objections(deploy: AnyDeploy) -> Iterator[Finding]:
         summary = f"{request.engine} will refuse the command: {problem}"
         basis: Basis = "rule" if problem in launch.refused_by_rule else "observed"
         yield refusal("engine.flags", "command-parses", summary, fix="Correct it.", basis=basis)
+    yield from _unseen_flag_files(deploy, launch)
     if request.model_id is None:
         summary = "The command names no model, so none was judged"
         fix = "Name it with --model-id." if deploy.command_line.serving_arguments else "Name it in the command."
@@ -32,6 +35,15 @@ def command_objections(deploy: AnyDeploy) -> Iterator[Finding]:
     if deploy.record or deploy.has_the_release:
         yield from _unknown_flags(deploy, launch)
         yield from _unknown_values(deploy, launch)
+
+
+def _unseen_flag_files(deploy: AnyDeploy, launch: Launch) -> Iterator[Finding]:
+    """Such a file may set anything. Only a warm-up, in which the engine reads it, answers for it."""
+    line = deploy.command_line
+    for flag in launch.unmodelled_memory if deploy.request.depth != "warmup" else ():
+        if (name := line.name_of(flag)) and line.flags[name].takes is YAML_FILE:
+            summary = f"The file that {flag} names could not be seen, and may set any flag"
+            yield unanswered(summary, fix=SHOW_THE_FILE, id="engine.flags", subject=flag)
 
 
 def _unknown_flags(deploy: AnyDeploy, launch: Launch) -> Iterator[Finding]:
