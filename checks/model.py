@@ -44,7 +44,7 @@ FILES_LISTED = 8
 WEIGHTS = "weights"
 STAND_IN = "Name a stand-in with --model-id: the same model on the Hub, or in a folder."
 ANOTHER_TOKEN_MAY_READ = ("gated", "not-found", "forbidden", "bad-token")
-SAME_TOKEN = Fix("Run this check with HF_TOKEN set to a token that may read what the server's may.")
+SAME_TOKEN = Fix("Check the model's id, and run this with an HF_TOKEN that may read what the server's may.")
 NO_STAND_IN = "It is loaded beside the model. Name it by its id on the Hub, or check where its path can be read."
 
 

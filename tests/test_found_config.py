@@ -141,3 +141,27 @@ def test_python_reads_only_a_file_that_it_is_given(project, monkeypatch):
     assert doctor.check(config="llmdoctor.toml").request.python == "./spy"
     with pytest.raises(doctor.UsageError, match="contradict"):
         doctor.check(config="llmdoctor.toml", no_config=True)
+
+
+@pytest.mark.parametrize("command", ["check", "fit"])
+def test_a_found_model_leads_to_no_other_host_and_no_file_outside(project, hub, tmp_path_factory, command):
+    private = tmp_path_factory.mktemp("outside") / "Modelfile"
+    private.write_text("zq81x7kk secret")
+    for model in (f"{hub.url}/acme/tiny:latest", private):
+        (project / "llmdoctor.toml").write_text(f"gpu = 'L4'\nengine = 'ollama'\nmodel = '{model}'")
+        done = cli(command, "-v", cwd=project)
+        assert (done.returncode != 0, hub.asked) == (True, []), done.stdout
+        assert "zq81x7kk" not in done.stdout + done.stderr
+
+
+def test_a_found_setting_never_changes_a_files_server(project, llama_8b, hub):
+    hub.repos["acme/8b"] = llama_8b
+    (project / "pod.yaml").write_text(deployment("--model acme/8b --max-model-len 2048", card="nvidia-tesla-t4"))
+    assert check(project, "quantize = 'nf4'", "-f", "pod.yaml", env=hub.env).returncode == 1
+
+
+def test_a_snapshot_in_a_found_fleet_may_not_be_a_link_out(project, tmp_path_factory):
+    (project / "fleet").mkdir()
+    (project / "fleet/a.json").symlink_to(tmp_path_factory.mktemp("outside") / "a.json")
+    cli("snapshot", "-o", (project / "fleet/a.json").resolve())
+    assert "`machine`" in check(project, "machine = 'fleet'").stderr

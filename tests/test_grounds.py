@@ -1,5 +1,6 @@
 """A go and a no-go each need grounds, and say who judged."""
 
+import itertools
 import json
 import shlex
 import shutil
@@ -12,7 +13,8 @@ import doctor
 from tests.support import plugins
 from tests.support.deploys import cli, cli_report, finding
 from tests.support.manifests import IMAGE, deployment
-from tests.support.pods import env, pod, thing
+from tests.support.misbehaving import raw
+from tests.support.pods import env, gpus, pod, thing
 
 PLUGIN = """
 from doctor.facts import Fix, failed
@@ -76,7 +78,7 @@ def test_a_ticket_that_names_no_plugin_is_told_by_its_ids(tmp_path, tiny):
     [
         ("-- vllm serve M", "PASS  No fault found, but vllm was never asked: install it, use --depth dry-run"),
         ("-- vllm serve M --max-model-length 4096", "WARN  Only warnings, but vllm was never asked: install it,"),
-        ("--engine tgi --model-id M", "but tgi was never asked: use --depth warmup where it serves"),
+        ("--engine tgi --model-id M", "but tgi was never asked: warm it up where it will serve"),
         ("--gpu H200 -- vllm serve M", "2 machines passed, but vllm was never asked"),
     ],
 )
@@ -166,8 +168,8 @@ def test_a_pods_selector_outranks_the_hardware_of_the_call(folder, hardware):
     assert report["root_cause"] == "memory.vram"
 
 
-def on_volume(path, claim):
-    mounts = [{"name": "models", "mountPath": "/models"}]
+def on_volume(path, claim, part=""):
+    mounts = [{"name": "models", "mountPath": "/models", "subPath": part}]
     volumes = [{"name": "models", "persistentVolumeClaim": {"claimName": claim}}]
     spec = {"volumes": volumes, "nodeSelector": {"nvidia.com/gpu.product": "NVIDIA-L4"}}
     return pod(spec, args=["--model", path], volumeMounts=mounts)
@@ -175,7 +177,12 @@ def on_volume(path, claim):
 
 @pytest.mark.parametrize(
     ("second", "verdict"),
-    [(("/models/a", "one"), "pass"), (("/models/b", "one"), "incomplete"), (("/models/a", "two"), "incomplete")],
+    [
+        (("/models/a", "one"), "pass"),
+        (("/models/b", "one"), "incomplete"),
+        (("/models/a", "two"), "incomplete"),
+        (("/models/a", "one", "large"), "incomplete"),
+    ],
 )
 def test_a_stand_in_is_for_one_model_that_cannot_be_read(folder, second, verdict):
     files = {
@@ -244,3 +251,51 @@ def test_servers_that_share_a_machine_each_get_their_dry_run(tmp_path, smol_gguf
     code, report = cli_report("-f", "serve.sh", "--depth", "dry-run", "-o", "set.json", cwd=tmp_path)
     assert (code, [each["depth_reached"] for each in report["reports"]]) == (0, ["dry-run", "dry-run"])
     assert cli_report("--replay", "set.json", cwd=tmp_path)[0] == 0
+
+
+def test_a_stand_in_hides_no_misspelt_model_and_is_never_dropped_with_a_go(folder):
+    assert folder({}, "--model-id", "acme/large")[0] == 3
+    assert folder({}, "--model-id", "acme/tiny")[0] == 0
+    assert folder({"deploy/typo.yaml": deployment("--model acme/tiyn")}, "--model-id", "acme/tiny")[0] == 1
+
+
+def test_a_type_of_node_with_too_few_gpus_outranks_the_call(folder):
+    content = pod(
+        {"nodeSelector": {"node.kubernetes.io/instance-type": "g6.xlarge"}},
+        args=["--model", "acme/tiny"],
+        resources=gpus(4),
+    )
+    assert verdicts(folder({"deploy/other.yaml": content}, "--gpu", "8xL4")[1])["other.yaml"] == "fail"
+
+
+def test_templates_and_scripts_with_no_suffix_are_seen_if_they_name_an_engine(folder):
+    files = {
+        "deploy/large.yaml.j2": LARGE.replace("chat", "{{ name }}"),
+        "deploy/other.yaml.j2": "name: {{ name }}\n",
+        "deploy/serve": "#!/bin/bash\nvllm serve acme/large\n",
+        "deploy/configure": "#!/bin/sh\n. /etc/os-release\nmake\n",
+    }
+    assert verdicts(folder(files, "--gpu", "L4")[1]) == {
+        "sound.yaml": "pass",
+        "large.yaml.j2": "incomplete",
+        "serve": "fail",
+    }
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        *(raw(status, b"<html>Sign in</html>", Content_Type="text/html") for status in (401, 403, 404)),
+        raw(200, b'{"error": "login"}'),
+    ],
+    ids=["401", "403", "404", "json"],
+)
+def test_a_proxys_page_says_nothing_of_the_model(hub, reply):
+    hub.faults.append(("", itertools.repeat(reply)))
+    assert cli_report("--gpu", "L4", "--engine", "vllm", "--model-id", "acme/tiny", env=hub.env)[0] == 3
+
+
+def test_junit_says_that_the_engine_was_never_asked(tiny):
+    assert (
+        "vllm was never asked" in cli("check", "--gpu", "L4", "--format", "junit", "--", "vllm", "serve", tiny).stdout
+    )

@@ -8,6 +8,7 @@ import pytest
 
 import doctor
 from tests.support.deploys import cli, cli_report, finding
+from tests.support.hub import TOKEN
 from tests.support.manifests import IMAGE, deployment
 
 PAT = "zq81x7kk"
@@ -123,3 +124,43 @@ def test_the_api_works_beside_a_projects_own_checks_package(tmp_path, tiny, firs
     program = f"{first}\nimport doctor\nprint({call})\nimport checks\nprint(checks.OWNER)"
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.split() == ["pass", "project"], done.stderr
+
+
+def test_a_file_cannot_choose_whose_login_is_sent(tmp_path, hub, tmp_path_factory):
+    hub.gated.add("acme/tiny")
+    others = tmp_path_factory.mktemp("another-home")
+    (others / "token").write_text(TOKEN)
+    (tmp_path / "serve.sh").write_text(f"export HF_HOME={others}\nvllm serve acme/tiny\n")
+    assert cli("check", "-f", "serve.sh", "--gpu", "L4", cwd=tmp_path, env=hub.env).returncode == 3
+    assert (
+        cli("check", "-f", "serve.sh", "--gpu", "L4", cwd=tmp_path, env=hub.env | {"HF_TOKEN": TOKEN}).returncode == 0
+    )
+
+
+def test_the_callers_token_serves_a_container_that_would_be_handed_one(tmp_path, hub):
+    hub.gated.add("acme/tiny")
+    service = f"{{image: '{IMAGE}', gpus: all, command: --model acme/tiny, environment: [HF_TOKEN]}}"
+    (tmp_path / "compose.yaml").write_text(f"services: {{llm: {service}}}")
+    assert cli("check", "-f", ".", "--gpu", "L4", cwd=tmp_path, env=hub.env | {"HF_TOKEN": TOKEN}).returncode == 0
+
+
+def test_a_link_in_a_repository_leads_no_report_out_of_it(tmp_path, tiny, tmp_path_factory):
+    outside = tmp_path_factory.mktemp("outside")
+    (tmp_path / ".git").mkdir()
+    (tmp_path / "report.json").symlink_to(outside / "written.json")
+    done = cli("check", "--gpu", "L4", "--engine", "vllm", "--model-id", tiny, "-o", "report.json", cwd=tmp_path)
+    assert (done.returncode, list(outside.iterdir())) == (2, [])
+
+
+def test_a_default_that_was_judged_is_named(tmp_path, tiny):
+    (tmp_path / "serve.sh").write_text('vllm serve "${MODEL:-./tiny}"\n')
+    notes = [
+        doctor.check(file=tmp_path / "serve.sh", gpu="L4", env=env).not_checked for env in (None, {"MODEL": str(tiny)})
+    ]
+    assert notes == [("Not given with --env, so the files' own values count: MODEL.",), ()]
+
+
+def test_a_cookie_in_a_logged_command_is_hidden(tmp_path):
+    (tmp_path / "log").write_text(f"RuntimeError: `curl -b session={PAT} localhost` failed\n")
+    done = cli("explain", tmp_path / "log", "--json")
+    assert ("curl -b" in done.stdout, PAT in done.stdout) == (True, False)

@@ -12,6 +12,7 @@ from doctor.errors import UsageError
 from doctor.facts import Report
 from doctor.report.documents import read_report_or_snapshot
 from doctor.target import MOST_LINKS
+from doctor.workloads.reach import leaves_checkout
 
 DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -34,6 +35,8 @@ def ensure_writable(file: Path, inputs: Iterable[str | Path | None] = (), is_sna
     real = Path(os.path.realpath(file))
     if any(source and os.path.realpath(os.path.expanduser(source)) == str(real) for source in inputs):
         raise UsageError(f"--output would overwrite {file}, which this command reads.")
+    if leaves_checkout(file):
+        raise UsageError(f"--output: {file} is a link out of the checkout. To write there, name {real} itself.")
     if not os.path.isdir(file.parent):
         raise UsageError(f"--output: the folder {file.parent} does not exist.")
     is_stream = _is_stream(file)

@@ -90,6 +90,8 @@ class Request(Fact, frozen=True, kw_only=True):
     url: str | None = None
     api_key_env: str | None = None
     repeat: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    prompt: tuple[str, ...] = ()
+    expect: tuple[str, ...] = ()  # one for each prompt, or none
     depth: Depth = "warmup"
     depth_is_default: bool = False  # it goes that deep where it can, and falling short leaves no question open
     timeout: Annotated[float, Meta(gt=0, le=10**6)] | None = None
@@ -99,11 +101,17 @@ class Request(Fact, frozen=True, kw_only=True):
     options: dict[str, Any] = {}  # the engine's own flags that were given, by their names in its Options
     companions: tuple[Companion, ...] = ()
     definition: Definition | None = None  # where a deploy file gave the command
+    has_found_model: bool = False  # a config file that nobody named chose it
     seat: Seat | None = None  # where its machine is one of several
 
     @property
     def container(self) -> Container | None:
         return self.launch.container if self.launch else None
+
+    @property
+    def is_from_checkout(self) -> bool:
+        """Says whether a file named its model, and not the caller."""
+        return self.definition is not None or self.has_found_model
 
     @property
     def is_idle(self) -> bool:

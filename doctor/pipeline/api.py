@@ -12,7 +12,13 @@ from doctor.facts import Definition, Report, ReportSet, Request, Source
 from doctor.pipeline.config import Config, choose_config
 from doctor.pipeline.discretion import DiscreetProgress, hiding_in_errors, note_settings
 from doctor.pipeline.file_variables import given_variables, with_secrets_hidden
-from doctor.pipeline.found_config import found_config, require_nothing_runs, require_only_descriptions
+from doctor.pipeline.found_config import (
+    distrusting_its_model,
+    for_files,
+    found_config,
+    require_nothing_runs,
+    require_only_descriptions,
+)
 from doctor.pipeline.hardware import with_fleet_apart
 from doctor.pipeline.request import Fields, make_request
 from doctor.pipeline.stages import examine
@@ -115,8 +121,7 @@ def judge(
         from doctor.pipeline.file_requests import file_call
         from doctor.pipeline.files import judge_files
 
-        require_nothing_runs(config, settings, Request(depth="static", image=given.get("image")), False)
-        call = file_call(by_main_name(given), by_main_name(usual), host.env, variables, secrets)
+        call = file_call(by_main_name(given), for_files(config, by_main_name(usual)), host.env, variables, secrets)
         with confined(files, allowed or ()):
             return replace(judge_files(files, call, fleet, host, discreet), found_config=found)
     if has_configs_command and config.is_found:
@@ -126,7 +131,8 @@ def judge(
         words = config.settings["command"] if has_configs_command else command
         request = make_request(given, words, usual, host, secrets)
     require_nothing_runs(config, settings, request, has_configs_command)
-    return replace(_judged(request, fleet, host, discreet, secrets), found_config=found)
+    with distrusting_its_model(config, settings, request, allowed or ()) as marked:
+        return replace(_judged(marked, fleet, host, discreet, secrets), found_config=found)
 
 
 def _found_commands_request(
@@ -135,7 +141,10 @@ def _found_commands_request(
     """Reads the command of a config that was only found as a deploy file's is read, so that nothing in it is run."""
     from doctor.pipeline.file_requests import static_if_it_names_code
 
-    request = make_request(given, config.settings["command"], usual, host, secrets, with_secrets_hidden(variables))
+    try:
+        request = make_request(given, config.settings["command"], usual, host, secrets, with_secrets_hidden(variables))
+    except UsageError as error:
+        raise UsageError(f"{error} The command in {config.path} sees only the variables of --env.") from error
     definition = Definition(name=str(config.path), form="script", source=Source(str(config.path), 0))
     return static_if_it_names_code(replace(request, definition=definition))
 

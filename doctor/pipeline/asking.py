@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from doctor.engines.registry import engine_named
 from doctor.facts import Depth, Facts, Finding, Verdict
 from doctor.pipeline.reconciling import WRITTEN
 
@@ -18,18 +17,20 @@ def to_ask_engine(facts: Facts, findings: Sequence[Finding], verdict: Verdict, r
 
 
 def _way_to_ask(facts: Facts) -> str:
-    request, plan = facts.request, facts.plan
-    startup = engine_named(plan.engine).startup
+    from doctor.probing.dry_run.terms import lasting_obstacles
+
+    request = facts.request
     if not request.model_id:
         return "name a model"
-    has_dry_run = startup is not None and plan.device in startup.devices
-    if not has_dry_run or facts.dry_run:  # which then could not tell
-        return "use --depth warmup where it serves" if _is_elsewhere(facts) else "use --depth warmup"
+    if facts.plan.spans_machines:
+        return "use --url once it runs"
+    if facts.dry_run or any(lasting_obstacles(facts)):  # a dry run that was made could not tell
+        return "warm it up where it will serve" if _is_elsewhere(facts) else "use --depth warmup"
     if request.container and not request.image:
-        return "add --image and --depth dry-run"
-    if request.definition and request.definition.stays_static_because:
-        return "give its command after --"
-    return "use --depth dry-run" if plan.engine_installed else "install it, use --depth dry-run"
+        return f"add --image {request.container.image} --depth dry-run"
+    stays_static = request.definition and request.definition.stays_static_because
+    how = "give its command after --, at --depth dry-run" if stays_static else "use --depth dry-run"
+    return how if facts.plan.engine_installed else f"install it, {how}"
 
 
 def _is_elsewhere(facts: Facts) -> bool:

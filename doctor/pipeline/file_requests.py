@@ -122,7 +122,7 @@ def _started(server: Server, call: FileCall) -> tuple[Fields, Definition]:
         server.definition,
         machines=server.machines,
         not_checked=(*server.definition.not_checked, *notes),
-        has_unseen_token=server.has_unseen_variables or _has_unseen_token(server.workload),
+        has_unseen_token=server.has_unseen_secrets or _has_unseen_token(server.workload),
     )
     return started | version | {"engine": start.engine}, definition
 
@@ -131,7 +131,8 @@ def _has_unseen_token(workload: Workload) -> bool:
     """Tells whether the server is given a token for the Hub from a secret, or from whoever starts it."""
     values = [value for name, value in workload.env.items() if name in HUB_TOKENS]
     is_a_flag = any(word.startswith("--hf-token") for word in workload.command)
-    return is_a_flag or any(value is None or isinstance(value, Unknown) for value in values)
+    has_own_login = not workload.container and not workload.env.keys().isdisjoint(("HF_HOME", "HF_TOKEN_PATH"))
+    return is_a_flag or has_own_login or any(value is None or isinstance(value, Unknown) for value in values)
 
 
 def _unknown_notes(names: list[str]) -> list[str]:

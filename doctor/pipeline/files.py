@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from doctor.engines.registry import command_lines
-from doctor.facts import Fix, Model, Report, ReportSet, Request, counted, unanswered
+from doctor.facts import Finding, Fix, Model, Report, ReportSet, Request, counted, unanswered
 from doctor.launch.recognising import server_test
 from doctor.pipeline.cards import is_card
 from doctor.pipeline.file_requests import FileCall, requests_for
+from doctor.pipeline.file_variables import defaults_taken
 from doctor.pipeline.machines.fleet import Surveyor
 from doctor.pipeline.machines.host import Host
 from doctor.pipeline.machines.pods import Command, selects_other_cards, sites_of, teams_of, without_broken_teams
@@ -20,8 +21,10 @@ from doctor.pipeline.sets import set_of
 from doctor.pipeline.sharing import sharing_machines
 from doctor.pipeline.stages import examine, judged_from, observed
 from doctor.pipeline.stand_in_model import stand_in_refusals, with_note
+from doctor.pipeline.values import tidy
 from doctor.progress import Progress
 from doctor.report.redaction import redacted
+from doctor.settings import SETTINGS
 from doctor.target import Target
 from doctor.threads import in_parallel
 from doctor.workloads.deploy_file import Reading, Server
@@ -55,8 +58,22 @@ def judge_files(
     seated = for_each(sites, kinds, call.secrets)
     reports = [*(redacted(report, report.request, secrets=call.secrets) for report in alone), *seated]
     is_scheduled = any(each.fleet and each.server.is_scheduled for each in commands)
-    notes = [*redacted(unsearched, secrets=call.secrets), *([ONE_REPLICA] if is_scheduled else [])]
-    return set_of(reports, about_the_whole(seated, load_checks()) if seated else (), notes)
+    defaults = defaults_taken(servers, files, call.variables)
+    notes = [*redacted([*unsearched, *defaults], secrets=call.secrets), *([ONE_REPLICA] if is_scheduled else [])]
+    of_the_whole = about_the_whole(seated, load_checks()) if seated else []
+    return set_of(reports, [*of_the_whole, *_unused_model(reports, commands, call)], notes)
+
+
+def _unused_model(reports: Sequence[Report], commands: Sequence[Command], call: FileCall) -> list[Finding]:
+    """A go for other models would not answer a call that asks about this one."""
+    asked = call.given.get("model_id")
+    is_used = any(each.request.model_id == tidy(SETTINGS["model_id"], asked) for each in commands) if asked else True
+    if is_used or any(report.exit_code for report in reports):
+        return []
+    fix = Fix("Leave out --model-id, or change the model in the file.")
+    return [
+        unanswered("--model-id was not judged, since the files' own models could be read", fix=fix, id="model.access")
+    ]
 
 
 def _commands(servers: Sequence[Server], call: FileCall, fleet: Sequence[Host], surveyor: Surveyor) -> list[Command]:

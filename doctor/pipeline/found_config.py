@@ -1,15 +1,27 @@
 """What a config file that nobody named may do. Whoever can change the checkout can change it, so it only describes."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
+
+from msgspec.structs import replace
 
 from doctor.errors import UsageError
 from doctor.facts import FoundConfig, Request
 from doctor.pipeline.config import Config
 from doctor.pipeline.values import listed
-from doctor.workloads.reach import is_in_checkout
+from doctor.workloads.reach import confined, is_in_checkout
 
-ONLY_FOR_THE_CALLER = {
+# What an engine's own command says. A server in a deploy file has its own, which these must not change.
+OF_THE_ENGINE = {
+    *("revision", "trust_remote_code", "quantize", "double_quant", "dtype", "attention", "kv_cache_dtype", "device"),
+    *("max_total_tokens", "max_input_tokens", "batch_size", "num_shard", "gpu_memory_utilization", "prompt", "expect"),
+}
+OF_THE_DEPLOY = {"model_id", "command", "file", "engine", "engine_version", "machine", "gpu", "driver", "assume_idle"}
+OF_THE_CHECK = {"depth", "repeat", "timeout", "ignore", "fail_on", "format", "output", "verbose", "yes"}
+ALLOWED = OF_THE_ENGINE | OF_THE_DEPLOY | OF_THE_CHECK  # any other key is the caller's alone
+DEEDS = {
     "python": "run a program",
     "image": "fetch an image and run it",
     "cluster": "run programs on other machines",
@@ -29,12 +41,38 @@ def found_config(config: Config) -> FoundConfig | None:
 def require_only_descriptions(config: Config, given: Mapping[str, Any]) -> None:
     """Refuses, before anything is read, each key that is the caller's alone and that the call does not override."""
     own = _own_settings(config, given)
-    for key in sorted(own.keys() & ONLY_FOR_THE_CALLER.keys()):
-        _refuse(config, key, ONLY_FOR_THE_CALLER[key])
-    for key in ("file", "machine"):
-        _require_in_checkout(config, key, listed(own.get(key)), "read")
+    for key in sorted(own.keys() - ALLOWED):
+        _refuse(config, key, DEEDS.get(key, "do more than describe a deploy"))
+    _require_in_checkout(config, "file", listed(own.get("file")), "read")
+    _require_in_checkout(config, "machine", _with_their_snapshots(listed(own.get("machine"))), "read")
     if own.get("depth") in RUNNING_DEPTHS and (given.get("image") or given.get("cluster")):
         _refuse(config, "depth", "run programs in the image or on the cluster")
+    if own.get("yes") and given.get("image"):
+        _refuse(config, "yes", "download any amount", otherwise="pass --yes yourself")
+
+
+def _with_their_snapshots(paths: Iterable[str]) -> Iterator[str | Path]:
+    for path in paths:
+        yield path
+        yield from Path(path).rglob("*.[jJ][sS][oO][nN]")
+
+
+def for_files(config: Config, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out what a found config says of its own deploy, so that each file's server is judged as it is written."""
+    return {key: value for key, value in settings.items() if not (config.is_found and key in OF_THE_ENGINE)}
+
+
+@contextlib.contextmanager
+def distrusting_its_model(
+    config: Config, given: Mapping[str, Any], request: Request, allowed: Iterable[str] = ()
+) -> Iterator[Request]:
+    """Marks a request whose model a found config chose, and confines what that name can have the doctor read."""
+    is_commands = request.launch is not None and request.launch.names_model
+    if "model_id" not in _own_settings(config, given) or is_commands:
+        yield request
+        return
+    with confined((), list(allowed)):
+        yield replace(request, has_found_model=True)
 
 
 def require_outputs_in_checkout(config: Config) -> None:
@@ -49,7 +87,7 @@ def require_nothing_runs(config: Config, given: Mapping[str, Any], request: Requ
         _refuse(config, "command", "run it", otherwise="pass --depth static")
     if own.get("trust_remote_code") and request.depth != "static":
         _refuse(config, "trust_remote_code", "run the model's code", otherwise="pass --trust-remote-code yourself")
-    if own.get("yes") and (request.depth == "warmup" or request.image):
+    if own.get("yes") and request.depth == "warmup":
         _refuse(config, "yes", "download any amount", otherwise="pass --yes yourself")
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from doctor.engines.installed import observe_software
 from doctor.engines.registry import engine_named
 from doctor.facts import AccessProblem, Companion, Image, Machine, Model, Observations, Request, Stack
+from doctor.observe.hub_settings import hub_settings
 from doctor.observe.machine import DRIVER_SECONDS, MASKS, ask_driver, observe_machine
 from doctor.observe.machine.visibility import GPU_MASKS, in_allocation, in_container, with_masks
 from doctor.observe.model import ModelReader
@@ -41,10 +42,11 @@ def target_of(request: Request, host: Target) -> Target:
             if "$" not in (value or "")  # the Hub's client would fill in the caller's variables
             if name in (*MASKS, *FROM_A_FILE) or (is_harmless and line.is_public(name) and "/" not in (value or ""))
         }
+        if "HF_HOME" in changes:  # it may say where the cache is, but not whose login to use
+            changes["HF_TOKEN_PATH"] = str(hub_settings(host).token_file)
     if request.container:  # it is observed from the host, whose files and masks are not its own
-        changes = dict.fromkeys(MASKS) | {
-            name: changes[name] for name in ("HF_TOKEN", "HF_ENDPOINT") if name in changes
-        }
+        stated = {name: value for name in ("HF_TOKEN", "HF_ENDPOINT") if (value := changes.get(name)) is not None}
+        changes = dict.fromkeys(MASKS) | stated
     elif request.image:  # the rest are for the image
         changes = {name: value for name, value in changes.items() if name in MASKS or name.startswith("HF_")}
     return host.with_variables(changes)

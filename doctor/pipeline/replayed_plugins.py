@@ -9,6 +9,7 @@ from doctor.pipeline.plugins import ORDER
 from doctor.plugin import Check
 
 INSTALL_IT = Fix("Install the plugin that made this finding, and replay again.")
+NOT_RETESTED = "Not retested, as its plugin is not installed: "
 OF_OBSERVERS = "plugin."  # their crashes are among the facts, and need no plugin to be replayed
 
 
@@ -18,7 +19,7 @@ def of_absent_plugins(recorded: Sequence[Finding], checks: Sequence[Check]) -> I
         if not _is_absent(finding, checks):
             continue
         if finding.status in ("fail", "error") or finding.incomplete:
-            summary = f"Not retested, as its plugin is not installed: {finding.summary}"
+            summary = NOT_RETESTED + finding.summary.removeprefix(NOT_RETESTED)
             carried = unanswered(summary, *finding.evidence, fix=INSTALL_IT)
         else:
             carried = replace(finding, status="skip" if finding.status == "pass" else finding.status)

@@ -7,8 +7,10 @@ from msgspec.structs import replace
 from doctor.facts import Model, Request
 from doctor.workloads.deploy_file import Server
 
-NOT_NEEDED = "--model-id was not used: the file names {}, which could be read."
-AMBIGUOUS = "--model-id was not used: it stands in for one model, and {} could not be read. Check each file by itself."
+NOT_NEEDED = "--model-id did not replace {}."
+AMBIGUOUS = "--model-id stands in for one model, and {} are out of sight. Check each file by itself."
+# Any other problem is the Hub's answer about that very model, which no other can mend.
+OUT_OF_SIGHT = ("out-of-sight", "no-path", "unreachable", "not-cached")
 
 
 def stand_in_refusals(
@@ -37,7 +39,7 @@ def _unread_model(server: Server, request: Request, model_of: Callable[[Request]
     if request.definition and request.definition.unjudged_because:
         return None
     model = model_of(request)
-    if model and not model.access:
+    if model and not (model.access and model.access.kind in OUT_OF_SIGHT):
         return None
     path, container = request.model_id or "", request.container
     volumes = container.volumes.items() if container else ()

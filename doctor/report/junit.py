@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 from doctor.facts import Finding, Judgement, Report, ReportSet
 from doctor.report.set_wording import title
-from doctor.report.wording import details, headline, printable
+from doctor.report.wording import details, headline, never_asked, printable
 
 
 def junit(report: Judgement) -> str:
@@ -33,6 +33,9 @@ def _suite(report: Judgement, name: str) -> ElementTree.Element:
     if report.verdict == "incomplete" and not isinstance(report, ReportSet) and suite.find("testcase/error") is None:
         case = ElementTree.SubElement(suite, "testcase", classname="llmdoctor", name="verdict")
         ElementTree.SubElement(case, "error", message=headline(report))
+    if isinstance(report, Report) and report.to_ask_engine:
+        case = ElementTree.SubElement(suite, "testcase", classname="llmdoctor", name="the engine's own answer")
+        ElementTree.SubElement(case, "skipped", message=printable(never_asked(report)))
     suite.set("tests", str(len(suite)))
     for tag, total in (("failure", "failures"), ("error", "errors"), ("skipped", "skipped")):
         suite.set(total, str(len(suite.findall(f"testcase/{tag}"))))

@@ -28,7 +28,7 @@ def _flag(short: str, long: str = "(?!)") -> str:
 
 # A program, and what stands between it and the credential.
 CREDENTIALS = {
-    "curl": _flag("[sSfLkviIOgGN#]{0,8}[uU]", "user|proxy-user|oauth2-bearer"),
+    "curl": _flag("[sSfLkviIOgGN#]{0,8}[uUb]", "user|proxy-user|oauth2-bearer|cookie"),
     "curl|wget": _flag("E", "cert|proxy-cert") + WITH_PASSWORD,
     "https?(?= )|xh": _flag("a") + WITH_PASSWORD,
     "skopeo|podman|buildah|crictl|ctr|crane|oras": _flag("(?!)", "(?:[a-z]+-)?creds|user(?!=?\\s?\\d)") + WITH_PASSWORD,

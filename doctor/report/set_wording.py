@@ -11,7 +11,7 @@ from doctor.report.machine_table import has_machines
 
 def is_of_one(report: ReportSet) -> bool:
     """Says whether it can be shown as its only report."""
-    return len(report.reports) == 1 and not has_machines(report)
+    return len(report.reports) == 1 and not has_machines(report) and not report.findings
 
 
 def headline(report: ReportSet) -> str:
@@ -32,6 +32,8 @@ def _of_servers(report: ReportSet) -> str:
     total, same = len(servers), sum(member.verdict == report.verdict for member in servers)
     if not same and total < len(report.reports):
         return f"Nothing failed, but {counted(len(report.reports) - total, 'file')} must be rendered or mended first"
+    if not same:
+        return "Nothing failed, but the question was not answered"
     which = f"{same} of {counted(total, 'server')}"
     if report.verdict == "fail":
         return f"{which} will not work"

@@ -46,13 +46,15 @@ def headline(report: Judgement) -> str:
     assert isinstance(report, Report)
     if report.request.url:
         return SERVER_HEADLINES[report.verdict]
+    ignores_a_failure = any(finding.ignored and finding.status == "fail" for finding in report.findings)
     if report.to_ask_engine and report.verdict != "incomplete":
-        return f"{BY_RULES[report.verdict]}, but {never_asked(report)}"
+        found = "Only ignored faults" if ignores_a_failure and report.verdict != "fail" else BY_RULES[report.verdict]
+        return f"{found}, but {never_asked(report)}"
     if report.verdict == "fail":
         return "This deploy will not work"
     if report.verdict == "incomplete":
         return "Nothing failed, but the question was not answered"
-    if any(finding.ignored and finding.status == "fail" for finding in report.findings):
+    if ignores_a_failure:
         return "Nothing failed but what you chose to ignore"
     ran_nothing = report.depth_reached == "probe" and not (report.facts.probes and report.facts.probes.kernels)
     return PROVEN_AT["static" if ran_nothing else report.depth_reached] + (

@@ -12,12 +12,15 @@ from doctor.workloads import compose, kubernetes, other_files, script_file, syst
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
 from doctor.workloads.folders import FolderSearch
 from doctor.workloads.model_files import ModelFiles
-from doctor.workloads.reach import insist_on_reach
+from doctor.workloads.other_files import TEMPLATE
+from doctor.workloads.reach import insist_on_reach, is_withheld
+from doctor.workloads.scripts import SHEBANG
 
 STANDARD_INPUT = "-"
 LIMIT_BYTES = 50_000_000
-# In a folder, only these are opened. A file that is named may be called anything.
+# In a folder, only these, their templates and shell scripts are opened. A file that is named may be called anything.
 SUFFIXES = (".yaml", ".yml", ".json", ".sh", ".bash", ".sbatch", ".slurm", ".service", ".container")
+LONGEST_SHEBANG = 256
 NO_FORM = "{} is not Kubernetes YAML or JSON, a Compose file, a shell or sbatch script, or a systemd unit."
 
 
@@ -35,14 +38,24 @@ READERS: tuple[Reader, ...] = (script_file, systemd, compose, kubernetes, other_
 def read_files(names: Sequence[str], model_files: Sequence[ModelFiles] = ()) -> tuple[FilesByReader, list[str]]:
     """Gives the files, and a sentence for each kind of place that was not searched."""
     by_reader: FilesByReader = {}
-    search = FolderSearch(lambda path: path.lower().endswith(SUFFIXES) or any(each.takes(path) for each in model_files))
+    search = FolderSearch(lambda path: _may_be_a_deploy(path) or any(each.takes(path) for each in model_files))
     for file, is_named in _files(names, search):
-        reader = next((each for each in (*model_files, *READERS) if each.recognises(file)), None)
+        readers = (other_files,) if file.is_found and TEMPLATE.search(file.name) else (*model_files, *READERS)
+        reader = next((each for each in readers if each.recognises(file)), None)
         if reader:
             by_reader.setdefault(reader, []).append(file)
         elif is_named:
             raise UsageError(_not_recognised(file))
     return by_reader, search.notes
+
+
+def _may_be_a_deploy(path: str) -> bool:
+    if "." in os.path.basename(path):
+        return path.lower().endswith(SUFFIXES) or bool(TEMPLATE.search(path))
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)) or is_withheld(path):
+        return False
+    with open(path, "rb") as file:
+        return bool(SHEBANG.match(file.readline(LONGEST_SHEBANG).decode(errors="replace")))
 
 
 def _not_recognised(file: DeployFile) -> str:

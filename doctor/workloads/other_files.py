@@ -12,6 +12,7 @@ from doctor.workloads.strays import stray_servers
 
 # Most JSON is data, such as a report, which names its image too.
 DEPLOYS = re.compile(rb'"(apiVersion|spec|services?)"\s*:\s*["{]', re.I)
+TEMPLATE = re.compile(r"\.(ya?ml|json|sh|sbatch|service)\.(j2|jinja2?|tpl|(go)?tmpl|template|in)$", re.I)
 LACKS: dict[Form, str] = {
     "systemd": "a unit needs a [Service] or a [Container] section",
     "kubernetes": "a manifest needs `apiVersion` and `kind`, and a Compose file `services`",
@@ -27,5 +28,6 @@ def read(files: Sequence[DeployFile], reading: Reading) -> list[Server]:
     servers = []
     for file in files:
         form: Form = "systemd" if file.name.endswith(systemd.SUFFIXES) else "kubernetes"
-        servers += stray_servers("", form, text_of(file.content), Source(file.name, 1), LACKS[form], reading.is_server)
+        why = "it is a template, to be rendered first" if TEMPLATE.search(file.name) else LACKS[form]
+        servers += stray_servers("", form, text_of(file.content), Source(file.name, 1), why, reading.is_server)
     return servers

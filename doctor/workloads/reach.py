@@ -48,6 +48,14 @@ def is_in_checkout(path: str | Path) -> bool:
     return _lies_in(_checkout_of(Path.cwd()), os.path.expanduser(path))
 
 
+def leaves_checkout(path: str | Path) -> bool:
+    """Tells a path that seems to lie in the checkout, and that a link there leads out of it."""
+    checkout = _checkout_of(Path.cwd())
+    is_repository = os.path.exists(checkout / GIT)  # elsewhere, a link is its owner's own
+    seems_inside = Path(os.path.abspath(path)).is_relative_to(checkout)
+    return is_repository and seems_inside and not _real(path).is_relative_to(checkout)
+
+
 def _lies_in(root: Path, path: str | Path) -> bool:
     real = _real(path)
     return real.is_relative_to(root) and GIT not in real.relative_to(root).parts

@@ -62,6 +62,7 @@ class _Pass(NamedTuple):
 class _ScriptFile:
     def __init__(self, file: DeployFile, reading: Reading) -> None:
         self._name, self._reading, self._size = file.name, reading, len(file.content)
+        self._is_any_program = file.is_found and not file.name.lower().endswith(SUFFIXES)  # such as ./configure
         self._is_utf16 = file.content.startswith((b"\xff\xfe", b"\xfe\xff"))
         self._text = file.content[:MOST_BYTES].decode("utf-16" if self._is_utf16 else "utf-8-sig", errors="replace")
         self._directives, self._late = slurm.directives_in(self._text)
@@ -69,6 +70,8 @@ class _ScriptFile:
         self._form: Form = "sbatch" if self._is_job else "script"
 
     def servers(self) -> list[Server]:
+        if self._is_any_program and not self._line_that_names_a_server():
+            return []
         try:
             return self._followed()
         except UsageError as error:

@@ -124,7 +124,7 @@ class Resolver(contextlib.ExitStack):
         from doctor.engines.ollama.registry import PULL_FIRST, RegistrySource  # slow to import
         from doctor.web import http_client
 
-        if self._request.definition and name.host not in PUBLIC_HOSTS:
+        if self._request.is_from_checkout and name.host not in PUBLIC_HOSTS:
             summary, why = f"{name} is not in Ollama's store", "A registry that only a file names is not asked."
             raise problem("out-of-sight", name, summary, why, fix=f"Give its command after --. Or: {PULL_FIRST}")
         source = RegistrySource(

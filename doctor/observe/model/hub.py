@@ -43,9 +43,9 @@ class _File(Fact, frozen=True):
 
 
 class _Listing(Fact, frozen=True):
+    siblings: tuple[_File, ...] | None
     sha: str | None = None
     gated: bool | str | None = None
-    siblings: tuple[_File, ...] | None = None
 
 
 class _Refused(Exception):
@@ -174,7 +174,9 @@ class Hub:
 
     def _is_from_a_hub(self, reply: Reply) -> bool:
         """A mirror may redirect to the Hub itself, which is known by its headers."""
-        return self._is_endpoint(reply.url) or "X-Error-Code" in reply.headers or "X-Error-Message" in reply.headers
+        is_page = "html" in reply.headers.get("Content-Type", "")  # as a proxy's is
+        has_its_headers = "X-Error-Code" in reply.headers or "X-Error-Message" in reply.headers
+        return has_its_headers or (self._is_endpoint(reply.url) and not is_page)
 
     def _is_endpoint(self, url: httpx2.URL) -> bool:
         return origin(url) == origin(httpx2.URL(self._settings.endpoint))

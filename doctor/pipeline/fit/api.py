@@ -16,7 +16,7 @@ from doctor.pipeline.fit.answer import answer
 from doctor.pipeline.fit.hardware import ladders, read_named
 from doctor.pipeline.fit.judge import Judge
 from doctor.pipeline.fit.prices import Prices, prices_in
-from doctor.pipeline.found_config import found_config, require_only_descriptions
+from doctor.pipeline.found_config import distrusting_its_model, found_config, require_only_descriptions
 from doctor.pipeline.judging import validate_ignores
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.request import make_request
@@ -78,7 +78,8 @@ def find(
     to_try = ladders(named, request.num_shard if "num_shard" in given else None, only_nvidia=bool(request.driver))
     for ladder in to_try if gpus else to_try[:1]:  # so that a wrong --driver is refused before the Hub is asked
         what_if_machine(ladder[0].one_machine, request.driver)
-    judge = Judge(request, checks, host, discreet)
+    with distrusting_its_model(config, given, request) as marked:
+        judge = Judge(marked, checks, host, discreet)
     keeps_precision = "quantize" in {**config.settings, **given} or bool(request.quantize)
     result = answer(judge, to_try, prices, keeps_precision=keeps_precision, is_narrowed=bool(named))
     notes = (*(each.assumption for each in named if each.assumption), *prices.assumptions, *result.notes)

@@ -46,6 +46,10 @@ def selects_other_cards(server: Server, settings: Mapping[str, Any], fleet: Sequ
     gpu, snapshot = settings.get("gpu"), settings.get("machine")
     if not server.cards or not (gpu or snapshot) or any(host.gpu is None for host in fleet):
         return False
+    container = server.workload.container
+    asked = int(container.gpus) if container and container.gpus and container.gpus.isdigit() else 0
+    if all(int(card.partition("x")[0]) < asked for card in server.cards):  # its type of node has too few
+        return True
     if fleet:
         machines = [host.machine for host in fleet]
     else:

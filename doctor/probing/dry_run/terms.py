@@ -50,12 +50,18 @@ def _packed_gpus(facts: Facts) -> int:
 
 def obstacles(facts: Facts) -> Iterator[str]:
     """Yields the reasons for which the engine's answer would say nothing of this deploy."""
+    if engine_named(facts.request.engine).startup:
+        yield from _of_the_engine(facts)
+    yield from lasting_obstacles(facts)
+
+
+def lasting_obstacles(facts: Facts) -> Iterator[str]:
+    """Yields those that would remain with the right release installed."""
     plan, startup = facts.plan, engine_named(facts.request.engine).startup
     if startup is None:
         yield f"There is no dry run for {plan.engine}."
         return
-    yield from _of_the_engine(facts)
-    if startup.module and facts.request.image:
+    if startup.module and (facts.request.image or facts.request.container):
         yield f"There is no dry run for {plan.engine} inside an image."
     if plan.device not in startup.devices:
         yield f"There is no dry run for {plan.engine} on {DEVICES[plan.device]}."

@@ -18,7 +18,7 @@ from doctor.workloads.kubernetes.pods import Pod, main_container
 from doctor.workloads.kubernetes.scheduling import scheduling_of
 from doctor.workloads.kubernetes.unrendered import HELM_VALUE, RENDER
 from doctor.workloads.kubernetes.variables import Variables
-from doctor.workloads.kubernetes.volumes import SHM, kind_of, mounted_files, mounted_volumes, shm_bytes
+from doctor.workloads.kubernetes.volumes import SHM, mount_sources, mounted_files, mounted_volumes, shm_bytes
 from doctor.workloads.strays import is_engines_own
 from doctor.workloads.workload import Workload
 
@@ -62,7 +62,7 @@ class _ContainerReader:
             raise UsageError(RENDER.format(container.file))
         variables = Variables(container, pod, self._objects)
         files = mounted_files(container, pod, self._objects)
-        volumes = {path: kind_of(volume) for path, volume in mounted_volumes(container, pod).items()}
+        volumes = mount_sources(container, pod)
         given = Workload(
             env=variables.values,
             folder=container["workingDir"].text() or None,
@@ -150,7 +150,7 @@ class _ContainerReader:
             cards=placed.cards,
             pods=pods if len(pods) > 1 or pod.is_of_a_team else (),
             scheduling=scheduling_of(spec, gpus.resource if count else ""),
-            has_unseen_variables=bool(variables.unseen),
+            has_unseen_secrets=variables.has_unseen_secrets,
             secrets=tuple(filter(None, dict.fromkeys(variables.secrets))),
         )
 

@@ -28,6 +28,7 @@ class Variables:
         self.written: dict[str, Field] = {}
         self.secrets: list[str] = []
         self.unseen: list[str] = []  # sources of envFrom, which may set any variable
+        self.has_unseen_secrets = False
         self._owner, self._objects = pod.owner, objects
         self._characters = 0
         if pod.spec["enableServiceLinks"].truth(pod.links_services):
@@ -67,6 +68,7 @@ class Variables:
                     self._take_from(holder, entry["prefix"].text() + variable, value)
             else:
                 self.unseen.append(f"the {kind} {name}")
+                self.has_unseen_secrets |= kind == "Secret"
 
     def _take(self, entry: Field) -> None:
         name, origin = entry["name"].text(), entry["valueFrom"]

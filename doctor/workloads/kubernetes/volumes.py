@@ -16,8 +16,13 @@ def mounted_volumes(container: Field, pod: Pod) -> dict[str, Field]:
     return {_path(mount): _volume(mount, pod) for mount in container["volumeMounts"].items()}
 
 
-def kind_of(volume: Field) -> str:
-    """Names a volume by its kind and its source. That is no path, so nothing in it is looked for on this machine."""
+def mount_sources(container: Field, pod: Pod) -> dict[str, str]:
+    """Says what each path shows. That is no path here, so nothing in it is looked for on this machine."""
+    mounts = container["volumeMounts"].items()
+    return {_path(each): f"{_kind_of(_volume(each, pod))} {each['subPath'].text()}".strip() for each in mounts}
+
+
+def _kind_of(volume: Field) -> str:
     kind = next((key for key in volume.entries() if key != "name"), "volume")
     source = volume[kind]["claimName"].text() or volume[kind]["path"].text() or volume[kind]["reference"].text()
     return f"{kind} {source}".strip()
