@@ -8,15 +8,20 @@ from benchmarks.timing import print_table, side_by_side
 from tests.support import checkpoints
 from tests.support.deploys import LLMDOCTOR, SMOL
 
+# The same prompts, list and passage, with nothing judged.
 BARE = f"""
 import torch, transformers
+from kernels_probe import copying
 from kernels_probe.prompts import NEW_TOKENS, PASSAGE, PROMPTS
 tokenizer = transformers.AutoTokenizer.from_pretrained({SMOL!r}, padding_side="left")
 model = transformers.AutoModelForCausalLM.from_pretrained({SMOL!r}, dtype="auto")
 chats = [[{{"role": "user", "content": prompt}}] for prompt in PROMPTS]
 inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+words = ", ".join(copying.WORDS)
+listed = " ".join([words, *[PASSAGE] * copying.USUAL_PASSAGES, words[: len(words) // 2]])
 with torch.no_grad():
     model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)
+    model.generate(**tokenizer(listed, return_tensors="pt"), max_new_tokens=copying.NEW_TOKENS, do_sample=False)
     model(**tokenizer(PASSAGE, return_tensors="pt"))
 """
 

@@ -1,6 +1,5 @@
 """Is what the model said finite and sane?"""
 
-import re
 from collections.abc import Iterator
 
 from doctor.facts import (
@@ -19,23 +18,27 @@ from doctor.facts import (
 )
 from doctor.plugin import check
 
+from . import answers
+from .answers import TRY_OTHERS, quoted
 from .trials import with_trials
 
-# As a share of the loss of a uniform guess. Healthy models score under 0.45, and scrambled ones over 0.9.
+# As a share of the loss of a uniform guess. It counts only against a model that was not seen to copy, since some
+# sound chat models score plain text no better than this.
 NEAR_CHANCE, SUSPICIOUS = 0.8, 0.65
+SAME_DIRECTION = 0.9999  # a cosine. Sound embedders give unrelated texts up to 0.9, and unloaded ones 0.999999.
+MOSTLY_ORDERED = 0.75
 FLOAT16_MAX = 65504
 TIGHT_HEADROOM = 1.1
-COMMON_WORD = re.compile(r"\b(the|a|an|is|are|of|and|to|in|it|they|you|i|what|paris|was|dinner|evening)\b", re.I)
-TRY_OTHERS = Fix("Verify the weight files, then try another dtype, attention kernel or quantization.")
 
 
 @check("warmup.output", depth="warmup", explained_by=["warmup.run", "model.files", "dtype.overflow"])
 def check_output_is_sane(facts: Facts) -> Iterator[Finding]:
     """Is the output finite and sane?
 
-    Judges the logits as well as the text: NaN or infinity, one token over and over, or a likelihood of plain text
-    that is close to chance. Names the first module whose values are not finite, and the headroom in float16. After a
-    failure, the warm-up is run again with the dtype, the attention kernel or the quantization changed.
+    Judges a model against itself: it must go on with a list of words that it has just read, also at the deploy's
+    length. Its answers must depend on the question and hold what --expect says, and an embedder must tell texts apart.
+    Names the first module whose values are not finite, and the headroom in float16. After a failure, the warm-up is
+    run again with the dtype, the attention kernel or the quantization changed.
     """
     warmup = facts.warmup
     if warmup is None or (warmup.failure and not (warmup.non_finite or warmup.served)):
@@ -43,19 +46,61 @@ def check_output_is_sane(facts: Facts) -> Iterator[Finding]:
     if warmup.non_finite:
         yield with_trials(_non_finite(warmup.non_finite, warmup, facts.plan), warmup)
         return
-    findings = [*(_garbled(warmup, warmup.served) if warmup.served else ()), *_near_chance(warmup.likelihood)]
-    findings += [] if warmup.served and warmup.served.garbled else _repetition(warmup)
-    if warmup.constant_output:
-        findings.append(failed("Different texts give the very same output", fix=TRY_OTHERS))
-    if findings:
-        yield from (with_trials(finding, warmup) for finding in findings)
-    elif likelihood := warmup.likelihood:
-        text = "its own answers" if likelihood.of_own_answers else "plain text"
-        yield passed(f"Finite, with a loss of {likelihood.loss:.1f} on {text} (chance is {likelihood.chance:.1f})")
-    else:
-        yield passed("No answer is garbled" if warmup.served else "Finite, and it depends on the input")
+    findings = list(_noise(warmup))
+    if not any(finding.status == "fail" for finding in findings):
+        findings += _of_meaning(warmup, facts)
+    findings += answers.of_questions(warmup, facts.request.prompt)
+    if warmup.samples or not warmup.served:
+        has_fault = any(finding.status in ("fail", "warn") for finding in findings)
+        findings = findings if has_fault else [passed(_what_was_shown(warmup)), *findings]
+    yield from (with_trials(finding, warmup) for finding in findings)
     if warmup.float16_peak:
         yield _headroom(warmup.float16_peak)
+
+
+def _noise(warmup: Warmup) -> Iterator[Finding]:
+    if warmup.served and warmup.served.garbled:
+        yield _garbled(warmup, warmup.served)
+    elif warmup.samples and _writes_text(warmup) and not any(sample.text for sample in warmup.samples):
+        yield failed("Every answer is empty", fix=TRY_OTHERS)
+    else:
+        yield from _repetition(warmup)
+
+
+def _writes_text(warmup: Warmup) -> bool:
+    return warmup.served.generates if warmup.served else warmup.through_chat
+
+
+def _of_meaning(warmup: Warmup, facts: Facts) -> Iterator[Finding]:
+    if not answers.copies(warmup):
+        yield from _near_chance(warmup.likelihood)
+    yield from answers.of_copying(warmup, facts.shape)
+    yield from answers.of_knowledge(warmup, facts.shape)
+    yield from answers.of_chat(warmup)
+    yield from _of_separation(warmup)
+
+
+def _of_separation(warmup: Warmup) -> Iterator[Finding]:
+    separation = warmup.separation
+    if warmup.constant_output:
+        yield failed("Different texts give the very same output", fix=TRY_OTHERS)
+    elif separation and (separation.unrelated_cosine or 0) >= SAME_DIRECTION:
+        evidence = f"Their cosine is {separation.unrelated_cosine}, as with weights that were never loaded."
+        yield failed("Unrelated texts get the same embedding", evidence, fix=TRY_OTHERS)
+    elif separation and separation.ordered < MOSTLY_ORDERED:
+        evidence = f"They did in {separation.ordered:.0%} of the comparisons. A model for another language may do that."
+        yield warned("English texts that belong together do not come out closest", evidence, fix=TRY_OTHERS)
+
+
+def _what_was_shown(warmup: Warmup) -> str:
+    if copied := [each.prompt_tokens for each in warmup.copying if each.copies]:
+        length = f" in a prompt of {max(copied):,} tokens" if max(copied) else ""
+        return f"Finite, and it repeats a list that it has read{length}"
+    if warmup.separation:
+        return "Finite, and related texts come out closest"
+    if likelihood := warmup.likelihood:
+        return f"Finite, with a loss of {likelihood.loss:.1f} (chance is {likelihood.chance:.1f})"
+    return "No answer is garbled" if warmup.served else "Finite, and it depends on the input"
 
 
 def _headroom(peak: Peak) -> Finding:
@@ -66,23 +111,13 @@ def _headroom(peak: Peak) -> Finding:
     return passed(summary, id="dtype.overflow")
 
 
-def _garbled(warmup: Warmup, served: Served) -> Iterator[Finding]:
+def _garbled(warmup: Warmup, served: Served) -> Finding:
     bad = [sample for sample in warmup.samples if sample.is_garbled]
-    texts = [sample.text for sample in warmup.samples if sample.tokens]
-    if served.garbled:
-        evidence = [
-            f"{each.prompt!r} gave {each.text!r}{'' if each.finite else ', with NaN for its scores'}" for each in bad
-        ]
-        summary = f"{served.garbled} of {served.answers} answers are garbled ({served.garbled / served.answers:.0%})"
-        yield failed(summary, *evidence[:2], "NaN logits look like that: one token wins every time.", fix=TRY_OTHERS)
-    elif served.generates and not any(sample.text for sample in warmup.samples):
-        yield failed("Every answer is empty", fix=TRY_OTHERS)
-    elif texts and not any(map(COMMON_WORD.search, texts)):
-        yield warned("No answer holds a common English word", *_answers(warmup), fix=TRY_OTHERS)
-
-
-def _answers(warmup: Warmup) -> list[str]:
-    return [f"{sample.prompt!r} gave {sample.text!r}" for sample in warmup.samples[:2]]
+    evidence = [
+        f"{each.prompt!r} gave {each.text!r}{'' if each.finite else ', with NaN for its scores'}" for each in bad
+    ]
+    summary = f"{served.garbled} of {served.answers} answers are garbled ({served.garbled / served.answers:.0%})"
+    return failed(summary, *evidence[:2], "NaN logits look like that: one token wins every time.", fix=TRY_OTHERS)
 
 
 def _non_finite(found: NonFinite, warmup: Warmup, plan: Plan) -> Finding:
@@ -90,26 +125,32 @@ def _non_finite(found: NonFinite, warmup: Warmup, plan: Plan) -> Finding:
     if found.weight:
         evidence = f"The weight {found.weight} itself holds NaN or infinity."
         fix = Fix("Download the checkpoint again. If it stays the same, it was saved that way.")
-        return failed(f"The output is not finite{where}", evidence, *_answers(warmup), fix=fix, subject=found.module)
+        return failed(
+            f"The output is not finite{where}", evidence, *quoted(warmup.samples), fix=fix, subject=found.module
+        )
     if plan.dtype == "float16":
         fix = Fix("Run it in bfloat16, or in float32 on a GPU that has no bfloat16.")
         return failed(
-            f"Values overflow float16{where}", *_answers(warmup), fix=fix, id="dtype.overflow", subject=found.module
+            f"Values overflow float16{where}",
+            *quoted(warmup.samples),
+            fix=fix,
+            id="dtype.overflow",
+            subject=found.module,
         )
-    return failed(f"The output is not finite{where}", *_answers(warmup), fix=TRY_OTHERS, subject=found.module)
+    return failed(f"The output is not finite{where}", *quoted(warmup.samples), fix=TRY_OTHERS, subject=found.module)
 
 
 def _repetition(warmup: Warmup) -> Iterator[Finding]:
     stuck = [sample for sample in warmup.samples if sample.is_stuck]
-    evidence = [f"{sample.prompt!r} gave {sample.text!r}" for sample in stuck[:2]]
+    evidence = quoted(stuck)
     summary = f"{len(stuck)} of {len(warmup.samples)} answers are one token over and over"
-    # A healthy base model, decoding greedily, can get stuck on blank lines. Its likelihood then decides.
-    is_blank = all(sample.text.isspace() for sample in stuck) and warmup.likelihood is not None
+    # A healthy base model, decoding greedily, can get stuck on blank lines. Its copying then decides.
+    is_blank = all(sample.text.isspace() for sample in stuck) and bool(warmup.likelihood or warmup.copying)
     if stuck and len(stuck) == len(warmup.samples) and not is_blank:
         yield failed(summary, *evidence, fix=TRY_OTHERS)
     elif warmup.samples and all(sample.is_garbled for sample in warmup.samples):
-        yield failed("Every answer is garbled", *_answers(warmup), fix=TRY_OTHERS)
-    elif any(sample.text.strip() for sample in stuck):
+        yield failed("Every answer is garbled", *quoted(warmup.samples), fix=TRY_OTHERS)
+    elif any(sample.text.strip() for sample in stuck) and (warmup.through_chat or not answers.copies(warmup)):
         yield warned(summary, *evidence, fix=TRY_OTHERS)
 
 

@@ -19,6 +19,7 @@ class Setting(NamedTuple):
     by_engine: bool = False  # an engine may have further words for it
     once: bool = False  # to repeat it asks two questions, where repeating any other overrides it
     is_fleet: bool = False  # each value names further machines
+    is_text: bool = False  # the user's own words, in which a comma parts nothing
 
     @property
     def flags(self) -> list[str]:
@@ -136,6 +137,8 @@ DEPLOY_SETTINGS = (
     Setting("url", "URL", "Send the prompts to a running server."),
     Setting("api_key_env", "NAME", "The variable that holds that server's key."),
     Setting("repeat", "N", "Rounds of prompts to send to a server.", int),
+    Setting("prompt", "TEXT", "Ask the warm-up's model this too. Repeatable.", list, is_text=True),
+    Setting("expect", "TEXT", "Fail unless the answer to --prompt holds this. One for each.", list, is_text=True),
     Setting(
         "depth", "LEVEL", "How far to go: static, dry-run, probe or warmup, which loads the model.", choices=DEPTHS
     ),

@@ -3,37 +3,23 @@
 from __future__ import annotations
 
 import math
-import time
 from typing import Any
 
 import torch
 import transformers
 
+from kernels_probe import similarity
 from kernels_probe.channel import Job, step
-from kernels_probe.prompts import NEW_TOKENS, PASSAGE, PROMPTS, QUESTION, shortened
+from kernels_probe.generating import LocalSpeaker, is_finite
+from kernels_probe.interview import Interview, as_sample
+from kernels_probe.prompts import PASSAGE, QUESTION
 from kernels_probe.tracing import Trace
+
+NEAR_ENOUGH = 0.9
 
 
 class NotFinite(Exception):
     """The logits hold NaN or infinity. Not an error of the run, so it is never reported as one."""
-
-
-def is_finite(logits: Any) -> bool:
-    """Minus infinity is how a model rules a token out."""
-    return math.isfinite(float(logits.max())) and not bool(logits.isnan().any())
-
-
-class Watcher:
-    """A logits processor that changes nothing."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-        self.finite = True
-
-    def __call__(self, _: Any, scores: Any) -> Any:
-        self.finite = self.finite and is_finite(scores)
-        self.times.append(time.perf_counter())
-        return scores
 
 
 class Exercise:
@@ -43,81 +29,47 @@ class Exercise:
         self.results: dict[str, Any] = {"samples": [], "not_checked": []}
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token or tokenizer.convert_ids_to_tokens(0)
+        self.speaker = LocalSpeaker(model, tokenizer, job["task"], job["positions"])
+        self._tokenize = self.speaker.tokenize
 
     def run(self) -> None:
+        task = self.job["task"]
         with torch.no_grad():
-            if self.job["task"] == "encoder":
+            if task == "encoder":
                 self._encode()
             else:
-                self._answer_prompts()
+                self._interview()
                 self._score_passage()
-            if self.job["task"] == "vision-language":
+            if task == "vision-language":
                 self._describe_image()
-            if self.job["long_prefill"]:
-                self._prefill(*self.job["long_prefill"])
+            if self.job["length"] and not self._has_run_its_batch():
+                self._prefill(self.job["batch_size"], self.job["length"])
+
+    def _interview(self) -> None:
+        """An encoder-decoder model was never taught to go on with its input, so it only answers."""
+        interview = Interview(self.speaker, self.job, step)
+        interview.run(continues_text=self.job["task"] != "encoder-decoder")
+        self.results.update(interview.results, **self.speaker.timings)
+        if not interview.is_finite:
+            raise NotFinite
+
+    def _has_run_its_batch(self) -> bool:
+        """Tells whether the list to repeat came near enough to the size that was asked for."""
+        sequences, length = self.speaker.largest_batch
+        return bool(sequences * length >= NEAR_ENOUGH * self.job["batch_size"] * self.job["length"])
 
     def _prefill(self, sequences: int, length: int) -> None:
         step(f"running a prefill of {sequences} x {length} tokens")
         passage = self._tokenize([PASSAGE])["input_ids"]
         tokens = passage.repeat(sequences, length // passage.shape[1] + 1)[:, :length]
         inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        if self.job["task"] != "encoder":
-            self._generate([], inputs, 1)
-        elif not is_finite(self.model(**inputs)[0]):
+        if self.job["task"] == "encoder":
+            finite = is_finite(self.model(**inputs)[0])
+        else:
+            finite = self.speaker.generate(inputs, 1)[0].finite
+        if not finite:
             raise NotFinite
         self.results["longest_prefill"] = length
-
-    def _tokenize(self, texts: list[str], **options: Any) -> dict[str, Any]:
-        encoded = self.tokenizer(texts, return_tensors="pt", padding=True, **options)
-        return {name: encoded[name].to(self.device) for name in ("input_ids", "attention_mask") if name in encoded}
-
-    def _generate(self, prompts: list[str], inputs: dict[str, Any], new_tokens: int = NEW_TOKENS) -> list[float]:
-        """The seconds after which each token was ready."""
-        watcher, started = Watcher(), time.perf_counter()
-        output = self.model.generate(
-            **inputs,
-            max_new_tokens=new_tokens,
-            min_new_tokens=min(2, new_tokens),  # so that a decode step runs
-            do_sample=False,
-            num_beams=1,
-            pad_token_id=self.tokenizer.pad_token_id,
-            logits_processor=transformers.LogitsProcessorList([watcher]),
-            return_dict_in_generate=False,
-        )
-        skipped = 1 if self.job["task"] == "encoder-decoder" else inputs["input_ids"].shape[1]
-        for prompt, row in zip(prompts, output[:, skipped:].tolist()):
-            tokens = self._until_end(row)
-            self.results["samples"].append(
-                {
-                    "prompt": shortened(prompt),
-                    "text": self.tokenizer.decode(tokens),
-                    "tokens": len(tokens),
-                    "distinct_tokens": len(set(tokens)),
-                }
-            )
-        if not watcher.finite:
-            raise NotFinite
-        return [moment - started for moment in watcher.times]
-
-    def _until_end(self, row: list[int]) -> list[int]:
-        ends = self.model.generation_config.eos_token_id
-        ends = ends if isinstance(ends, list) else [ends]
-        return row[: next((position for position, token in enumerate(row) if token in ends), len(row))]
-
-    def _answer_prompts(self) -> None:
-        step("running a prefill and a decode")
-        chats = bool(getattr(self.tokenizer, "chat_template", None))
-        texts = [self._as_chat(prompt) if chats else prompt for prompt in PROMPTS]
-        self.tokenizer.padding_side = "right" if self.job["task"] == "encoder-decoder" else "left"
-        times = self._generate(list(PROMPTS), self._tokenize(texts, add_special_tokens=not chats))
-        self.results["first_token_seconds"] = round(times[0], 3)
-        if len(times) > 1:
-            self.results["tokens_per_second"] = round((len(times) - 1) / (times[-1] - times[0]), 1)
-
-    def _as_chat(self, prompt: str) -> str:
-        content = [{"type": "text", "text": prompt}] if self.job["task"] == "vision-language" else prompt
-        messages = [{"role": "user", "content": content}]
-        return str(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
 
     def _score_passage(self) -> None:
         step("scoring plain text")
@@ -161,7 +113,10 @@ class Exercise:
                 f"The vision encoder was not run: no image could be prepared ({reason})."
             )
             return
-        self._generate(["What colour is this? (a red image)"], dict(inputs.to(self.device, self.model.dtype)), 6)
+        (reply,) = self.speaker.generate(dict(inputs.to(self.device, self.model.dtype)), 6)
+        self.results["samples"].append(as_sample("What colour is this? (a red image)", reply))
+        if not reply.finite:
+            raise NotFinite
 
     def _encode(self) -> None:
         step("encoding")
@@ -169,8 +124,18 @@ class Exercise:
         if not is_finite(outputs):
             raise NotFinite
         self.results["constant_output"] = bool(torch.equal(outputs[0], outputs[1]))
+        if self.model.base_model is self.model:  # it has no head, so its states are what an embedder pools
+            self.results["separation"] = similarity.separation(self._embed(similarity.TEXTS))
         if type(self.model).__name__.endswith("ForMaskedLM") and self.tokenizer.mask_token_id is not None:
             tokens = self._tokenize([PASSAGE])["input_ids"]
             masked, hidden = tokens.clone(), slice(3, -1, 6)
             masked[0, hidden] = self.tokenizer.mask_token_id
             self._note_likelihood(self.model(input_ids=masked).logits[0, hidden], tokens[0, hidden], decisive=False)
+
+    def _embed(self, texts: tuple[str, ...]) -> Any:
+        inputs = self._tokenize(texts)
+        states = self.model(**inputs)[0].float()
+        if states.dim() == 2:  # it pools by itself
+            return states.tolist()
+        mask = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+        return (states * mask[..., None].to(states.device)).sum(1).tolist()

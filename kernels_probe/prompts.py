@@ -9,7 +9,17 @@ PASSAGE = (
 )
 QUESTION = "What is the capital of France?"
 UNFINISHED = "Go on with this story. Once upon a time, there was a"  # a base model answers a question with blank lines
-PROMPTS = (QUESTION, UNFINISHED, f"{PASSAGE} When do people have dinner?")
+RIDDLE = "People get up in the morning, and have their dinner in the evening. When do people have dinner?"
+PROMPTS = (QUESTION, UNFINISHED, RIDDLE)  # of three lengths, so that a batch of them is padded
+CAPITAL = "Paris"
+# What any model of text can go on with, whatever it was tuned for.
+SEQUENCES = {
+    "1, 2, 3, 4, 5,": "6",
+    "a, b, c, d, e,": "f",
+    "one, two, three, four, five,": "six",
+    "Monday, Tuesday, Wednesday, Thursday,": "Friday",
+    "January, February, March, April,": "May",
+}
 NEW_TOKENS = 12
 PROMPT_SHOWN = 60
 TONE_NAME = "(a tone of one second)"
@@ -22,4 +32,4 @@ def tone(sample_rate: int, hertz: float = 440.0) -> list[float]:
 
 
 def shortened(prompt: str) -> str:
-    return prompt if len(prompt) <= PROMPT_SHOWN else "..." + prompt[-PROMPT_SHOWN:]
+    return prompt if len(prompt) <= PROMPT_SHOWN else prompt[:PROMPT_SHOWN] + "..."

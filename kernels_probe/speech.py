@@ -8,7 +8,8 @@ import torch
 import transformers
 
 from kernels_probe.channel import Job, step
-from kernels_probe.exercise import Exercise, NotFinite, Watcher, is_finite
+from kernels_probe.exercise import Exercise, NotFinite
+from kernels_probe.generating import Watcher, is_finite
 from kernels_probe.prompts import NEW_TOKENS, ONLY_A_TONE, PASSAGE, tone
 
 PITCHES = (440.0, 1500.0)

@@ -98,6 +98,14 @@ def test_without_a_command_one_is_built_and_its_whole_tree_is_torn_down(tmp_path
     assert not psutil.wait_procs(running(tmp_path), timeout=3)[1]
 
 
+def test_a_built_command_loads_nothing_from_the_working_folder(tmp_path, tiny, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = f'echo "$PWD $2" > {tmp_path}/called\nexec {sys.executable} {standin_server.__file__} "$@"'
+    assert start(tmp_path, "tiny", script).served.answers == 3
+    folder, model = (tmp_path / "called").read_text().split()
+    assert (folder != str(tmp_path), model) == (True, str(tiny))
+
+
 def test_readiness_is_asked_at_the_engines_own_path(tmp_path, tiny, monkeypatch):
     monkeypatch.setattr(engine_named("vllm"), "serving", Serving(health_path=standin_server.NEVER_READY))
     warmup = start(tmp_path, tiny, f'exec {sys.executable} {standin_server.__file__} "$@"', timeout=2)
@@ -174,7 +182,7 @@ def test_another_model_is_never_judged_in_place_of_the_one_named():
         ]
 
 
-def test_empty_answers_fail(monkeypatch):
-    monkeypatch.setattr(standin_server, "WORDS", [])
+def test_empty_answers_fail():
     with Server() as server:
+        server.say = lambda *_: ""
         assert doctor.check(url=server.url).root_cause == "warmup.output"

@@ -85,7 +85,7 @@ def test_finite_nonsense_is_caught(tmp_path):
 
     result = judged(warm(altered_copy(tmp_path, reverse_rows)))
     assert result.root_cause == "warmup.output"
-    assert "no better than chance" in result.text("warmup.output")
+    assert "cannot go on with a list" in result.text("warmup.output")
 
 
 def test_a_weight_that_the_checkpoint_lacks_is_not_made_up_silently(tmp_path):

@@ -53,6 +53,7 @@ class Serving:
     # is a private folder and {port} a free port, another one each time. A flag replaces the command's own.
     private_flags: Mapping[str, str] = field(default_factory=dict)
     variables: Mapping[str, str | None] = field(default_factory=dict)  # None unsets one
+    without_prompts: str = NEVER  # a flag and its value, with which this process alone answers none
     lists_own_model: bool = True  # first at /v1/models, perhaps under another name
 
 
@@ -110,6 +111,7 @@ class Engine(ABC, Generic[Options, Behaviour]):
     own_names = NEVER  # models that only it can mean, so that they choose it
     can_rehearse = False  # it runs transformers' own code for a model, which a probe can try with made-up weights
     # Settings that save memory, by kind, each kind from its mildest. Those that would not pass drop out when tried.
+    plain_attention: tuple[str, ...] = ()  # its kernels to fall back on, the plainest first
     savings: tuple[tuple[Changes, ...], ...] = ()
     grows_with_load: tuple[str, ...] = ()  # the parts of its overhead that grow with the tokens, as the cache does
     spills_to_ram = False  # no setting makes it keep every layer on its GPUs

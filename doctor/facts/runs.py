@@ -8,6 +8,7 @@ from doctor.facts.finding import Finding, Fix, failed, unanswered
 
 ServedTask = Literal["generation", "embedding", "reranking", "classification", "pooling", "transcription"]
 
+CHAT_TEMPLATE = "chat template"  # the subject of a finding that no other dtype or kernel could mend
 _REPEATS = 6
 _NOISE = re.compile(r"([^\w\s.=*#~`\u2500-\u257f-])\1{5,}\s*$|^(?=.*[^\s.=*#~`_-])\W+$", re.S)
 
@@ -79,6 +80,7 @@ class Sample(Fact, frozen=True, kw_only=True):
     tokens: int
     distinct_tokens: int
     finite: bool = True  # its log-probabilities, where a server gives them
+    prompt_tokens: int = 0  # with the chat template's; zero where a server does not tell
 
     @property
     def is_stuck(self) -> bool:
@@ -102,7 +104,35 @@ class Likelihood(Fact, frozen=True, kw_only=True):
     loss: float
     chance: float
     decisive: bool = True  # False where a healthy model may never have been trained to predict such text
-    of_own_answers: bool = False  # where a server will not score a given text
+    of_own_answers: bool = False  # in reports of 0.1.0, of a server that would not score a given text
+
+
+class Copying(Fact, frozen=True, kw_only=True):
+    """Whether the model went on with a list of words that it had read."""
+
+    # The list lay a few hundred tokens back, or right before; or, in the longest prompt, at its start or at its end.
+    place: Literal["across", "beside", "across-context", "beside-at-end"]
+    copies: bool
+    was_begun: bool = True  # otherwise the model could only be asked for it, which a weak one may not understand
+    prompt_tokens: int = 0
+    text: str = ""
+
+
+class Question(Fact, frozen=True, kw_only=True):
+    """The user's own prompt, and the model's answer without its reasoning."""
+
+    prompt: str
+    expected: str | None = None
+    answer: str = ""
+    holds: bool = False  # what was expected
+    unanswered: str | None = None  # why there is no answer to judge
+
+
+class Separation(Fact, frozen=True, kw_only=True):
+    """How well an embedder or a reranker tells texts apart."""
+
+    ordered: float  # how often related texts come out closer than unrelated ones; chance is 0.5
+    unrelated_cosine: float | None = None
 
 
 class Peak(Fact, frozen=True):
@@ -126,6 +156,7 @@ class Served(Fact, frozen=True, kw_only=True):
     garbled: int = 0
     embeds: bool = False
     task: ServedTask = "generation"
+    chat_refusal: str | None = None  # its reply to a chat request, where it has a template and only completes
     gpu_share: float | None = None  # of the model's memory, where the server reports it
 
     @property
@@ -139,6 +170,12 @@ class Warmup(Fact, frozen=True, kw_only=True):
     samples: tuple[Sample, ...] = ()
     non_finite: NonFinite | None = None
     likelihood: Likelihood | None = None
+    through_chat: bool = False  # the prompts went through a chat template
+    answers_are_alike: bool = False
+    knows_facts: bool | None = None  # the capital of France, or how to count
+    copying: tuple[Copying, ...] = ()
+    questions: tuple[Question, ...] = ()
+    separation: Separation | None = None
     constant_output: bool = False  # an encoder gave different texts the same result
     load_seconds: float | None = None
     first_token_seconds: float | None = None

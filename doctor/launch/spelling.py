@@ -131,8 +131,9 @@ class Speller:
             stated.pop("depth", None)
         if self.request.gpu or self.request.machine:  # either implies it
             stated.pop("assume_idle", None)
-        ignores = [word for entry in stated.pop("ignore", ()) for word in ("--ignore", entry)]
-        return shlex.join(["llmdoctor", "check", *self.words(stated), *ignores])
+        lists = {name: stated.pop(name, ()) for name in ("prompt", "expect", "ignore")}
+        repeated = [word for name, entries in lists.items() for entry in entries for word in (flag_of(name), entry)]
+        return shlex.join(["llmdoctor", "check", *self.words(stated), *repeated])
 
 
 def _with_variables(launch: Launch, variables: Mapping[str, str]) -> Launch:

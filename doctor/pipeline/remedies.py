@@ -24,7 +24,6 @@ OTHER_DTYPES: list[Changes] = [{"dtype": dtype} for dtype in ("bfloat16", "float
 REMEDIES: dict[str, list[Changes]] = {
     "dtype.supported": OTHER_DTYPES,
     "dtype.overflow": OTHER_DTYPES,
-    "attention.supported": [{"attention": "auto"}, {"attention": "eager"}, {"dtype": "bfloat16"}],
     "quant.checkpoint": [{"quantize": None}],
 }
 
@@ -108,7 +107,9 @@ class _Search:
             return fewer + self._engine.other_splits(self._plan)
         if cause == "model.context" and self._plan.context_limit:
             return [self._length(self._plan.context_limit)]
-        return [changes for changes in REMEDIES.get(cause, []) if changes.get("dtype") != self._plan.dtype]
+        kernels: list[Changes] = [{"attention": name} for name in ("auto", *self._engine.plain_attention)]
+        candidates = [*kernels, {"dtype": "bfloat16"}] if cause == "attention.supported" else REMEDIES.get(cause, [])
+        return [changes for changes in candidates if changes.get("dtype") != self._plan.dtype]
 
     def _for_memory(self) -> Iterator[Changes]:
         """Offers each kind of saving once: alone and at its mildest, or else with a shorter context."""

@@ -32,7 +32,7 @@ from doctor.report.known_secrets import KnownSecrets
 from doctor.report.redaction import redacted
 from doctor.settings import flag_of
 
-FIXED = ("model_id", "revision", "python", "image", "cluster", "url", "api_key_env", "repeat")
+FIXED = ("model_id", "revision", "python", "image", "cluster", "url", "api_key_env", "repeat", "prompt", "expect")
 # What decides which code runs. The rest of a plan is estimates and wording.
 DECISIVE_IN_PLAN = (
     "engine",
@@ -78,6 +78,7 @@ def _labelled(report: Report, old: Report) -> Report:
         report,
         findings=findings,
         verdict=min(verdicts, key=WORST_FIRST.index),
+        to_ask_engine=report.to_ask_engine and "run a deeper check on that machine",
         replay_of=old.replay_of or old.created_at,
         recorded=old.recorded or recorded,
     )
@@ -165,9 +166,8 @@ def _request(old: Request, settings: Mapping[str, Any]) -> Request:
     given["ignore"] = [*old.ignore, *given.get("ignore", ())]
     driver = given.pop("driver", None if given.get("machine") else old.driver)  # here, it needs no --gpu
     # The recorded address may be redacted, and is never asked.
-    checked = validated(
-        msgspec.to_builtins(old) | given | {"depth": "static", "driver": None, "url": None, "api_key_env": None}
-    )
+    unasked = {"depth": "static", "driver": None, "url": None, "api_key_env": None, "prompt": (), "expect": ()}
+    checked = validated(msgspec.to_builtins(old) | given | unasked)
     changes = {name: getattr(checked, name) for name in given if name not in FIXED}
     if old.url and (checked.machine or checked.gpu):
         raise UsageError("This report is of a running server, whose hardware was not judged.")

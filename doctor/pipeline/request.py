@@ -35,7 +35,7 @@ SERVER_ADDRESS = re.compile(r"https?://([^/\s]*@)?([\w.-]+|\[[\da-f:]+\])(:\d{1,
 RAY_ADDRESS = re.compile(r"auto|(ray://)?([\w.-]+|\[[\da-f:]+\]):\d{1,5}")
 DEPTHS_AT = {"machine": DEPTHS[:2], "gpu": DEPTHS[:2], "cluster": DEPTHS[:3], "url": DEPTHS[3:]}
 PLACES = tuple(DEPTHS_AT)
-NEEDS = {"driver": "gpu", "api_key_env": "url", "revision": "model_id"}
+NEEDS = {"driver": "gpu", "api_key_env": "url", "revision": "model_id", "expect": "prompt"}
 
 
 def make_request(
@@ -162,6 +162,8 @@ def _agrees(name: str, given: Any, started: Any, flag: Flag | None) -> bool:
 def _merged(fallback: Fields, started: Fields, given: Fields) -> Fields:
     if given.keys() & set(PLACES):  # another place, so the config's own, and what goes with it, give way
         fallback = {name: value for name, value in fallback.items() if name not in (*PLACES, "driver", "depth")}
+    if "prompt" in given:  # a config's expectations are for its own prompts
+        fallback = {name: value for name, value in fallback.items() if name != "expect"}
     return fallback | started | given | {"ignore": [*fallback.get("ignore", ()), *given.get("ignore", ())]}
 
 
@@ -181,6 +183,7 @@ def validated(fields: Fields) -> Request:
         if fields.get(name) and not fields.get(needed):
             raise UsageError(f"{flag_of(name)} needs {flag_of(needed)}.")
     _validate_depth(fields)
+    _validate_prompts(fields)
     if url := fields.get("url"):
         _validate_url(url, fields)
     if address := fields.get("cluster"):
@@ -201,6 +204,14 @@ def _validate_depth(fields: Fields) -> None:
         raise UsageError(f"{flag_of(places[0])} and {flag_of(places[1])} contradict each other.")
     if places and fields["depth"] not in DEPTHS_AT[places[0]]:
         raise UsageError(f"{flag_of(places[0])} works at depth {' or '.join(DEPTHS_AT[places[0]])} only.")
+
+
+def _validate_prompts(fields: Fields) -> None:
+    prompts, expected = fields.get("prompt", ()), fields.get("expect", ())
+    if expected and len(expected) != len(prompts):
+        raise UsageError(f"--prompt and --expect go in pairs, and there are {len(prompts)} and {len(expected)}.")
+    if prompts and fields["depth"] != "warmup":
+        raise UsageError(f"--prompt needs a model that runs, and this check ends at depth {fields['depth']}.")
 
 
 def _validate_cluster(address: str, fields: Fields) -> None:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from doctor.engines.registry import speller_for
+from doctor.engines.registry import engine_named, speller_for
 from doctor.facts import CheckId, Facts, Finding, Plan, Trial, Warmup, weakest
+from doctor.facts.runs import CHAT_TEMPLATE
 from doctor.launch.spelling import Changes
 from doctor.pipeline.judging import run_checks, with_plan
 from doctor.plugin import Check
@@ -31,7 +32,8 @@ def run_trials(
 ) -> Iterator[Trial]:
     """Stops at the first change that passes, and passes over one that fails a static check."""
     speller = speller_for(facts.request)
-    for changes in _changes(facts, [finding.id for finding in findings if finding.blocks]):
+    causes = [finding.id for finding in findings if finding.blocks and finding.subject != CHAT_TEMPLATE]
+    for changes in _changes(facts, causes):
         if not all(map(speller.can_spell, changes)):
             continue
         variant = with_plan(speller.changed(changes), facts)
@@ -64,7 +66,12 @@ def _wider_dtype(plan: Plan) -> list[Changes]:
 
 
 def _plain_attention(plan: Plan) -> list[Changes]:
-    return [{"attention": "eager"}] if plan.attention and plan.attention.name != "eager" else []
+    """A server's CPU build has only its own kernel."""
+    engine = engine_named(plan.engine)
+    if plan.attention is None or (plan.device == "cpu" and not engine.command_line.is_optional):
+        return []
+    other = next((name for name in engine.plain_attention if name != plan.attention.name), None)
+    return [{"attention": other}] if other else []
 
 
 def _unquantized(plan: Plan) -> list[Changes]:

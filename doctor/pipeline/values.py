@@ -58,10 +58,18 @@ def tidy(setting: Setting, value: Any, flag: Flag | None = None) -> Any:
         return text.strip()
     if name in TOKEN_COUNTS:
         return _tokens(name, value) if isinstance(value, str) else value
+    if setting.is_text:
+        return [_filled(name, str(each)) for each in listed(value)]
     if setting.type is list:
         entries = value if isinstance(value, list | tuple) else [value]
         return [each.strip() for entry in entries for each in str(entry).split(",")]
     return _text(name, text) if setting.type is str else value
+
+
+def _filled(name: str, text: str) -> str:
+    if not text.strip():
+        raise UsageError(EMPTY.format(flag_of(name)))
+    return text
 
 
 def _choice(setting: Setting, word: str, flag: Flag | None) -> str | None:

@@ -2,18 +2,22 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
 
-from doctor.probing.forms import ECHO, FORMS, Form
-from doctor.probing.replies import Answer, as_text, not_finite
+from doctor.diagnosis.signatures import recognise
+from doctor.probing.forms import FORMS, Form
+from doctor.probing.replies import NOT_FINITE, Answer, as_text
 from doctor.web import Allowance, NoReply, exchange, http_client
 
 REPLY_LIMIT_BYTES = 20_000_000
 CRASH_STATUSES = (500, 424)  # the second is a router's word for the failure of the model behind it
+TOO_MANY_REQUESTS = 429
+# The server turned the prompt away before the model saw it. Any other status means that the model failed on it.
+REFUSALS = (400, 401, 403, 413, 422, TOO_MANY_REQUESTS)
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -29,6 +33,10 @@ class ServerError(Exception):
         return self.status in CRASH_STATUSES
 
     @property
+    def is_refusal(self) -> bool:
+        return self.status in REFUSALS and not recognise(str(self))
+
+    @property
     def is_missing_route(self) -> bool:
         return self.status in (404, 405, 501)
 
@@ -39,11 +47,13 @@ class Client:
         path = re.sub(r"/(v1(/chat)?(/completions|/models)?|generate)?/?$", "", parts.path)
         place = parts.netloc.rpartition("@")[2] if key else parts.netloc  # a key wins over a login in the address
         self._base, self._timeout = f"{parts.scheme}://{place}{path}", timeout
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        # A server drops its connection after a 500, and the next request on it would fail with no word of why.
+        self._headers = {"Connection": "close", **({"Authorization": f"Bearer {key}"} if key else {})}
         self._http = http_client({**env, "no_proxy": "*"} if parts.hostname in LOOPBACK else env)
         self.model: str | None = None
         self.form: Form | None = None
-        self.crashed_routes: dict[str, ServerError] = {}  # those that were tried before `form` answered
+        self.failed_routes: dict[str, ServerError] = {}  # those that were tried before `form` answered
+        self.contexts: dict[str, int] = {}  # by model, where the server states one
 
     def close(self) -> None:
         self._http.close()
@@ -74,30 +84,38 @@ class Client:
 
     def models(self) -> list[str]:
         try:
-            return [as_text(str(entry["id"])) for entry in self.call("/v1/models")["data"]]
+            listed = {as_text(str(entry["id"])): entry for entry in self.call("/v1/models")["data"]}
         except ServerError as error:
             if error.status in (None, 401, 403):
                 raise
+            return []
         except (TypeError, KeyError, RecursionError):
-            pass
-        return []
+            return []
+        lengths = {name: entry.get("max_model_len") for name, entry in listed.items()}
+        self.contexts = {name: length for name, length in lengths.items() if isinstance(length, int) and length > 0}
+        return list(listed)
 
     def ask(self, prompt: str, tokens: int) -> Answer:
-        """The first prompt finds the form that works. Of the refusals, a crash says more than a missing route."""
+        """The first prompt finds the form that works."""
         if self.form:
-            return self._ask(self.form, prompt, tokens)
+            return self.ask_in(self.form, prompt, tokens)
+        self.form, answer, self.failed_routes = self.first_to_answer(self._forms_offered(), prompt, tokens)
+        return answer
+
+    def first_to_answer(
+        self, forms: Sequence[Form], prompt: str, tokens: int
+    ) -> tuple[Form, Answer, dict[str, ServerError]]:
+        """Also gives the last error of each other route. If all fail, a crash says more than a missing route."""
         errors: list[tuple[str, ServerError]] = []
-        for form in self._forms_offered():
+        for form in forms:
             try:
-                answer = self._ask(form, prompt, tokens)
+                answer = self.ask_in(form, prompt, tokens)
             except ServerError as error:
-                if error.status in (None, 401, 403):
-                    raise
                 errors.append((form.path, error))
+                if error.status in (None, 401, 403):  # a server that has just crashed may be gone
+                    raise next((each for _, each in errors if each.is_crash), error) from None
             else:
-                self.form = form
-                self.crashed_routes = {path: error for path, error in errors if error.is_crash and path != form.path}
-                return answer
+                return form, answer, {path: error for path, error in errors if path != form.path}
         raise max((error for _, error in errors), key=lambda error: (error.is_crash, not error.is_missing_route))
 
     def _forms_offered(self) -> list[Form]:
@@ -108,24 +126,17 @@ class Client:
             routes = set()
         return [form for form in FORMS if form.path in routes] or list(FORMS)
 
-    def _ask(self, form: Form, prompt: str, tokens: int) -> Answer:
+    def ask_in(self, form: Form, prompt: str, tokens: int) -> Answer:
         try:
             reply = self.call(form.path, form.content(prompt, tokens, self.model))
         except ServerError as error:
             if "json compliant" in str(error).lower():  # NaN, on its way into the reply
-                return not_finite(prompt)
+                return NOT_FINITE
             raise
         try:
-            return form.read(prompt, reply)
+            return form.read(reply)
         except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError) as error:
             raise ServerError(200, f"a reply in no known form: {_sketched(reply)}") from error
-
-    def score(self, text: str) -> list[float]:
-        """The log-probability of each token of `text`, from the servers that will echo a prompt."""
-        try:
-            return self._ask(ECHO, text, 1).logprobs
-        except ServerError:
-            return []
 
 
 def _sketched(reply: Any) -> str:

@@ -12,12 +12,13 @@ from kernels_probe.prompts import QUESTION, tone
 
 SAMPLE_RATE = 16000
 LOUDEST = 32767
+CHAT = "/v1/chat/completions"
 
 
 class Form(NamedTuple):
     path: str
     fields: Callable[[str, int], dict[str, Any]]  # from a prompt and a number of new tokens
-    read: Callable[[str, Any], replies.Answer]
+    read: Callable[[Any], replies.Answer]
     task: ServedTask = "generation"
 
     def content(self, prompt: str, tokens: int, model: str | None) -> dict[str, Any]:
@@ -58,13 +59,26 @@ def _as_document(prompt: str, _: int) -> dict[str, Any]:
     return {"query": QUESTION, "documents": [prompt]}
 
 
-ECHO = Form("/v1/completions", lambda *asked: _begun(*asked) | {"echo": True, "logprobs": 1}, replies.echoed)
-FORMS = (
-    Form("/v1/chat/completions", lambda *asked: _said(*asked) | {"logprobs": True}, replies.chat),
-    Form("/v1/chat/completions", _said, replies.chat),
+def begun_answers(start: str) -> tuple[Form, ...]:
+    """Gives the forms that begin a chat's answer for the model. Some servers must be told, and some refuse that."""
+
+    def fields(prompt: str, tokens: int) -> dict[str, Any]:
+        asked = _said(prompt, tokens)
+        return asked | {"messages": [*asked["messages"], {"role": "assistant", "content": start}]}
+
+    told = {"continue_final_message": True, "add_generation_prompt": False}
+    return Form(CHAT, lambda *asked: fields(*asked) | told, replies.chat), Form(CHAT, fields, replies.chat)
+
+
+PLAIN_TEXT = (
     Form("/v1/completions", lambda *asked: _begun(*asked) | {"logprobs": 1}, replies.completion),
     Form("/v1/completions", _begun, replies.completion),
     Form("/generate", _with_details, replies.generated),
+)
+FORMS = (
+    Form(CHAT, lambda *asked: _said(*asked) | {"logprobs": True}, replies.chat),
+    Form(CHAT, _said, replies.chat),
+    *PLAIN_TEXT,
     Form("/v1/embeddings", _as_input, replies.embedding, "embedding"),
     *(Form(path, _as_document, replies.ranking, "reranking") for path in ("/v1/rerank", "/rerank")),
     *(Form(path, _as_input, replies.classes, "classification") for path in ("/v1/classify", "/classify")),

@@ -34,7 +34,7 @@ def _question_running(client: Client, request: Request, progress: Progress) -> W
         return not_run(summary, "Name one of those with --model-id.")
     try:
         length = request.max_input_tokens or request.max_total_tokens
-        return question(client, client.model or "The server", request.repeat, length, 0, progress)
+        return question(client, client.model or "The server", request, request.max_total_tokens, length, progress)
     except ServerError as error:
         return Warmup(failure=bad_answer(error)) if _is_its_fault(error, client) else unreachable(error)
 

@@ -27,7 +27,7 @@ from doctor.probing.patience import Container, Wait
 from doctor.probing.private import PrivatePlaces
 from doctor.probing.questions import question
 from doctor.probing.running_server import ANSWER_SECONDS, bad_answer, unreachable
-from doctor.probing.server_command import server_command, server_key, server_variables
+from doctor.probing.server_command import flag_without_prompts, server_command, server_key, server_variables
 from doctor.probing.warmup_terms import ONLY_SHORT, asked_length, not_run
 from doctor.process import Child
 from doctor.progress import Progress
@@ -44,8 +44,19 @@ def start_and_question(
         return not_run(f"{engine} was not started on a stand-in model", "Pass --depth probe, or leave out --model-id.")
     if facts.plan.spans_machines:
         return not_run("A deploy across several machines was not started", "Pass --depth probe, or use --url.")
+    if flag := flag_without_prompts(facts):
+        fix = "Pass --depth probe, or ask the whole deploy with --url."
+        return not_run(f"With {flag}, {engine} answers no prompt by itself, so it was not started", fix)
     with PrivatePlaces() as places:
-        return _start(facts, target, places, timeout, progress, inside)
+        return _start(facts if inside else _with_whole_path(facts), target, places, timeout, progress, inside)
+
+
+def _with_whole_path(facts: Facts) -> Facts:
+    """A command that the doctor builds starts in a folder of its own, where a relative path would lead nowhere."""
+    request = facts.request
+    if request.launch or not request.model_id or not os.path.exists(path := os.path.expanduser(request.model_id)):
+        return facts
+    return replace(facts, request=replace(request, model_id=os.path.abspath(path)))
 
 
 def _start(
@@ -58,7 +69,8 @@ def _start(
         run = _in_container(command, facts, target, inside, port, places)
         job = {"command": run, "folder": "/", "env": dict(target.env), "is_container": True}
     else:
-        folder = os.path.abspath(launch.folder or os.curdir)
+        # `python -m` and ggml load code from the working folder, which only the caller's own command may ask for.
+        folder = os.path.abspath(launch.folder or os.curdir) if request.launch else places.folder()
         job = {"command": command, "folder": folder, "env": server_variables(facts, target.env, port, places)}
     progress.step(f"starting {engine}")
     patience = request.timeout or max(timeout / 2, ANSWER_SECONDS)
@@ -117,8 +129,7 @@ def _question_when_ready(
             client.model = loaded.name
         else:
             client.model = next(iter(client.models()), None) if engine.serving.lists_own_model else request.model_id
-        vocabulary = facts.shape.vocab if facts.shape else 0
-        warmup = question(client, engine.name, request.repeat, length, vocabulary, progress)
+        warmup = question(client, engine.name, request, facts.plan.max_total_tokens or None, length, progress)
     except ServerError as error:
         was_not_asked = error.status in (401, 403) or (error.is_missing_route and client.form is None)
         return unreachable(error) if was_not_asked else Warmup(failure=server.after(error))

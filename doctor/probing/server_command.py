@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from collections.abc import Mapping
 
 from doctor.engines.registry import engine_named, speller_for
@@ -36,8 +37,27 @@ def _private_arguments(facts: Facts, port: int, places: PrivatePlaces) -> list[s
         for word in use.words
     ]
     private = [word for flag, value in serving.private_flags.items() for word in (flag, places.filled(value))]
+    private += _key_arguments(facts, kept)
     address = {} if serving.address_variable else {"host": LOOPBACK, "port": port}
     return [*speller_for(facts.request).with_changes(kept, address), *private]
+
+
+def _key_arguments(facts: Facts, arguments: list[str]) -> list[str]:
+    """Gives a key of the doctor's own in the place of one in the engine's file of flags, which the command outranks."""
+    engine, launch = engine_named(facts.request.engine), facts.request.launch
+    flag = engine.serving.key_flag
+    is_in_file = (
+        launch and flag in launch.flags and all(use.flag != flag for use in engine.command_line.uses(arguments))
+    )
+    return [flag, secrets.token_hex(16)] if is_in_file else []
+
+
+def flag_without_prompts(facts: Facts) -> str | None:
+    """Finds the flag, if any, that makes this process one part of a server."""
+    engine, launch = engine_named(facts.request.engine), facts.request.launch
+    typed = (" ".join([use.flag, *use.values]) for use in engine.command_line.uses(arguments_of(facts)))
+    flags = (*typed, *(launch.flags if launch else ()))
+    return next((flag for flag in flags if re.fullmatch(engine.serving.without_prompts, flag)), None)
 
 
 def server_command(facts: Facts, target: Target, port: int, places: PrivatePlaces) -> list[str] | None:

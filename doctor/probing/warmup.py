@@ -8,7 +8,7 @@ from doctor.facts import MIB, Checkpoint, Facts, Failure, Model, Warmup, size
 from doctor.probing.download import fetch
 from doctor.probing.loading import loading_job
 from doctor.probing.server import start_and_question
-from doctor.probing.warmup_terms import ONLY_SHORT, asked_length, not_run
+from doctor.probing.warmup_terms import ONLY_SHORT, asked_length, interview_job, not_run
 from doctor.probing.worker import Worker
 from doctor.progress import Progress
 from doctor.target import Target
@@ -46,12 +46,14 @@ def _in_transformers(
             return Warmup(failure=fetched)
         parts.append(fetched)
     length = asked_length(facts)
-    job = loading_job(facts, task) | {
+    context = facts.plan.max_total_tokens if length else facts.plan.context_limit
+    job = loading_job(facts, task) | interview_job(facts.request, context, length, facts.plan.batch_size)
+    job |= {
         "job": "warmup",
         "folder": parts[0].folder,
         "adapter": parts[1].folder if len(parts) > 1 else None,
         "tokenizer": next((part for part in reversed(parts) if part.has_tokenizer), parts[0]).folder,
-        "long_prefill": [facts.plan.batch_size, length] if length else None,
+        "positions": model.shape.context if model.shape and model.shape.learned_positions else None,
     }
     outcome = worker.run(job, "starting the warm-up", timeout, extends=not facts.request.timeout)
     warmup = replace(msgspec.convert(outcome.values, Warmup), failure=outcome.failure)

@@ -33,17 +33,24 @@ def finish(made):
     made.close()
 
 
-def smol(path, change=lambda name, values: values):
+def smol(path, change=lambda name, values: values, folder=None):
+    """`folder` holds a copy of SmolLM2 to convert in the place of the published one."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
+    def file(name):
+        return folder / name if folder else hf_hub_download(SMOL, name)
+
     config, tokenizer, chat = (
-        json.loads(open(hf_hub_download(SMOL, name), encoding="utf-8").read())  # noqa: SIM115
+        json.loads(open(file(name), encoding="utf-8").read())  # noqa: SIM115
         for name in ("config.json", "tokenizer.json", "tokenizer_config.json")
     )
     figures = {"layers": 30, "context": 8192, "hidden": 576, "intermediate": 1536, "heads": 9, "kv_heads": 3}
     made = writer(path, figures)
     made.add_rope_freq_base(config["rope_theta"])
+    if scaling := config.get("rope_scaling"):
+        made.add_rope_scaling_type(gguf.RopeScalingType(scaling["rope_type"]))
+        made.add_rope_scaling_factor(scaling["factor"])
     made.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     tokens = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
     special = {added["content"] for added in tokenizer["added_tokens"]}
@@ -57,7 +64,7 @@ def smol(path, change=lambda name, values: values):
     made.add_add_bos_token(False)
     made.add_chat_template(chat["chat_template"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, figures["layers"])
-    for name, tensor in load_file(hf_hub_download(SMOL, "model.safetensors")).items():
+    for name, tensor in load_file(file("model.safetensors")).items():
         values = tensor.float().numpy()
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbours, and transformers rotates halves
             values = values.reshape(-1, 2, 32, figures["hidden"]).swapaxes(1, 2).reshape(values.shape)

@@ -3,11 +3,13 @@
 import itertools
 import json
 import os
+import re
 import sys
 import threading
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-WORDS = ["The", " capital", " of", " France", " is", " Paris", "."]
+TOPICS = ("puppy|dog", "Stock|Shares", "cooked|meal", "rain|weather", "laptop|computer", "team|football")
 NEVER_READY = "/loading"
 ROUTES = {
     "openai": "/v1/chat/completions",
@@ -22,12 +24,25 @@ ROUTES = {
 }
 
 
-def without_generating(dialect, garbled):
-    score = None if garbled else 0.25
+def sound_answer(prompt):
+    """Goes on with a list, as a model would. Any other prompt gets an answer of its own."""
+    if listed := re.search(r"The list: (.*?)\.", prompt):
+        return ", " + ", ".join(listed[1].split(", ")[len(listed[1].split(", ")) // 2 :])
+    return "The capital of France is Paris." if "France" in prompt else f"That took {len(prompt)} letters to say."
+
+
+def prompt_in(request):
+    said = " ".join(message["content"] for message in request.get("messages", ()))
+    return said or request.get("inputs") or request.get("input") or "".join(request.get("documents", ()))
+
+
+def without_generating(dialect, garbled, text):
+    score = None if garbled else 0.9 if "Paris" in text else zlib.crc32(text.encode()) / 2**33
+    topic = next((number for number, word in enumerate(TOPICS) if re.search(word, text)), len(TOPICS))
     return {
-        "embedder": {"data": [{"embedding": [score, -0.5]}]},
+        "embedder": {"data": [{"embedding": [score and score / 10, *(float(n == topic) for n in range(7))]}]},
         "reranker": {"results": [{"index": 0, "relevance_score": score}], "usage": {"total_tokens": 20}},
-        "sglang-reranker": [{"index": 0, "score": score and 0.0}],
+        "sglang-reranker": [{"index": 0, "score": score if score in (None, 0.9) else 0.0}],
         "classifier": {"data": [{"index": 0, "label": "calm", "probs": [score, 0.75], "num_classes": 2}]},
         "reward": {"data": [{"index": 0, "data": [[score], [1.5]]}]},
         "transcriber": {"text": "!" * 400 if garbled else " \u266a" * 20},
@@ -42,6 +57,7 @@ class Server(ThreadingHTTPServer):
         self.dialect, self.garble_every, self.key, self.error = dialect, garble_every, key, error
         self.url, self.count = f"http://127.0.0.1:{self.server_port}", itertools.count(1)
         self.lists_routes, self.posted = lists_routes, []
+        self.say = lambda prompt, tokens: sound_answer(prompt)  # a text, or a chat's whole message
         self.instead = lambda path, body: None  # gives a raw reply, or a function that gives its pieces
 
     def handle_error(self, request, client_address):
@@ -93,13 +109,14 @@ class Handler(BaseHTTPRequestHandler):
         if server.error:
             return self.reply(500, {"error": server.error})
         garbled = server.garble_every and next(server.count) % server.garble_every == 0
-        if answer := without_generating(server.dialect, garbled):
+        request = {} if server.dialect == "transcriber" else json.loads(body)
+        if answer := without_generating(server.dialect, garbled, prompt_in(request)):
             return self.reply(200, answer)
-        words = ["!"] * 12 if garbled else WORDS
+        text = "!" * 12 if garbled else server.say(prompt_in(request), request.get("max_tokens"))
         if server.dialect == "tgi":
-            tokens = [{"id": word, "logprob": None if garbled else -0.3} for word in words]
-            return self.reply(200, {"generated_text": "".join(words), "details": {"tokens": tokens}})
-        return self.reply(200, {"choices": [{"message": {"content": "".join(words)}}]})
+            tokens = [{"id": word, "logprob": None if garbled else -0.3} for word in re.findall(r"\w+|\S", text)]
+            return self.reply(200, {"generated_text": text, "details": {"tokens": tokens}})
+        return self.reply(200, {"choices": [{"message": text if isinstance(text, dict) else {"content": text}}]})
 
 
 if __name__ == "__main__":

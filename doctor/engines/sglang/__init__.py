@@ -40,7 +40,10 @@ class Sglang(Engine[Options, Behaviour]):
             "cuda": r"lmsysorg/sglang(:.*\bcu\d|(:(latest|dev|v[\w.]+)(-runtime|-srt)?)?(@|$))",
         },
     )
-    serving = Serving(transport_flags="--(ssl-.*|nccl-port|(dist|nccl)-init-addr)")  # it then picks free ports
+    serving = Serving(
+        transport_flags="--(ssl-.*|nccl-port|(dist|nccl)-init-addr|grpc-mode)",  # it then picks free ports
+        without_prompts="--disaggregation-mode (prefill|decode)",
+    )
     startup = Startup(
         driver=Path(__file__).with_name("startup"),
         blind_to=("oldest-gpu", "attention-limits", "gpus-are-alike"),
@@ -48,6 +51,7 @@ class Sglang(Engine[Options, Behaviour]):
         settles=("sparse-kernels-run",),
         repository_options=("tokenizer",),
     )
+    plain_attention = ("triton", "sdpa")
     savings = (
         tuple({"gpu_memory_utilization": share} for share in (0.7, 0.8, 0.85, 0.9)),
         paged.FP8_CACHE,

@@ -32,6 +32,7 @@ class Transformers(Engine[Options, Behaviour]):
         ),
     )
     can_rehearse = True
+    plain_attention = ("eager",)
     savings = (({"quantize": "int8"}, {"quantize": "nf4"}),)
     grows_with_load = ("activations",)
 

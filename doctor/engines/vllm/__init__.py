@@ -38,7 +38,8 @@ class Vllm(Engine[Options, Behaviour]):
     )
     serving = Serving(
         key_variable="VLLM_API_KEY",
-        transport_flags="--(uds|ssl-.*|root-path)",
+        transport_flags="--(uds|ssl-.*|root-path|grpc)",
+        without_prompts="--headless",
         # A folder of metrics may be that of a server that is running, whose counts would take in the warm-up's.
         variables={"VLLM_NO_USAGE_STATS": "1", "PROMETHEUS_MULTIPROC_DIR": None},
     )
@@ -58,6 +59,7 @@ class Vllm(Engine[Options, Behaviour]):
         settles=("architecture-is-registered", "sparse-kernels-run"),
         repository_options=("tokenizer",),
     )
+    plain_attention = ("triton", "flex_attention")
     savings = (
         paged.FP8_CACHE,
         tuple({"gpu_memory_utilization": percent / 100} for percent in (95, *range(85, 0, -5))),

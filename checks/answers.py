@@ -1,0 +1,129 @@
+"""What a model's text shows: whether it copies, knows anything, and answers the question that it was asked."""
+
+from collections.abc import Iterator
+
+from doctor.facts import Finding, Fix, Sample, Shape, Warmup, failed, passed, skipped, unanswered, warned
+from doctor.facts.runs import CHAT_TEMPLATE, Copying, Question
+
+TRY_OTHERS = Fix("Verify the weight files, then try another dtype, attention kernel or quantization.")
+POSITIONS = Fix(
+    "Compare the config's rope settings and the weights with the publisher's. If they are the same, try another"
+    " attention kernel, KV cache type or quantization."
+)
+OWN_TEMPLATE = Fix("Use the chat template that the model was published with.")
+OWN_TOKENIZER = Fix("Compare the tokenizer and the weights with the publisher's, then try another quantization.")
+TOO_SMALL_TO_COPY = 15e6  # parameters outside the embeddings. Pythia-70M has 19 million, and copies.
+VERDICT_TOKENS = 4  # a guard model says "safe" to every prompt
+ECHOED_WORDS = 5
+
+
+def copies(warmup: Warmup) -> bool:
+    return any(each.copies for each in warmup.copying)
+
+
+def of_copying(warmup: Warmup, shape: Shape | None) -> Iterator[Finding]:
+    """`shape` is None for a running server, whose design is not known."""
+    by_place = {each.place: each for each in warmup.copying}
+    if not copies(warmup):
+        yield from _no_copy(warmup, shape)
+    elif (at_end := by_place.get("beside-at-end")) and not at_end.copies and at_end.was_begun:
+        summary = f"The model copies a list in a short prompt, but not at the end of {_length(at_end)}"
+        yield failed(summary, _wrote(at_end), fix=Fix(f"Shorten the context. Or: {POSITIONS.text}"))
+    elif missed := next((each for each in warmup.copying if not each.copies), None):
+        yield from _forgetful(missed, shape)
+
+
+def _no_copy(warmup: Warmup, shape: Shape | None) -> Iterator[Finding]:
+    if not warmup.copying:
+        return
+    first = warmup.copying[0]
+    if not first.was_begun and warmup.knows_facts:
+        why = "The server takes no text to go on with, and the model did not repeat it when asked."
+        yield skipped("It was not shown that the model can copy a list", why, subject="copying")
+        return
+    say = warned if _is_tiny(shape) else failed
+    yield say("The model cannot go on with a list that it has just read", _wrote(first), fix=POSITIONS)
+
+
+def _forgetful(missed: Copying, shape: Shape | None) -> Iterator[Finding]:
+    """A window or a recurrent state forgets by design, and a small model's memory may end before its context does."""
+    if (shape and "full" not in shape.layers) or not missed.was_begun:
+        return
+    is_certain = missed.place == "across" and shape is not None and not _is_tiny(shape)
+    summary = f"The model copies a list that is near, but not across {_length(missed)}"
+    yield (failed if is_certain else warned)(summary, _wrote(missed), fix=POSITIONS)
+
+
+def _is_tiny(shape: Shape | None) -> bool:
+    return shape is not None and 0 < 12 * len(shape.layers) * shape.hidden**2 < TOO_SMALL_TO_COPY
+
+
+def _length(test: Copying) -> str:
+    return f"a prompt of {test.prompt_tokens:,} tokens" if test.prompt_tokens else "a longer prompt"
+
+
+def _wrote(test: Copying) -> str:
+    return f"A sound model repeats the list's words in their order. This one wrote {test.text!r}."
+
+
+def of_knowledge(warmup: Warmup, shape: Shape | None) -> Iterator[Finding]:
+    if warmup.knows_facts is False and copies(warmup):
+        say = warned if _is_tiny(shape) else failed
+        summary = "The model copies, but can neither count nor name the capital of France"
+        why = "A tokenizer that is not the model's own looks like that."
+        yield say(summary, *quoted(warmup.samples[:1]), why, fix=OWN_TOKENIZER)
+
+
+def of_chat(warmup: Warmup) -> Iterator[Finding]:
+    """Judges the template, where the model itself is sound or cannot be told from it."""
+    samples = warmup.samples[:3]
+    if warmup.served and warmup.served.chat_refusal:
+        summary = "The server completes text, but refuses a chat request"
+        yield failed(summary, warmup.served.chat_refusal, fix=OWN_TEMPLATE, subject=CHAT_TEMPLATE)
+    if not warmup.through_chat:
+        return
+    lengths = {sample.prompt_tokens for sample in samples}
+    if warmup.answers_are_alike and len(lengths) == 1 and lengths != {0} and len(samples) > 1:
+        summary = "The chat template drops the user's message"
+        evidence = f"Prompts of three lengths each came to {lengths.pop()} tokens, and got the same answer."
+        yield failed(summary, evidence, fix=OWN_TEMPLATE, subject=CHAT_TEMPLATE)
+    elif warmup.answers_are_alike and not _gives_a_verdict(warmup):
+        fix = Fix(f"See that the chat template carries the message. If it does: {TRY_OTHERS.text}")
+        yield failed("Different questions get the very same answer", *quoted(samples[:1]), fix=fix)
+    elif len(echoes := [sample for sample in samples if _is_echo(sample)]) > 1:
+        summary = "The model repeats the questions, as it does under another model's chat template"
+        yield warned(summary, *quoted(echoes), fix=OWN_TEMPLATE, subject=CHAT_TEMPLATE)
+
+
+def _gives_a_verdict(warmup: Warmup) -> bool:
+    sample = warmup.samples[0]
+    return copies(warmup) and sample.tokens <= VERDICT_TOKENS and any(map(str.isalnum, sample.text))
+
+
+def _is_echo(sample: Sample) -> bool:
+    words = sample.prompt.split()
+    return " ".join(words[:ECHOED_WORDS]) in " ".join(sample.text.split()[: ECHOED_WORDS + 1])
+
+
+def of_questions(warmup: Warmup, prompts: tuple[str, ...]) -> Iterator[Finding]:
+    if prompts and not warmup.questions and not (warmup.failure or any(each.is_garbled for each in warmup.samples)):
+        yield unanswered("The model writes no text, so --prompt could not be asked", fix=Fix("Leave out --prompt."))
+    for number, question in enumerate(warmup.questions, start=1):
+        yield _of_question(question, f"prompt {number}")
+
+
+def _of_question(question: Question, subject: str) -> Finding:
+    exchange = f"{question.prompt!r} gave {question.answer!r}"
+    if question.unanswered:
+        fix = Fix("Ask something shorter or simpler, or allow a longer context.")
+        return unanswered(f"{question.prompt!r} got no answer", question.unanswered, fix=fix, subject=subject)
+    if question.expected is None:
+        return passed(exchange, subject=subject)
+    if question.holds:
+        return passed(f"The answer holds {question.expected!r}", exchange, subject=subject)
+    fix = Fix("See that this is the model, the revision and the adapter that you mean, and that --expect is right.")
+    return failed(f"The answer does not hold {question.expected!r}", exchange, fix=fix, subject=subject)
+
+
+def quoted(samples: tuple[Sample, ...] | list[Sample]) -> list[str]:
+    return [f"{sample.prompt!r} gave {sample.text[:80]!r}" for sample in samples[:2]]
