@@ -46,12 +46,14 @@ def _no_copy(warmup: Warmup, shape: Shape | None) -> Iterator[Finding]:
 
 
 def _forgetful(missed: Copying, shape: Shape | None) -> Iterator[Finding]:
-    """A window or a recurrent state forgets by design, and a small model's memory may end before its context does."""
+    """A window or a recurrent state forgets by design."""
     if (shape and "full" not in shape.layers) or not missed.was_begun:
         return
-    is_certain = missed.place == "across" and shape is not None and not _is_tiny(shape)
     summary = f"The model copies a list that is near, but not across {_length(missed)}"
-    yield (failed if is_certain else warned)(summary, _wrote(missed), fix=POSITIONS)
+    if missed.place == "across-context":  # a sound SmolLM2-135M's memory ends before its context does
+        yield skipped(summary, "That may be all that it can do.", subject="copying")
+    else:
+        yield (failed if shape and not _is_tiny(shape) else warned)(summary, _wrote(missed), fix=POSITIONS)
 
 
 def _is_tiny(shape: Shape | None) -> bool:

@@ -165,7 +165,7 @@ def test_forgetting_counts_only_against_a_model_that_should_remember(llama_8b, t
     far = (("across", True), ("across-context", False))
     assert [output_status(model, *near_only) for model in (llama_8b, windowed)] == [{"fail"}, {"pass"}]
     assert [output_status(model, *far, ("beside-at-end", True)) for model in (llama_8b, windowed)] == [
-        {"warn"},
+        {"pass", "skip"},
         {"pass"},
     ]
     assert output_status(windowed, *far, ("beside-at-end", False)) == {"fail"}
