@@ -1,6 +1,7 @@
 """Copies of SmolLM2 with one fault planted, as a conversion, a merge or a config can go wrong."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -73,6 +74,59 @@ FAULTS = {
     "other tokenizer": other_tokenizer,
     **{name: with_template(name) for name in TEMPLATES},
 }
+
+
+def swapped(first, second):
+    def swap(copy):
+        names = {name: name.replace(first, second) for name in copy.weights if first in name}
+        names |= {other: name for name, other in names.items()}
+        copy.weights |= {name: copy.weights[other] for name, other in names.items()}
+
+    return swap
+
+
+def layers_sorted_as_text(copy):
+    order = sorted(range(30), key=str)
+    moved = {name: re.sub(r"(?<=layers\.)\d+", lambda found: str(order[int(found[0])]), name) for name in copy.weights}
+    copy.weights = {name: copy.weights[other] for name, other in moved.items()}
+
+
+def rounded(bits):
+    """Each row to so many bits, with one scale."""
+
+    def to_steps(rows):
+        step = rows.abs().amax(1, keepdim=True) / (2 ** (bits - 1) - 1)
+        return (rows / step).round() * step
+
+    return lambda copy: copy.change("_proj", to_steps)
+
+
+def overweight_adapter(values):
+    """Adds an update of rank 8 that is as large as the weights, as a merge with a wrong scale does."""
+    generator = torch.Generator().manual_seed(0)
+    update = torch.randn(len(values), 8, generator=generator) @ torch.randn(8, values.shape[1], generator=generator)
+    return (values + update * values.float().std() / update.std()).to(values.dtype)
+
+
+def kv_heads_reversed(copy):
+    for part in ("k_proj", "v_proj"):
+        copy.change(part, lambda rows: rows.unflatten(0, (3, -1)).flip(0).flatten(0, 1))
+
+
+# These were chosen after the judge was written, and it has not been changed for them.
+LATER_FAULTS = {
+    "norms offset by one": lambda copy: copy.change("norm", lambda values: values + 1),
+    "gate and up swapped": swapped("gate_proj", "up_proj"),
+    "keys and values swapped": swapped("k_proj", "v_proj"),
+    "KV heads reversed": kv_heads_reversed,
+    "layers sorted as text": layers_sorted_as_text,
+    "output matrices transposed": lambda copy: copy.change("o_proj", torch.t),
+    "rounded to 3 bits": rounded(3),
+    "embeddings shifted by a row": lambda copy: copy.change("embed_tokens", lambda rows: rows.roll(1, 0)),
+    "adapter merged too strongly": lambda copy: copy.change("v_proj", overweight_adapter),
+    "one MLP's scale lost": lambda copy: copy.change("layers.15.mlp.down_proj", lambda values: values * 16),
+}
+FAULTS |= LATER_FAULTS
 
 
 def planted(kind, folder):
