@@ -41,12 +41,13 @@ test-install: .venv/.installed
 
 # A quick part of the tests, on the oldest and the newest Python in pyproject.toml, with no torch and no pinned versions.
 CLAIMED := $(shell sed -n 's/.*Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
-QUICK := imports safe_defaults compatibility launch compose kubernetes script_files logs
+QUICK := e2e/test_imports.py e2e/test_safe_defaults.py e2e/test_compatibility.py diagnosis/test_logs.py \
+	launch/test_launch.py workloads/test_compose.py workloads/test_kubernetes.py workloads/test_script_files.py
 test-pythons: test-python-$(firstword $(CLAIMED)) test-python-$(lastword $(CLAIMED))
 test-python-%:
 	[ -d $(TOOLS)/python-$* ] || $(CONDA) --prefix $(TOOLS)/python-$* python=$* pip
 	$(TOOLS)/python-$*/bin/python -m pip install --quiet --editable . pytest hypothesis
-	$(TOOLS)/python-$*/bin/python -m pytest --quiet -m "not live" $(QUICK:%=tests/test_%.py)
+	$(TOOLS)/python-$*/bin/python -m pytest --quiet -m "not live" $(QUICK:%=tests/%)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .
@@ -64,7 +65,7 @@ picture: .venv/.installed
 
 # Records the releases that were published since the last run. AGAIN=1 remakes all, after an observer has changed.
 records: .venv/.installed
-	$(BIN)/python -m doctor.recording "$(WHEELS)" $(if $(AGAIN),--again)
+	$(BIN)/python -m doctor.software.recording "$(WHEELS)" $(if $(AGAIN),--again)
 
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -8,13 +8,13 @@ from pathlib import Path
 import msgspec
 
 from doctor.facts import Member, Observations, Seat
-from doctor.pipeline.machines.seating import Site, seated
-from doctor.pipeline.machines.together import about_the_whole, judged_by_kind
+from doctor.pipeline.placement.ranks import Site, seated
+from doctor.pipeline.placement.together import about_the_whole, judged_by_kind
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.sets import set_of
 from doctor.pipeline.stages import judged_from
-from doctor.probing.kit import write_kit
-from doctor.report.known_secrets import KnownSecrets
+from doctor.report.redaction.known_secrets import KnownSecrets
+from doctor.runners.ray.bundle import write_kit
 from tests.support.ray_nodes import Cluster
 
 SIZES = (1, 2, 4, 8)

@@ -11,9 +11,9 @@ from pathlib import Path
 from benchmarks.engines import OFFLINE, VLLM_PYTHON
 from doctor.engines.installed import observe_software
 from doctor.facts import Request
-from doctor.pipeline.what_if import what_if_machine
-from doctor.probing.dry_run.runner import DryRunner
+from doctor.machines.what_if import what_if_machine
 from doctor.progress import Progress
+from doctor.runners.dry_run.runner import DryRunner
 from doctor.target import Target
 from tests.support.deploys import facts_of, judge_facts
 from tests.support.startable import Shelf

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.timing import print_table, side_by_side
-from tests.ollama.helpers import weights
+from tests.engines.ollama.helpers import weights
 from tests.support import checkpoints, ggufs, startable
 from tests.support.deploys import LLMDOCTOR
 

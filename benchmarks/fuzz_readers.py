@@ -13,10 +13,10 @@ import atheris
 
 with atheris.instrument_imports(include=["doctor"]):
     from doctor.facts import Stack
-    from doctor.observe.interpreter import Interpreter
-    from doctor.observe.libraries import observe_libraries
-    from doctor.observe.model.gguf import read_gguf
-    from doctor.observe.model.headers import DamagedFile
+    from doctor.models.gguf import read_gguf
+    from doctor.models.headers import DamagedFile
+    from doctor.software.installed.interpreter import Interpreter
+    from doctor.software.installed.libraries import observe_libraries
     from doctor.target import Target
 
 SITE = Path(tempfile.mkdtemp())

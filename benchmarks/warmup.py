@@ -12,7 +12,7 @@ from tests.support.deploys import LLMDOCTOR, SMOL
 BARE = f"""
 import torch, transformers
 from kernels_probe import copying
-from kernels_probe.prompts import NEW_TOKENS, PASSAGE, PROMPTS
+from kernels_probe.warmup.prompts import NEW_TOKENS, PASSAGE, PROMPTS
 tokenizer = transformers.AutoTokenizer.from_pretrained({SMOL!r}, padding_side="left")
 model = transformers.AutoModelForCausalLM.from_pretrained({SMOL!r}, dtype="auto")
 chats = [[{{"role": "user", "content": prompt}}] for prompt in PROMPTS]

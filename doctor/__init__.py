@@ -7,12 +7,12 @@ if TYPE_CHECKING:
     from doctor.errors import UsageError
     from doctor.facts import Finding, Fit, Fix, Report, ReportSet
     from doctor.pipeline.api import check
-    from doctor.pipeline.fit.api import fit
+    from doctor.sizing.api import fit
 
 __version__ = "0.2.0"
 __all__ = ["Finding", "Fit", "Fix", "Report", "ReportSet", "UsageError", "check", "fit"]
 
-_HOMES = {"check": "doctor.pipeline.api", "fit": "doctor.pipeline.fit.api", "UsageError": "doctor.errors"}
+_HOMES = {"check": "doctor.pipeline.api", "fit": "doctor.sizing.api", "UsageError": "doctor.errors"}
 
 
 def __getattr__(name: str) -> Any:

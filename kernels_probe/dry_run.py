@@ -8,9 +8,9 @@ import sys
 from typing import Any
 
 from kernels_probe.channel import Job, emit, step
-from kernels_probe.pretence import template
-from kernels_probe.pretence.journal import STAGES
-from kernels_probe.pretence.watching import Run, Watched
+from kernels_probe.simulation import fork_server
+from kernels_probe.simulation.journal import STAGES
+from kernels_probe.simulation.watching import Run, Watched
 
 PATIENCE_SECONDS = 300
 UNLOADED_WEIGHTS_SHOWN = 5
@@ -44,7 +44,7 @@ def _template(job: Job) -> Watched:
         if process.alive:
             process.close()
     _templates.clear()
-    _templates[job["scratch"]] = Watched(functools.partial(template.serve, job))
+    _templates[job["scratch"]] = Watched(functools.partial(fork_server.serve, job))
     return _templates[job["scratch"]]
 
 
@@ -63,7 +63,7 @@ def _control_clears_pretence(job: Job, failed: Run) -> bool:
 def _import_fails_plainly(job: Job, failed: Run) -> bool:
     module = failed.ending["imported"]
     step(f"importing {module} with nothing pretended")
-    process = Watched(lambda _: template.import_plainly(job, module))
+    process = Watched(lambda _: fork_server.import_plainly(job, module))
     control = process.run(job, job.get("patience", PATIENCE_SECONDS)).ending
     return bool(control.get("origin") == failed.ending["origin"])
 

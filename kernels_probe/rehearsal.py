@@ -97,7 +97,7 @@ def _is_finite(model: Any, job: Job) -> bool:
     with torch.no_grad():
         if job["task"] == "encoder":
             return bool(model(**inputs)[0].isfinite().all())
-        from kernels_probe.generating import Watcher
+        from kernels_probe.warmup.generating import Watcher
 
         watcher = Watcher()
         model.generate(**inputs, max_new_tokens=2, min_new_tokens=2, do_sample=False, logits_processor=[watcher])

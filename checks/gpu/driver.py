@@ -21,7 +21,7 @@ from doctor.facts import (
 )
 from doctor.plugin import check
 
-from ..rocm.driver import amd_driver_finding
+from .rocm.driver import amd_driver_finding
 
 NVML_NOT_LOADED, NVML_MISMATCH = 9, 18
 # The oldest driver branch for each CUDA major version, from NVIDIA's guide to minor version compatibility.

@@ -21,9 +21,9 @@ from doctor.facts import (
 )
 from doctor.plugin import check
 
-from ..rocm import devices as amd
 from .container import request_faults
 from .driver import start_fault
+from .rocm import devices as amd
 
 CONTAINER_FIXES = {
     "kubernetes": Fix("Request `nvidia.com/gpu` in the pod's resource limits, and use the NVIDIA runtime class."),

@@ -18,7 +18,7 @@ from doctor.cli.fit import fit
 from doctor.cli.snapshot import snapshot
 from doctor.cli.streams import guard_streams
 from doctor.errors import UsageError
-from doctor.report.known_secrets import KnownSecrets
+from doctor.report.redaction.known_secrets import KnownSecrets
 
 USAGE_EXIT, INCOMPLETE_EXIT = 2, 3
 
@@ -65,8 +65,8 @@ def main() -> None:
     try:
         app(prog_name="llmdoctor", obj=secrets)
     except UsageError as error:
-        from doctor.report.redaction import redacted
-        from doctor.report.wording import printable
+        from doctor.report.formats.wording import printable
+        from doctor.report.redaction.redact import redacted
 
         print(f"llmdoctor: {printable(redacted(str(error), secrets=secrets))}", file=sys.stderr)
         sys.exit(USAGE_EXIT)
@@ -74,7 +74,7 @@ def main() -> None:
         # Python's own exit code for a crash is 1, which a pipeline would read as a verdict.
         import traceback
 
-        from doctor.report.redaction import redacted
+        from doctor.report.redaction.redact import redacted
 
         print(redacted(traceback.format_exc(), secrets=secrets), file=sys.stderr)
         print(f"llmdoctor: this is a bug in llmdoctor ({type(error).__name__}), not a verdict.", file=sys.stderr)

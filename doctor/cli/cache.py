@@ -22,8 +22,8 @@ def cache(
     """Show what is kept on disk, and its size."""
     from doctor.cache import KINDS, cache_folder
     from doctor.cli.output import prepare_stdout
-    from doctor.report.identities import without_homes
-    from doctor.report.wording import printable
+    from doctor.report.formats.wording import printable
+    from doctor.report.redaction.identities import without_homes
 
     env = dict(os.environ)
     folder = Path(os.path.realpath(cache_folder(env)))
@@ -42,7 +42,7 @@ def cache(
 def _cleared(folder: Path, env: Mapping[str, str]) -> Iterator[str]:
     from doctor.cache import IMAGES, KINDS, Store
     from doctor.facts import size
-    from doctor.images.docker_copies import drop_orphans
+    from doctor.software.image.docker_copies import drop_orphans
 
     before = _total(folder)
     for path in _parts(folder):
@@ -80,7 +80,7 @@ def _of_the_rest(folder: Path) -> Iterator[str]:
 
 
 def _of_docker(env: Mapping[str, str]) -> Iterator[str]:
-    from doctor.images.docker_copies import REPOSITORY, copies
+    from doctor.software.image.docker_copies import REPOSITORY, copies
 
     docker = shutil.which("docker")
     if found := copies(docker, env) if docker else {}:

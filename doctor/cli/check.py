@@ -10,8 +10,8 @@ import typer
 
 from doctor.cli.listings import list_engines, list_gpus
 from doctor.cli.options import Json, single, with_options
+from doctor.config.settings import DEPLOY_SETTINGS, FILE_SETTINGS, OUTPUT_SETTINGS
 from doctor.errors import UsageError
-from doctor.settings import DEPLOY_SETTINGS, FILE_SETTINGS, OUTPUT_SETTINGS
 
 
 @with_options((*FILE_SETTINGS, *DEPLOY_SETTINGS, *OUTPUT_SETTINGS))
@@ -40,10 +40,10 @@ def check(
     """
     from doctor.cli.output import Output
     from doctor.cli.progress import progress_on_stderr
+    from doctor.config.files import choose_config
+    from doctor.config.found import require_outputs_in_checkout
+    from doctor.config.values import listed
     from doctor.pipeline import api
-    from doctor.pipeline.config import choose_config
-    from doctor.pipeline.found_config import require_outputs_in_checkout
-    from doctor.pipeline.values import listed
 
     given |= {each.name: single(each, given[each.name]) for each in DEPLOY_SETTINGS if each.once}
     if given["gpu"] == ["list"] or given["engine"] == "list":

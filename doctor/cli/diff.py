@@ -15,8 +15,8 @@ def diff(
     from doctor.cli.output import as_json, prepare_stdout
     from doctor.report import diff as comparing
     from doctor.report.documents import read_report_or_snapshot
-    from doctor.report.redaction import redacted
-    from doctor.report.wording import printable
+    from doctor.report.formats.wording import printable
+    from doctor.report.redaction.redact import redacted
 
     found = redacted(comparing.diff(read_report_or_snapshot(Path(old)), read_report_or_snapshot(Path(new))))
     prepare_stdout(for_people=not json)

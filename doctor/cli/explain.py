@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from doctor.cli.options import Json, with_options
+from doctor.config.settings import SETTINGS
 from doctor.errors import UsageError
-from doctor.settings import SETTINGS
 
 
 @with_options([SETTINGS["format"], SETTINGS["output"]])

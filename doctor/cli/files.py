@@ -12,7 +12,7 @@ from doctor.errors import UsageError
 from doctor.facts import Report
 from doctor.report.documents import read_report_or_snapshot
 from doctor.target import MOST_LINKS
-from doctor.workloads.reach import leaves_checkout
+from doctor.workloads.allowed_paths import leaves_checkout
 
 DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
 COLOUR = re.compile(r"\x1b\[[\d;]*m")

@@ -7,8 +7,8 @@ import typer
 
 from doctor.cli.listings import list_engines, list_gpus
 from doctor.cli.options import Json, with_options
+from doctor.config.fit_settings import FORMAT, HARDWARE_SETTINGS, OUTPUT, SHARED_SETTINGS
 from doctor.errors import UsageError
-from doctor.fit_settings import FORMAT, HARDWARE_SETTINGS, OUTPUT, SHARED_SETTINGS
 
 if TYPE_CHECKING:
     from doctor.cli.output import Output
@@ -39,9 +39,9 @@ def fit(
     """
     from doctor.cli.output import EXTENSIONS, Output
     from doctor.cli.progress import progress_on_stderr
-    from doctor.pipeline.config import choose_config
-    from doctor.pipeline.fit.api import find
-    from doctor.pipeline.fit.prices import prices_in, typed_prices
+    from doctor.config.files import choose_config
+    from doctor.sizing.api import find
+    from doctor.sizing.prices import prices_in, typed_prices
 
     if context.args:
         raise UsageError(
@@ -67,8 +67,8 @@ def _deliver(found: "Fit", output: "Output") -> None:
 
     from doctor.cli.files import write_whole
     from doctor.cli.output import EXTENSIONS, as_json, prepare_stdout
-    from doctor.report.fit_markdown import markdown
-    from doctor.report.fit_terminal import TerminalFit, as_text
+    from doctor.report.formats.fit_markdown import markdown
+    from doctor.report.formats.fit_terminal import TerminalFit, as_text
 
     def rendered(format: str, verbose: bool) -> str:
         if format == "text":

@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from doctor.config.settings import OUTPUT_SETTINGS, Setting
 from doctor.errors import UsageError
-from doctor.settings import OUTPUT_SETTINGS, Setting
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -11,11 +11,11 @@ from pathlib import Path
 import msgspec
 
 from doctor.cli.files import ensure_writable, write_whole
+from doctor.config.settings import SETTINGS
 from doctor.errors import UsageError
 from doctor.facts import Fact, Judgement
-from doctor.report.annotations import annotations
-from doctor.report.markdown import markdown
-from doctor.settings import SETTINGS
+from doctor.report.formats.annotations import annotations
+from doctor.report.formats.markdown import markdown
 
 EXTENSIONS = {".txt": "text", ".json": "json", ".md": "markdown", ".xml": "junit"}
 
@@ -28,7 +28,7 @@ def as_json(value: Fact) -> str:
 def _as_text(report: Judgement) -> str:
     from rich.console import Console
 
-    from doctor.report.terminal import TerminalReport
+    from doctor.report.formats.terminal import TerminalReport
 
     text = io.StringIO()
     TerminalReport(Console(file=text, width=100, color_system=None), verbose=True).print(report)
@@ -38,7 +38,7 @@ def _as_text(report: Judgement) -> str:
 def _for_terminal(report: Judgement, verbose: bool) -> str:
     from rich.console import Console
 
-    from doctor.report.terminal import TerminalReport
+    from doctor.report.formats.terminal import TerminalReport
 
     console = Console(highlight=False)
     with console.capture() as captured:
@@ -47,7 +47,7 @@ def _for_terminal(report: Judgement, verbose: bool) -> str:
 
 
 def _as_junit(report: Judgement) -> str:
-    from doctor.report.junit import junit
+    from doctor.report.formats.junit import junit
 
     return junit(report)
 

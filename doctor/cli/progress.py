@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from doctor.facts import size
 from doctor.progress import Progress
-from doctor.report.redaction import redacted
-from doctor.report.wording import printable
+from doctor.report.formats.wording import printable
+from doctor.report.redaction.redact import redacted
 
 
 class LogProgress(Progress):

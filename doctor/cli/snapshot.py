@@ -15,9 +15,9 @@ def snapshot(
     from doctor.cli.files import ensure_writable, write_whole
     from doctor.cli.output import as_json, prepare_stdout
     from doctor.facts import Snapshot
-    from doctor.observe.machine import ask_driver, observe_machine
+    from doctor.machines.local import ask_driver, observe_machine
     from doctor.report.documents import stamp
-    from doctor.report.redaction import redacted
+    from doctor.report.redaction.redact import redacted
     from doctor.target import Target
 
     if output is not None:

@@ -4,10 +4,10 @@ import re
 import shlex
 from collections.abc import Iterator
 
+from doctor.config.settings import SETTINGS, flag_of
 from doctor.diagnosis.tables import EngineLogs, engine_logs
 from doctor.engines.registry import engine_named
 from doctor.facts import release
-from doctor.settings import SETTINGS, flag_of
 
 _VALUE = r"([\w/~.][\w/~.:@+-]{0,300})"
 # The settings to look for, and what a value of each looks like.

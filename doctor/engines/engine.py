@@ -15,7 +15,7 @@ from doctor.engines.releases import Releases
 from doctor.facts import Device, InstalledEngine, Model, Plan, Request, Shape, Stack
 from doctor.launch.command_line import NEVER, CommandLine, Options
 from doctor.launch.spelling import Changes
-from doctor.observe.model import ModelReader
+from doctor.models import ModelReader
 from doctor.target import Target
 
 
@@ -62,7 +62,7 @@ class Startup:
     """How a dry run starts the engine. It needs a `driver` or a `module`."""
 
     driver: Path | None = (
-        None  # a package that runs in the target interpreter, as kernels_probe/pretence/driver.py says
+        None  # a package that runs in the target interpreter, as kernels_probe/simulation/driver.py says
     )
     module: str | None = None  # for a native engine: one that takes the same job in the doctor's own interpreter
     is_library: bool = False  # its driver is given a model to load, rather than a command

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from doctor.engines.engine import Engine
 from doctor.engines.registry import engine_named, installed_engines
 from doctor.facts import InstalledEngine, Request, Stack
-from doctor.observe.help_text import ask_program
-from doctor.observe.libraries import observe_program
-from doctor.observe.programs import choose_python, find_program, is_script
-from doctor.observe.stack import Interests, allowed_variables, observe_stack
+from doctor.software.installed.help_text import ask_program
+from doctor.software.installed.libraries import observe_program
+from doctor.software.installed.programs import choose_python, find_program, is_script
+from doctor.software.installed.stack import Interests, allowed_variables, observe_stack
 from doctor.target import Target
 
 

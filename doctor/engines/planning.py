@@ -13,11 +13,11 @@ from doctor.engines.common.settings import unsupported_settings
 from doctor.engines.deploy import Deploy
 from doctor.engines.doubts import described, of_flags, widened
 from doctor.engines.engine import Engine
+from doctor.engines.from_dry_run import overruled
+from doctor.engines.from_record import UNTAGGED, has_the_release, stand_in
 from doctor.engines.objections import caution
-from doctor.engines.overruling import overruled
 from doctor.engines.parts import Placement
 from doctor.engines.registry import engine_named
-from doctor.engines.standing_in import UNTAGGED, has_the_release, stand_in
 from doctor.facts import (
     DryRun,
     Finding,

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from doctor.config.settings import SETTINGS
 from doctor.engines.engine import Engine
 from doctor.engines.validation import validate
 from doctor.entry_points import points_in
@@ -12,7 +13,6 @@ from doctor.errors import UsageError
 from doctor.facts import Request
 from doctor.launch.command_line import CommandLine
 from doctor.launch.spelling import Speller
-from doctor.settings import SETTINGS
 
 
 class _Loaded(NamedTuple):

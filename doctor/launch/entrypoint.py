@@ -6,7 +6,7 @@ from typing import NamedTuple
 from doctor.errors import UsageError
 from doctor.facts import Image
 from doctor.launch.recognising import CommandLines, server_test, start_of
-from doctor.workloads.command import servers_in
+from doctor.workloads.command.servers import servers_in
 from doctor.workloads.workload import Workload
 
 

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterator
 
 from doctor.facts import Machine, Request
-from doctor.workloads.docker import run_options
-from doctor.workloads.hpc_containers import NOT_LIKE_DOCKER
-from doctor.workloads.options import Option
+from doctor.workloads.command.docker import run_options
+from doctor.workloads.command.hpc_containers import NOT_LIKE_DOCKER
+from doctor.workloads.command.options import Option
 
 # They would hide the doctor's report, need a terminal, or clash with the server that is running.
 NOT_FOR_THE_DOCTOR = re.compile(r"-[ditPq]+(=.*)?|-p|--(detach|interactive|tty|name|publish|publish-all|restart|rm)")

@@ -15,9 +15,9 @@ from doctor.launch.flag_file import FlagFile, flags_in_file
 from doctor.launch.parsing import parse
 from doctor.launch.recognising import Start
 from doctor.launch.surroundings import located, located_model, settled
-from doctor.workloads.docker import on_host
+from doctor.workloads.allowed_paths import insist_on_reach
+from doctor.workloads.command.docker import on_host
 from doctor.workloads.limits import MOST_COMPANIONS
-from doctor.workloads.reach import insist_on_reach
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from doctor.config.settings import DEPLOY_SETTINGS, flag_of
 from doctor.facts import Launch, Request
 from doctor.launch.command_line import CommandLine
 from doctor.launch.flag import YAML_FILE
 from doctor.launch.parsing import parse
-from doctor.settings import DEPLOY_SETTINGS, flag_of
 
 # New values, by the name of a setting or of an engine's option. None takes one away.
 Changes = Mapping[str, Any]

@@ -7,7 +7,7 @@ from typing import Any
 
 from doctor.launch.command_line import CommandLine
 from doctor.launch.flag import OWN_NAME, Flag
-from doctor.workloads.docker import on_host
+from doctor.workloads.command.docker import on_host
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import IMAGES_FOLDER, Workload
 

@@ -7,30 +7,30 @@ from typing import TYPE_CHECKING, Any, overload
 
 from msgspec.structs import replace
 
-from doctor.errors import EMPTY, UsageError
-from doctor.facts import Definition, Report, ReportSet, Request, Source
-from doctor.pipeline.config import Config, choose_config
-from doctor.pipeline.discretion import DiscreetProgress, hiding_in_errors, note_settings
-from doctor.pipeline.file_variables import given_variables, with_secrets_hidden
-from doctor.pipeline.found_config import (
+from doctor.config.files import Config, choose_config
+from doctor.config.found import (
     distrusting_its_model,
     for_files,
     found_config,
     require_nothing_runs,
     require_only_descriptions,
 )
-from doctor.pipeline.hardware import with_fleet_apart
-from doctor.pipeline.request import Fields, make_request
+from doctor.config.values import Fields, by_main_name, command_words, listed
+from doctor.config.variables import given_variables, with_secrets_hidden
+from doctor.errors import EMPTY, UsageError
+from doctor.facts import Definition, Report, ReportSet, Request, Source
+from doctor.machines.named import with_fleet_apart
+from doctor.pipeline.request import make_request
 from doctor.pipeline.stages import examine
-from doctor.pipeline.values import by_main_name, command_words, listed
 from doctor.progress import Progress
-from doctor.report.known_secrets import KnownSecrets
-from doctor.report.redaction import redacted
+from doctor.report.redaction.known_secrets import KnownSecrets
+from doctor.report.redaction.messages import DiscreetProgress, hiding_in_errors, note_settings
+from doctor.report.redaction.redact import redacted
 from doctor.target import Target
-from doctor.workloads.reach import confined
+from doctor.workloads.allowed_paths import confined
 
 if TYPE_CHECKING:
-    from doctor.pipeline.machines.host import Host
+    from doctor.machines.host import Host
 
 OF_THE_CALL = ("file", "allow_read", "env", "yes")  # the settings that say nothing of a deploy
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -104,7 +104,7 @@ def judge(
     if replay is not None:
         if command:
             raise UsageError("--replay takes options, not a launch command.")
-        from doctor.pipeline import replay as replaying
+        from doctor.pipeline.sources import replay as replaying
 
         return replaying.replay(Path(replay), deploy_settings, secrets)
     require_only_descriptions(config, settings)
@@ -118,8 +118,8 @@ def judge(
     fleet, given, usual = with_fleet_apart(deploy_settings, config.deploy_settings)
     found = found_config(config)
     if files:
-        from doctor.pipeline.file_requests import file_call
-        from doctor.pipeline.files import judge_files
+        from doctor.pipeline.sources.file_requests import file_call
+        from doctor.pipeline.sources.files import judge_files
 
         call = file_call(by_main_name(given), for_files(config, by_main_name(usual)), host.env, variables, secrets)
         with confined(files, allowed or ()):
@@ -139,7 +139,7 @@ def _found_commands_request(
     config: Config, given: Fields, usual: Fields, host: Target, variables: Mapping[str, str], secrets: KnownSecrets
 ) -> Request:
     """Reads the command of a config that was only found as a deploy file's is read, so that nothing in it is run."""
-    from doctor.pipeline.file_requests import static_if_it_names_code
+    from doctor.pipeline.sources.file_requests import static_if_it_names_code
 
     try:
         request = make_request(given, config.settings["command"], usual, host, secrets, with_secrets_hidden(variables))
@@ -153,11 +153,11 @@ def _judged(
     request: Request, fleet: "Sequence[Host]", host: Target, progress: Progress, secrets: KnownSecrets
 ) -> Report | ReportSet:
     if request.cluster:
-        from doctor.pipeline.machines.cluster import judge_cluster
+        from doctor.pipeline.sources.cluster import judge_cluster
 
         return judge_cluster(request, host, progress, secrets)
     if fleet:
-        from doctor.pipeline.machines.fleet import judge_fleet
+        from doctor.pipeline.sources.fleet import judge_fleet
 
         return judge_fleet(request, fleet, host, progress, secrets)
     return redacted(examine(request, host, progress), request, secrets=secrets)

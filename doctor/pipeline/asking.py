@@ -17,7 +17,7 @@ def to_ask_engine(facts: Facts, findings: Sequence[Finding], verdict: Verdict, r
 
 
 def _way_to_ask(facts: Facts) -> str:
-    from doctor.probing.dry_run.terms import lasting_obstacles
+    from doctor.runners.dry_run.key import lasting_obstacles
 
     request = facts.request
     if not request.model_id:

@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from doctor.engines.registry import speller_for
 from doctor.facts import GIB, Facts, Finding, Request
+from doctor.pipeline.fixes.search import remedies_for
 from doctor.pipeline.judging import fold, run_checks, with_plan
 from doctor.pipeline.reconciling import WRITTEN, may_be_withdrawn
-from doctor.pipeline.remedies import remedies_for
 from doctor.plugin import Check
-from doctor.probing.dry_run.runner import DryRunner
 from doctor.progress import Progress
+from doctor.runners.dry_run.runner import DryRunner
 from doctor.target import Target
 
 SMALL_WEIGHTS_BYTES = 4 * GIB  # these load in about the time that a dry run takes

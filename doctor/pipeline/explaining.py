@@ -13,7 +13,7 @@ from doctor.engines.registry import broken_engines
 from doctor.errors import UsageError
 from doctor.facts import Explanation, Finding, Fix, LogFacts, Verdict, passed, unanswered, warned
 from doctor.report.documents import stamp
-from doctor.report.redaction import redacted
+from doctor.report.redaction.redact import redacted
 
 VERDICTS: dict[str, Verdict] = {"cause": "fail", "symptom": "fail", "healthy": "pass", "unknown": "incomplete"}
 # Text in any other form would be read as noise, and get a misleading "cannot tell".

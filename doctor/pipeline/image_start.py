@@ -14,8 +14,8 @@ USUAL_ARCH = "x86_64"  # the builds of one image start alike
 
 
 def image_start(reference: str, env: Mapping[str, str], timeout: float | None) -> ImageStart:
-    from doctor.images.errors import Unavailable
-    from doctor.images.opening import source_of
+    from doctor.software.image.errors import Unavailable
+    from doctor.software.image.opening import source_of
 
     try:
         with source_of(reference, env, timeout) as source:

@@ -5,13 +5,13 @@ import os
 from pathlib import PurePosixPath
 
 from doctor.facts import AccessProblem, Image, Machine, Model, Request
-from doctor.images.opening import open_image
-from doctor.observe.files import text_of
-from doctor.observe.hub_settings import hub_settings
+from doctor.hub_settings import hub_settings
 from doctor.pipeline.memo import Memo
 from doctor.progress import Progress
+from doctor.small_files import text_of
+from doctor.software.image.opening import open_image
 from doctor.target import Target
-from doctor.workloads.docker import on_host
+from doctor.workloads.command.docker import on_host
 
 NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg")
 

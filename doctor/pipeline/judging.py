@@ -27,7 +27,7 @@ def with_plan(request: Request, seen: Observations) -> Facts:
     facts = Facts(**{name: getattr(seen, name) for name in Observations.__struct_fields__}, request=request, plan=plan)
     if not seen.dry_runs:
         return facts
-    from doctor.probing.dry_run.terms import terms_of
+    from doctor.runners.dry_run.key import terms_of
 
     terms = terms_of(facts)
     run = next((each for each in seen.dry_runs if each.terms == terms), None)

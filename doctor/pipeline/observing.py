@@ -12,18 +12,18 @@ from msgspec.structs import replace
 from doctor.engines.installed import observe_software
 from doctor.engines.registry import engine_named
 from doctor.facts import AccessProblem, Companion, Image, Machine, Model, Observations, Request, Stack
-from doctor.observe.hub_settings import hub_settings
-from doctor.observe.machine import DRIVER_SECONDS, MASKS, ask_driver, observe_machine
-from doctor.observe.machine.visibility import GPU_MASKS, in_allocation, in_container, with_masks
-from doctor.observe.model import ModelReader
+from doctor.hub_settings import hub_settings
+from doctor.machines.local import DRIVER_SECONDS, MASKS, ask_driver, observe_machine
+from doctor.machines.local.visibility import GPU_MASKS, in_allocation, in_container, with_masks
+from doctor.machines.what_if import what_if_machine
+from doctor.models import ModelReader
 from doctor.pipeline.memo import Memo
-from doctor.pipeline.what_if import what_if_machine
 from doctor.progress import Progress
 from doctor.report.documents import read_machine
-from doctor.report.secrets import HIDDEN
+from doctor.report.redaction.secrets import HIDDEN
 from doctor.target import Target
 from doctor.threads import started
-from doctor.workloads.docker import on_host
+from doctor.workloads.command.docker import on_host
 
 SHORTEST_WAIT = 2.0  # for the driver: any less would blame it for the time that Python takes to start
 FROM_A_FILE = ("HF_TOKEN", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE")

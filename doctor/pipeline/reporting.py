@@ -9,7 +9,7 @@ from doctor.pipeline.judging import fold, verdict_of
 from doctor.plugin import Check
 from doctor.report.caveats import stock_caveats
 from doctor.report.documents import stamp
-from doctor.report.readable import ReadableReport
+from doctor.report.formats.readable import ReadableReport
 
 
 def report_of(facts: Facts, checks: Sequence[Check], findings: list[Finding], reached: Depth) -> Report:

@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from doctor.config.settings import PLACES, SETTINGS, flag_of
+from doctor.config.values import Fields, by_main_name, tidied, tidy
 from doctor.engines.registry import command_lines, engine_named, installed_engines, naming_broken_engines
 from doctor.errors import UsageError
 from doctor.facts import DEPTHS, Request
@@ -19,22 +21,17 @@ from doctor.launch.flag import Flag
 from doctor.launch.reading import read_environment, read_workload
 from doctor.launch.recognising import recognise, server_test
 from doctor.pipeline.image_start import engine_in, fields_of, image_start, own_server, read_in_image
-from doctor.pipeline.values import by_main_name, tidied, tidy
-from doctor.report.known_secrets import KnownSecrets
-from doctor.settings import SETTINGS, flag_of
+from doctor.report.redaction.known_secrets import KnownSecrets
 from doctor.target import Target
-from doctor.workloads.command import read_command
+from doctor.workloads.command.servers import read_command
 from doctor.workloads.limits import insist_on_size
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
-
-Fields = dict[str, Any]
 
 GGUF_ID = re.compile(r"\.gguf$|^[\w.-]+/[\w.-]+(:[\w.-]+|[-_]gguf)$", re.I)
 SERVER_ADDRESS = re.compile(r"https?://([^/\s]*@)?([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./%~-]*)?")
 RAY_ADDRESS = re.compile(r"auto|(ray://)?([\w.-]+|\[[\da-f:]+\]):\d{1,5}")
 DEPTHS_AT = {"machine": DEPTHS[:2], "gpu": DEPTHS[:2], "cluster": DEPTHS[:3], "url": DEPTHS[3:]}
-PLACES = tuple(DEPTHS_AT)
 NEEDS = {"driver": "gpu", "api_key_env": "url", "revision": "model_id", "expect": "prompt"}
 
 

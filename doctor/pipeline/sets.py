@@ -6,7 +6,7 @@ from doctor.facts import DEPTHS, Finding, Member, Report, ReportSet, Verdict
 from doctor.pipeline.judging import verdict_of
 from doctor.pipeline.plugins import rank
 from doctor.report.documents import stamp
-from doctor.report.readable import ReadableSet
+from doctor.report.formats.readable import ReadableSet
 
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "incomplete", "warn", "pass")
 

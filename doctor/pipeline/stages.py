@@ -20,15 +20,15 @@ from doctor.facts import (
     skipped,
     unanswered,
 )
+from doctor.pipeline.fixes.search import mended
 from doctor.pipeline.judging import as_ignored, fold, run_checks, validate_ignores, with_plan
 from doctor.pipeline.memo import Memo
 from doctor.pipeline.observing import observe, target_of, with_image
 from doctor.pipeline.plugins import load_checks, run_observers
-from doctor.pipeline.remedies import mended
 from doctor.pipeline.reporting import report_of
 from doctor.plugin import Check
-from doctor.probing.activation import activated
 from doctor.progress import Progress
+from doctor.runners.activation import activated
 from doctor.target import Target
 
 NOWHERE = Machine(os="", cpu=Cpu(arch="", name=""), ram=Ram(total_bytes=0, available_bytes=0), origin="what-if")
@@ -124,7 +124,7 @@ def may_go_deeper(findings: Sequence[Finding]) -> bool:
 
 def _examine_server(request: Request, checks: Sequence[Check], target: Target, progress: Progress) -> Report:
     """A running server is judged by its answers alone: this machine is not its machine."""
-    from doctor.probing.running_server import question_running_server
+    from doctor.runners.server.running import question_running_server
 
     facts = with_plan(request, Observations(machine=NOWHERE, stack=Stack()))
     facts = replace(facts, warmup=question_running_server(request, target, progress))
@@ -134,11 +134,11 @@ def _examine_server(request: Request, checks: Sequence[Check], target: Target, p
 def _go_deeper(
     facts: Facts, checks: Sequence[Check], findings: list[Finding], target: Target, progress: Progress
 ) -> tuple[Facts, Depth]:
-    from doctor.pipeline.trials import run_trials
-    from doctor.probing.containers import CannotRun, inside_with_gpus
-    from doctor.probing.kernels import probe_kernels
-    from doctor.probing.warmup import warm_up
-    from doctor.probing.worker import Worker, torch_devices
+    from doctor.pipeline.fixes.trials import run_trials
+    from doctor.runners.containers import CannotRun, inside_with_gpus
+    from doctor.runners.kernels.probes import probe_kernels
+    from doctor.runners.warmup import warm_up
+    from doctor.runners.worker import Worker, torch_devices
 
     if not torch_devices(facts.plan) or not facts.plan.engine_installed:  # their absence was ignored
         return facts, depth_without_running(facts)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from doctor.engines.registry import engine_named, installed_engines
 from doctor.facts import SCHEMA_VERSION, Fact, Machine, Report, Request, Stack, dotted, release, size
 from doctor.facts.traits import names_of
-from doctor.report.wording import details
+from doctor.report.formats.wording import details
 
 # A topic's weight when nothing points at it, and the root causes that do.
 TOPICS = {

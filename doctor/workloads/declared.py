@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from doctor.errors import UsageError
 from doctor.facts import Source
-from doctor.workloads.command import IsServer, servers_in
+from doctor.workloads.allowed_paths import OUTSIDE, insist_on_reach, is_withheld
+from doctor.workloads.command.scripts import SHEBANG, SHELLS
+from doctor.workloads.command.servers import IsServer, servers_in
+from doctor.workloads.command.wrappers import unwrapped
 from doctor.workloads.placeholders import without_placeholders
-from doctor.workloads.reach import OUTSIDE, insist_on_reach, is_withheld
-from doctor.workloads.scripts import SHEBANG, SHELLS
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
-from doctor.workloads.wrappers import unwrapped
 
 LIMIT_BYTES = 1_000_000
 FLAG_OR_VARIABLE = re.compile(r"(?<![\w$}-])(?P<flag>--?[A-Za-z][\w.-]*)|\$\{?(?P<variable>\w+)")

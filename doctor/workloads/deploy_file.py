@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from doctor.facts import Definition
-from doctor.workloads.command import IsServer
+from doctor.workloads.command.servers import IsServer
 from doctor.workloads.workload import Workload
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from doctor.errors import UsageError
 from doctor.facts.base import some_of
+from doctor.workloads.allowed_paths import GIT, is_withheld
 from doctor.workloads.other_files import DEPLOYS
-from doctor.workloads.reach import GIT, is_withheld
 
 MAX_FILES = 2000
 LARGE_JSON_BYTES = 5_000_000  # most are data, such as a tokenizer's, and are not worth reading in

@@ -8,7 +8,7 @@ from doctor.facts import Form, Source
 from doctor.workloads import systemd
 from doctor.workloads.declared import text_of
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
-from doctor.workloads.strays import stray_servers
+from doctor.workloads.unparsed_servers import stray_servers
 
 # Most JSON is data, such as a report, which names its image too.
 DEPLOYS = re.compile(rb'"(apiVersion|spec|services?)"\s*:\s*["{]', re.I)

@@ -9,8 +9,8 @@ from dataclasses import replace
 import pytest
 
 from doctor.engines.installed import interests
-from doctor.observe.interpreter import Interpreter
-from doctor.observe.libraries import observe_libraries
+from doctor.software.installed.interpreter import Interpreter
+from doctor.software.installed.libraries import observe_libraries
 from doctor.target import Target
 from tests.support.deploys import stack
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from doctor.engines.registry import command_lines
 from doctor.launch.recognising import server_test
 from doctor.workloads.deploy_file import Reading
-from doctor.workloads.forms import read_files
+from doctor.workloads.readers import read_files
 
 
 def write(files):

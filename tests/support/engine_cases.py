@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from doctor.pipeline.judging import with_plan
-from doctor.probing.dry_run.runner import read_answer
-from doctor.probing.dry_run.terms import terms_of
+from doctor.runners.dry_run.key import terms_of
+from doctor.runners.dry_run.runner import read_answer
 from tests.support.deploys import facts_of, judge_facts, machine
 
 RECORDINGS = Path(__file__).parent.parent / "recordings"

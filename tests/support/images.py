@@ -18,10 +18,10 @@ from pathlib import Path
 
 import httpx2
 
-from doctor.images.layer import zstd
-from doctor.images.opening import open_image
-from doctor.probing.private import free_port
 from doctor.progress import Progress
+from doctor.runners.private_places import free_port
+from doctor.software.image.layer import zstd
+from doctor.software.image.opening import open_image
 
 MEDIA = "application/vnd.oci.image"
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"

@@ -3,7 +3,7 @@
 import re
 import subprocess
 
-from doctor.probing.private import free_port
+from doctor.runners.private_places import free_port
 from tests.support.ggufs import LLAMA_SERVER
 
 

@@ -7,15 +7,15 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from doctor.memory.weights import Holding, held_weights, total_bytes
-from doctor.observe.model import ModelReader, keys
-from doctor.observe.model.checkpoint import MODEL_FILES, CheckpointReader
-from doctor.observe.model.consistency import disagreements
-from doctor.observe.model.consistency.inventory import LAYER_NUMBER, Inventory
-from doctor.observe.model.figures import text_section
-from doctor.observe.model.headers import NUMBER
-from doctor.observe.model.shape import shape_of
-from doctor.observe.model.source import Source
-from doctor.observe.model.stated import Stated
+from doctor.models import ModelReader, keys
+from doctor.models.checkpoint import MODEL_FILES, CheckpointReader
+from doctor.models.consistency import disagreements
+from doctor.models.consistency.inventory import LAYER_NUMBER, Inventory
+from doctor.models.figures import text_section
+from doctor.models.headers import NUMBER
+from doctor.models.shape import shape_of
+from doctor.models.source import Source
+from doctor.models.stated import Stated
 from doctor.target import Target
 from tests.support.deploys import own_stack
 

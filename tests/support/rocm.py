@@ -8,7 +8,7 @@ import zlib
 from msgspec.structs import replace
 
 from doctor.facts import GIB, TorchBuild
-from doctor.observe.machine.amd import amd_driver, amd_gpus
+from doctor.machines.local.amd import amd_driver, amd_gpus
 from doctor.zstd import zstd
 from tests.support.compiled import library
 from tests.support.deploys import engine_stack, machine, stack

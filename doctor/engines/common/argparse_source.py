@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from doctor.engines.deploy import AnyDeploy
-from doctor.observe.help_text import if_plausible
-from doctor.observe.python_source import Module, literal
 from doctor.scan_cache import remembered
+from doctor.software.installed.help_text import if_plausible
+from doctor.software.installed.python_source import Module, literal
 
 FLAG = re.compile(r"--[\w-]+(?==|$)")
 

@@ -9,7 +9,7 @@ from doctor.engines.doubts import Doubt
 from doctor.engines.objections import refusal
 from doctor.facts import FileKind, Finding, Model
 from doctor.launch.effect import BUFFERS, Effect, Span
-from doctor.observe.model import ModelReader
+from doctor.models import ModelReader
 
 OTHER_WEIGHT_FILES = ("dummy", "mistral", "tensorizer", "sharded_state", "runai_streamer_sharded")
 

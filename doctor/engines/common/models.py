@@ -7,7 +7,7 @@ from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import approval, refusal
 from doctor.engines.parts import Lengths
 from doctor.facts import Basis, Finding, Fix, Model, Shape, failed
-from doctor.observe.model.consistency.adapters import adapter_against_base
+from doctor.models.consistency.adapters import adapter_against_base
 
 # vLLM refuses float16 for these (config/model.py, 0.11.0 and 0.35.0): their activations pass its largest value.
 FLOAT16_UNSAFE = ("gemma2", "gemma3", "gemma3_text", "shieldgemma2", "glm4", "plamo2")

@@ -2,7 +2,7 @@
 
 from doctor.facts import Machine, Request, Stack
 from doctor.facts.stack import KernelCache
-from doctor.observe.hub_settings import TRUE
+from doctor.hub_settings import TRUE
 from doctor.target import changed_variables
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import caution, refusal
 from doctor.facts import BITSANDBYTES_METHODS, Basis, Finding, Level, Limits, Model, Quantization, Scheme
-from doctor.observe.model.quantization import undeclared_formats
+from doctor.models.quantization import undeclared_formats
 
 # The least compute capability of each kernel, or False where a release has none. A key is a method, alone or with a
 # scheme: "modelopt nvfp4", "compressed-tensors int4 experts", or with activations, "compressed-tensors int4/fp8".

@@ -14,7 +14,7 @@ from doctor.engines.parts import Parts
 from doctor.engines.releases import Releases
 from doctor.facts import Fact, Model, Plan, Request, Stack
 from doctor.launch.spelling import Changes
-from doctor.observe.model import ModelReader
+from doctor.models import ModelReader
 
 EVERY_LAYER = 999  # as a number, which every build takes
 

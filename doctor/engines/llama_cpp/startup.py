@@ -90,7 +90,7 @@ def _output(arguments: list[str], job: Job) -> str:
 def _confine(scratch: Path) -> None:
     import resource
 
-    from kernels_probe.pretence.isolation import isolate
+    from kernels_probe.simulation.isolation import isolate
 
     isolate(scratch)
     os.environ["LLAMA_CACHE"] = str(scratch / "llama-cache")

@@ -16,9 +16,9 @@ from doctor.engines.parts import Parts
 from doctor.engines.releases import Releases
 from doctor.facts import InstalledEngine, Model, Request, Stack
 from doctor.launch.spelling import Changes
-from doctor.observe.model import ModelReader
-from doctor.observe.model.headers import DamagedFile
-from doctor.observe.model.source import AccessError
+from doctor.models import ModelReader
+from doctor.models.headers import DamagedFile
+from doctor.models.source import AccessError
 from doctor.target import Target
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from doctor.binaries.linkage import Loader
 from doctor.engines.common.ggml import IN_EVERY_BUILD, contents_of, has_string
 from doctor.facts import Implementation, InstalledEngine
-from doctor.observe.programs import is_script
+from doctor.software.installed.programs import is_script
 from doctor.target import Target
 
 # Go writes its strings with nothing between them, so only a name's start is sure.

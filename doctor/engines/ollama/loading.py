@@ -18,7 +18,7 @@ from doctor.engines.ollama.modelfile import Modelfile
 from doctor.engines.ollama.models import TYPES
 from doctor.engines.ollama.options import PRIVATE_STORE
 from doctor.engines.ollama.recipes import Recipe, Stored
-from doctor.observe.model.gguf import read_gguf
+from doctor.models.gguf import read_gguf
 
 CREATED = "llmdoctor"
 CREATE_FIRST = "Run `ollama create`, and check the model by its name."

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from doctor.facts import AccessProblem
 from doctor.facts.model import AccessKind
-from doctor.observe.model.source import AccessError
+from doctor.models.source import AccessError
 
 DEFAULT_HOST = "registry.ollama.ai"
 NAME = re.compile(

@@ -10,9 +10,9 @@ from doctor.engines.ollama.manifests import WEIGHTS
 from doctor.engines.ollama.recipes import Recipe
 from doctor.engines.ollama.templates import template_fault
 from doctor.facts import Fact, Model
-from doctor.observe.model.ggml_types import TENSOR_TYPES
-from doctor.observe.model.gguf_model import read_gguf_files
-from doctor.observe.model.source import Source
+from doctor.models.ggml_types import TENSOR_TYPES
+from doctor.models.gguf_model import read_gguf_files
+from doctor.models.source import Source
 
 PARAMETERS_KEY = "parameters"  # in a Model's config
 MXFP4 = 39

@@ -15,7 +15,7 @@ from doctor.engines.ollama.modelfile import BadModelfile, Modelfile, parse_model
 from doctor.engines.ollama.options import Options
 from doctor.errors import did_you_mean
 from doctor.facts import Launch, Request
-from doctor.observe.model.source import Source
+from doctor.models.source import Source
 from doctor.target import Target
 from doctor.workloads.declared import text_of
 

@@ -12,9 +12,9 @@ import msgspec
 
 from doctor.engines.ollama.manifests import SMALL_BYTES, Manifest, Name, problem
 from doctor.facts import Download
-from doctor.observe.model.remote_file import RemoteFile, asking_for, range_of
-from doctor.observe.model.retrying import with_retries
-from doctor.observe.model.source import AccessError, Source
+from doctor.models.remote_file import RemoteFile, asking_for, range_of
+from doctor.models.retrying import with_retries
+from doctor.models.source import AccessError, Source
 from doctor.web import Allowance, NoReply, Reply, exchange, origin
 
 MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"

@@ -8,7 +8,7 @@ from doctor.engines.ollama.manifests import Name
 from doctor.engines.ollama.options import Options
 from doctor.facts import Launch, Request
 from doctor.target import Target
-from doctor.workloads.docker import on_host
+from doctor.workloads.command.docker import on_host
 
 IN_HOME = ".ollama/models"
 OF_THE_SERVICE = f"/usr/share/ollama/{IN_HOME}"  # scripts/install.sh makes that user

@@ -15,7 +15,7 @@ from doctor.engines.sglang.environment import environment_objections, with_envir
 from doctor.engines.sglang.options import Options, SglangCommandLine
 from doctor.facts import InstalledEngine, Model, Plan, Shape, Stack
 from doctor.launch.spelling import Changes
-from doctor.observe.model import ModelReader
+from doctor.models import ModelReader
 
 
 class Sglang(Engine[Options, Behaviour]):

@@ -13,7 +13,7 @@ from doctor.engines.objections import caution
 from doctor.engines.parts import Choices
 from doctor.engines.sglang.behaviour import SglangDeploy
 from doctor.facts import Finding, InstalledEngine
-from doctor.observe.files import text_of
+from doctor.small_files import text_of
 
 DECLARATION = re.compile(r"^    (SGL\w+) = Env(Int|Float|Bool)\w*\(", re.M)
 KINDS = {"Int": INTEGER, "Float": NUMBER, "Bool": SWITCH}

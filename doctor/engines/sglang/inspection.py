@@ -8,8 +8,8 @@ from pathlib import Path
 from doctor.engines.common.argparse_source import ParserSource
 from doctor.engines.common.rocm import methods_in
 from doctor.facts import InstalledEngine
-from doctor.observe.files import text_of
-from doctor.observe.python_source import Module, literal
+from doctor.small_files import text_of
+from doctor.software.installed.python_source import Module, literal
 
 # Newer releases hand these lists to the parser by name.
 NAMED_CHOICES = {

@@ -9,7 +9,7 @@ from doctor.engines.tgi.behaviour import TgiDeploy
 from doctor.engines.tgi.families import can_flash, model_type, suits_flash
 from doctor.engines.tgi.launcher import launcher_config
 from doctor.facts import AMPERE, TURING, Architecture, Attention, Compiles, Limits
-from doctor.observe import hub_kernels
+from doctor.software.installed import hub_kernels
 
 FLASHINFER_HEAD_DIMS = (64, 128, 256)
 ATTENTION = {

@@ -7,7 +7,7 @@ from doctor.engines.common.offline import is_offline, offline_kernel_cache
 from doctor.engines.objections import caution, refusal
 from doctor.engines.transformers.behaviour import TransformersDeploy
 from doctor.facts import Device, Finding, Fix, Stack
-from doctor.observe.model.figures import text_section
+from doctor.models.figures import text_section
 
 ON = ("true", "1", "y", "yes", "on")
 ACTIVATION_KEY = re.compile(r"hidden_act|activation")

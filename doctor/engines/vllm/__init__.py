@@ -15,7 +15,7 @@ from doctor.engines.vllm.environment import environment_objections, with_environ
 from doctor.engines.vllm.options import Options, VllmCommandLine
 from doctor.facts import InstalledEngine, Model, Plan, Shape, Stack, release
 from doctor.launch.spelling import Changes
-from doctor.observe.model import ModelReader
+from doctor.models import ModelReader
 
 
 class Vllm(Engine[Options, Behaviour]):

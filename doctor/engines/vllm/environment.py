@@ -12,7 +12,7 @@ from doctor.engines.common.variables import INTEGER, NUMBER, environment, malfor
 from doctor.engines.parts import Choices, Lengths
 from doctor.engines.vllm.behaviour import VllmDeploy
 from doctor.facts import Finding, InstalledEngine
-from doctor.observe.python_source import Module, entries, literal
+from doctor.software.installed.python_source import Module, entries, literal
 
 CONVERTERS = {"int": INTEGER, "maybe_convert_int": INTEGER, "maybe_convert_bool": INTEGER, "float": NUMBER}
 # Even a release that reads each variable only when it needs it comes to these.

@@ -6,8 +6,8 @@ from doctor.engines.common.argparse_source import ParserSource
 from doctor.engines.common.rocm import methods_in
 from doctor.engines.vllm.options import paired_switch
 from doctor.facts import InstalledEngine
-from doctor.observe.files import text_of
-from doctor.observe.python_source import Module, attributes
+from doctor.small_files import text_of
+from doctor.software.installed.python_source import Module, attributes
 
 PARSERS = ("engine/arg_utils.py", "entrypoints/cli/serve.py", "entrypoints/api_server.py")
 MODEL_TABLES = r"_(?!PREVIOUSLY|OOT|ROCM)\w+_MODELS"

@@ -15,8 +15,8 @@ from doctor.workloads.compose.values import Value
 from doctor.workloads.declared import text_of
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
 from doctor.workloads.placeholders import revealed
-from doctor.workloads.strays import stray_servers
 from doctor.workloads.unknown import Unknown
+from doctor.workloads.unparsed_servers import stray_servers
 
 USUAL_NAME = re.compile(r"(docker-|podman-)?compose([.-].*)?\.ya?ml")
 # A chart's values and a CI pipeline may have `services` too, but as a list, or with no image in a service.

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 
+from doctor.workloads.command.docker import SIZE
 from doctor.workloads.compose.values import Value
-from doctor.workloads.docker import SIZE
 from doctor.workloads.placeholders import first_placeholder, is_known, placeholder
 
 Options = Iterator[tuple[str, str]]

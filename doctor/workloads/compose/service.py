@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from doctor.errors import UsageError
 from doctor.facts import Source
-from doctor.workloads.command import IsServer
+from doctor.workloads.allowed_paths import Withheld
+from doctor.workloads.command.docker import on_host, read_run
+from doctor.workloads.command.servers import IsServer
 from doctor.workloads.compose.dockerfile import Stage, built_stage
 from doctor.workloads.compose.options import gpu_requests, inline_configs, run_options_of
 from doctor.workloads.compose.project import Project, has_image
@@ -24,10 +26,8 @@ from doctor.workloads.declared import (
     text_of,
     with_script_opened,
 )
-from doctor.workloads.docker import on_host, read_run
 from doctor.workloads.limits import insist_on_size
 from doctor.workloads.placeholders import is_known, revealed
-from doctor.workloads.reach import Withheld
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from doctor.workloads.command import servers_in
+from doctor.workloads.command.servers import servers_in
 from doctor.workloads.deploy_file import Reading
 from doctor.workloads.kubernetes.fields import Field
 from doctor.workloads.kubernetes.pods import Pod

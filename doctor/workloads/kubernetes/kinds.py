@@ -22,7 +22,7 @@ from doctor.workloads.kubernetes.operators import operators
 from doctor.workloads.kubernetes.pods import Pod, is_pod_spec, shaped
 from doctor.workloads.kubernetes.servers import NO_COMMAND, servers_of, unreadable
 from doctor.workloads.kubernetes.unrendered import BARE_ACTION, BUILD, RENDER, is_kustomization, text_of
-from doctor.workloads.strays import engine_images, stray_servers
+from doctor.workloads.unparsed_servers import engine_images, stray_servers
 
 # What may hold a server or change one, in a template and in a kustomization.
 BEARS_ON_SERVERS = re.compile(

@@ -19,7 +19,7 @@ from doctor.workloads.kubernetes.scheduling import scheduling_of
 from doctor.workloads.kubernetes.unrendered import HELM_VALUE, RENDER
 from doctor.workloads.kubernetes.variables import Variables
 from doctor.workloads.kubernetes.volumes import SHM, mount_sources, mounted_files, mounted_volumes, shm_bytes
-from doctor.workloads.strays import is_engines_own
+from doctor.workloads.unparsed_servers import is_engines_own
 from doctor.workloads.workload import Workload
 
 NAMES_A_MODEL = re.compile(r"--model([-_](id|path))?(?![\w-])|^MODEL(_ID|_NAME|_PATH)?$")

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterator
 
-from doctor.workloads.docker import DEFAULT_SHM_BYTES
+from doctor.workloads.command.docker import DEFAULT_SHM_BYTES
 from doctor.workloads.kubernetes.fields import Field
 from doctor.workloads.kubernetes.objects import Objects
 from doctor.workloads.kubernetes.pods import Pod

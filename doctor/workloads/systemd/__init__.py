@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from doctor.facts import Allocation
-from doctor.workloads.command import IsServer
+from doctor.workloads.allowed_paths import OUTSIDE
+from doctor.workloads.command.servers import IsServer
 from doctor.workloads.declared import UNSEEN_SCRIPT, names_script, servers_of, text_of, with_script_opened
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
 from doctor.workloads.placeholders import is_known
-from doctor.workloads.reach import OUTSIDE
 from doctor.workloads.systemd import quadlet
 from doctor.workloads.systemd.edits import definition_of
 from doctor.workloads.systemd.environment import Environment

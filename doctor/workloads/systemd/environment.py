@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from doctor.facts import Source
+from doctor.workloads.allowed_paths import is_withheld
+from doctor.workloads.command.wrappers import ASSIGNMENT
 from doctor.workloads.declared import Variable, content_of, text_of
 from doctor.workloads.placeholders import placeholder, revealed
-from doctor.workloads.reach import is_withheld
 from doctor.workloads.systemd.unit import Setting, Unit
 from doctor.workloads.systemd.words import split
-from doctor.workloads.wrappers import ASSIGNMENT
 
 USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin"
 OF_THE_MANAGER = re.compile(r"HOME|USER|LOGNAME|SHELL|LANG|INVOCATION_ID|XDG_RUNTIME_DIR|\w+_DIRECTORY")

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from doctor.facts import Source
+from doctor.workloads.allowed_paths import is_withheld
 from doctor.workloads.declared import content_of, text_of
 from doctor.workloads.deploy_file import DeployFile
 from doctor.workloads.placeholders import placeholder, revealed
-from doctor.workloads.reach import is_withheld
 
 SYSTEM_FOLDERS = {"t": "/run", "S": "/var/lib", "C": "/var/cache", "L": "/var/log", "E": "/etc"}
 USER_FOLDERS = {"S": ".local/state", "C": ".cache", "L": ".local/state/log", "E": ".config"}

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 
-from kernels_probe.pretence.patching import Name
+from kernels_probe.simulation.patching import Name
 
 PACKAGE = "toy_engine"
 

@@ -12,7 +12,7 @@ import pynvml
 import torch
 from safetensors.torch import load_file
 
-from kernels_probe.pretence import blame, journal, processes, storage
+from kernels_probe.simulation import blame, journal, processes, storage
 
 skip_profile = False
 

@@ -6,10 +6,9 @@ import os
 import runpy
 import sys
 
-from kernels_probe.pretence.driver import Launch
-from kernels_probe.pretence.journal import CannotTell
-
-from . import front_end, names, scheduler, stand_ins
+from doctor.engines.sglang.startup import front_end, names, scheduler, stand_ins
+from kernels_probe.simulation.driver import Launch
+from kernels_probe.simulation.journal import CannotTell
 
 PACKAGE = names.PACKAGE
 

@@ -7,7 +7,7 @@ import importlib
 import sys
 from typing import Any
 
-from kernels_probe.pretence.patching import Name
+from kernels_probe.simulation.patching import Name
 
 PACKAGE = "sglang"
 _ENGINE = "sglang.srt.entrypoints.engine"

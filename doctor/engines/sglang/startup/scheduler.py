@@ -7,10 +7,9 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from kernels_probe.pretence import blame, journal, processes, storage
-from kernels_probe.pretence.gpus import gpus
-
-from . import names
+from doctor.engines.sglang.startup import names
+from kernels_probe.simulation import blame, journal, processes, storage
+from kernels_probe.simulation.gpus import gpus
 
 EXPERT_MAP_ELEMENTS = 1 << 25
 
@@ -65,11 +64,11 @@ def _load_tokenizer(real: Callable[..., None], scheduler: Any) -> None:
 
 def _place_experts(real: Callable[..., None], runner: Any) -> None:
     """Keeps the values of the maps of experts, by which the loader places their weights."""
-    from kernels_probe.pretence import hollow  # it imports torch
+    from kernels_probe.simulation import meta_weights  # it imports torch
 
-    usual, hollow.REAL_ELEMENTS = hollow.REAL_ELEMENTS, EXPERT_MAP_ELEMENTS
+    usual, meta_weights.REAL_ELEMENTS = meta_weights.REAL_ELEMENTS, EXPERT_MAP_ELEMENTS
     real(runner)
-    hollow.REAL_ELEMENTS = usual
+    meta_weights.REAL_ELEMENTS = usual
 
 
 def _load_model(real: Callable[..., None], runner: Any) -> None:

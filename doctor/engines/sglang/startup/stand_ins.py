@@ -9,10 +9,9 @@ import os
 import tempfile
 from typing import Any
 
-from kernels_probe.pretence.gpus import MIB, gpus
-from kernels_probe.pretence.patching import Name, nothing, operator_stand_ins, returning
-
-from . import names
+from doctor.engines.sglang.startup import names
+from kernels_probe.simulation.gpus import MIB, gpus
+from kernels_probe.simulation.patching import Name, nothing, operator_stand_ins, returning
 
 
 class PretendedCommunicator:
@@ -25,7 +24,7 @@ class PretendedCommunicator:
 
 
 def patch() -> None:
-    from kernels_probe.pretence.compilers import PretendedKernels  # it imports torch
+    from kernels_probe.simulation.compilers import PretendedKernels  # it imports torch
 
     names.replace_everywhere(names.COMPILE_KERNEL, returning(PretendedKernels()))
     names.replace_everywhere(names.ASK_GPU_MEMORY, lambda: gpus.total_bytes // MIB)  # it would run nvidia-smi

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from kernels_probe.pretence.driver import Launch
-
-from . import names
+from doctor.engines.transformers.startup import names
+from kernels_probe.simulation.driver import Launch
 
 PACKAGE = names.PACKAGE
 
@@ -18,14 +17,14 @@ def variables(scratch: str) -> dict[str, str]:
 
 
 def load() -> None:
-    from . import hollow_load, stand_ins
+    from doctor.engines.transformers.startup import hollow_load, stand_ins
 
     stand_ins.patch()
     hollow_load.patch()
 
 
 def start(launch: Launch) -> None:
-    from . import hollow_load, hub_kernels
+    from doctor.engines.transformers.startup import hollow_load, hub_kernels
 
     assert launch.load is not None
     hub_kernels.patch(launch.load.get("offline_kernel_cache"))

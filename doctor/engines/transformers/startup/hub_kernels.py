@@ -6,10 +6,9 @@ import functools
 import os
 from typing import Any, NoReturn
 
-from kernels_probe.pretence import journal
-from kernels_probe.pretence.journal import progress
-
-from . import names
+from doctor.engines.transformers.startup import names
+from kernels_probe.simulation import journal
+from kernels_probe.simulation.journal import progress
 
 
 def patch(offline_cache: str | None) -> None:

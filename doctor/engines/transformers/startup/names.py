@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kernels_probe.pretence.patching import Name
+from kernels_probe.simulation.patching import Name
 
 PACKAGE = "transformers"
 

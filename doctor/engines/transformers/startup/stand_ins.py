@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from kernels_probe.pretence import hollow, tensors
-from kernels_probe.pretence.patching import operator_stand_ins, returning
-
-from . import names
+from doctor.engines.transformers.startup import names
+from kernels_probe.simulation import meta_weights, tensors
+from kernels_probe.simulation.patching import operator_stand_ins, returning
 
 
 def patch() -> None:
@@ -31,7 +30,7 @@ def _device(*args: Any, **kwargs: Any) -> Any:
 def _shapes_beside_input(operator: str, weight: Any, *args: Any, **kwargs: Any) -> Any:
     """Returns hollow results on the weight's device. The operator itself would hand addresses to native code."""
     with torch._C.DisableTorchFunction():
-        place = hollow.place_of(weight)
-        args, kwargs = hollow.convert(hollow.without_values, ((weight, *args), kwargs))
+        place = meta_weights.place_of(weight)
+        args, kwargs = meta_weights.convert(meta_weights.without_values, ((weight, *args), kwargs))
         result = getattr(torch.ops.bitsandbytes, operator)(*args, **kwargs)
-        return hollow.convert(lambda tensor: hollow.settle(tensor, place), result)
+        return meta_weights.convert(lambda tensor: meta_weights.settle(tensor, place), result)

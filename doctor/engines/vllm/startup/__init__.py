@@ -6,9 +6,8 @@ import os
 import runpy
 import sys
 
-from kernels_probe.pretence.driver import Launch
-
-from . import front_end, names, stand_ins, worker
+from doctor.engines.vllm.startup import front_end, names, stand_ins, worker
+from kernels_probe.simulation.driver import Launch
 
 PACKAGE = names.PACKAGE
 

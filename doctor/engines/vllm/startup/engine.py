@@ -7,13 +7,12 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from kernels_probe.pretence import journal
-from kernels_probe.pretence.gpus import gpus
-from kernels_probe.pretence.journal import CannotTell
-from kernels_probe.pretence.patching import returning
-from kernels_probe.pretence.processes import Remote
-
-from . import names, stand_ins
+from doctor.engines.vllm.startup import names, stand_ins
+from kernels_probe.simulation import journal
+from kernels_probe.simulation.gpus import gpus
+from kernels_probe.simulation.journal import CannotTell
+from kernels_probe.simulation.patching import returning
+from kernels_probe.simulation.processes import Remote
 
 FORMATS_FED_FROM_HEADERS = ("auto", "hf", "safetensors", "pt", "mistral", "dummy", "bitsandbytes", "sharded_state")
 DOUBTFUL_SHARE_OF_PEAK = 0.5

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from kernels_probe.pretence import journal, processes
-from kernels_probe.pretence.journal import CannotTell, Started
-from kernels_probe.pretence.patching import Name, nothing
-
-from . import engine, names
+from doctor.engines.vllm.startup import engine, names
+from kernels_probe.simulation import journal, processes
+from kernels_probe.simulation.journal import CannotTell, Started
+from kernels_probe.simulation.patching import Name, nothing
 
 HTTP_SERVER = Name("uvicorn:Server.__init__")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 
-from kernels_probe.pretence.patching import Name
+from kernels_probe.simulation.patching import Name
 
 PACKAGE = "vllm"
 _SERVE = "vllm.entrypoints.cli.serve"

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from kernels_probe.pretence import storage
-from kernels_probe.pretence.patching import Name, nothing, operator_stand_ins, returning
-
-from . import names
+from doctor.engines.vllm.startup import names
+from kernels_probe.simulation import storage
+from kernels_probe.simulation.patching import Name, nothing, operator_stand_ins, returning
 
 
 class PretendedNccl:

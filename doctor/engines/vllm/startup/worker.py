@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kernels_probe.pretence import blame, journal, storage
-from kernels_probe.pretence.gpus import gpus
-from kernels_probe.pretence.patching import nothing, returning, wrap
-
-from . import names
+from doctor.engines.vllm.startup import names
+from kernels_probe.simulation import blame, journal, storage
+from kernels_probe.simulation.gpus import gpus
+from kernels_probe.simulation.patching import nothing, returning, wrap
 
 
 def patch() -> None:

@@ -1,0 +1,1 @@
+"""The settings of a call: what they are, and how flags, config files and Python give them."""

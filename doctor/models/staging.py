@@ -1,0 +1,87 @@
+"""A Hub cache for a dry run: each repository's small files, and weight files that are holes behind a true header."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from huggingface_hub.file_download import repo_folder_name
+
+from doctor.models.gguf import read_gguf
+from doctor.models.hub import Hub, HubSource
+from doctor.models.source import Source
+from doctor.threads import in_parallel
+
+PARALLEL_FETCHES = 64
+# A model's own code may read a file of any name, so all are fetched but those that are known to be of no use.
+WEIGHTS_OR_MEDIA = re.compile(
+    r"\.(safetensors|bin|pth?|ckpt|gguf|onnx(_data)?|h5|msgpack|ot|tflite|png|jpe?g|gif|svg|webp|mp[34]|wav|pdf|md)$"
+    r"|tfevents"
+)
+LARGEST_BYTES, LARGEST_NESTED_BYTES = 64 << 20, 1 << 20
+
+
+class Stage:
+    """The user's own cache is only linked to, so nothing in it changes."""
+
+    def __init__(self, hub: Hub, cache: Path) -> None:
+        self._hub, self.cache = hub, cache
+        cache.mkdir()
+
+    def add(self, repo: str, revision: str | None, other_names: Iterable[str] = (), has_weights: bool = True) -> None:
+        """`other_names` are the branches or tags under which the engine may ask for that revision."""
+        source = self._hub.open(repo, revision)
+        folder = self.cache / repo_folder_name(repo_id=repo, repo_type="model")
+        snapshot = folder / "snapshots" / str(source.commit)
+        if snapshot.exists():
+            return
+        for name in {"main", *other_names}:
+            _made(folder / "refs" / name).write_text(str(source.commit))
+        names = [name for name in sorted(source.names) if ".." not in Path(name).parts and not os.path.isabs(name)]
+        in_parallel(lambda name: self._place(source, name, snapshot / name, has_weights), names, PARALLEL_FETCHES)
+
+    def link_the_rest(self) -> None:
+        """Shows every other cached repository, since an engine may read one that no flag names."""
+        for folder in self._hub.cache.glob("models--*"):
+            if not (self.cache / folder.name).exists():
+                (self.cache / folder.name).symlink_to(folder.absolute())
+
+    def _place(self, source: Source, name: str, path: Path, has_weights: bool) -> None:
+        if source.is_local(name):
+            _made(path).symlink_to((source.folder / name).absolute())
+        elif not isinstance(source, HubSource):
+            return
+        elif _is_small(name, source.sizes[name] or 0):
+            with source.open(name) as remote, _made(path).open("wb") as copy:
+                shutil.copyfileobj(remote, copy)
+        elif has_weights and name.endswith(".safetensors") and "/" not in name:
+            length, size = self._hub.fetch(source, name, 0, 8)
+            header, _ = self._hub.fetch(source, name, 8, min(int.from_bytes(length, "little"), LARGEST_BYTES))
+            write_hollow(_made(path), length + header, size)
+
+
+def _is_small(name: str, size: int) -> bool:
+    is_wanted = name.count("/") <= 1 and not WEIGHTS_OR_MEDIA.search(name)
+    return is_wanted and size <= (LARGEST_NESTED_BYTES if "/" in name else LARGEST_BYTES)
+
+
+def _made(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_hollow(path: Path, header: bytes, size: int) -> None:
+    """The rest is a hole, which takes no room on the disk."""
+    with path.open("wb") as file:
+        file.write(header)
+        file.truncate(size)
+
+
+def hollow_gguf(source: Source, name: str, path: Path) -> None:
+    with source.open(name) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        length = read_gguf(file, size).length
+        file.seek(0)
+        write_hollow(_made(path), file.read(length), size)

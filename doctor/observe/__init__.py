@@ -1,1 +1,0 @@
-"""The only code that reads the machine, the environment and the Hub."""

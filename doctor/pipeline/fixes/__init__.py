@@ -1,0 +1,1 @@
+"""Finds the nearest settings that pass, by judging them."""

@@ -1,0 +1,190 @@
+"""The nearest settings that pass every static check, in the engine's own flags."""
+
+import bisect
+import itertools
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from doctor.engines.registry import engine_named, speller_for
+from doctor.facts import DryRun, Facts, Finding, Fix
+from doctor.launch.spelling import Changes
+from doctor.pipeline.fixes.cost import lost_context, sacrifice
+from doctor.pipeline.fixes.gpu_choice import passing_masks, with_other_gpus
+from doctor.pipeline.judging import run_checks, with_plan
+from doctor.plugin import Check
+
+OFFERED = 3
+STEP = 256
+SHORTEST_CONTEXT = 1024
+MEMORY = ("memory.vram", "memory.ram")
+OTHER_DTYPES: list[Changes] = [{"dtype": dtype} for dtype in ("bfloat16", "float16", "float32")]
+# For each cause, the mildest first. Whatever the engine or the hardware refuses drops out when it is tried.
+REMEDIES: dict[str, list[Changes]] = {
+    "dtype.supported": OTHER_DTYPES,
+    "dtype.overflow": OTHER_DTYPES,
+    "quant.checkpoint": [{"quantize": None}],
+}
+
+
+def remedies_for(cause: str | None, facts: Facts, findings: list[Finding], checks: Sequence[Check]) -> list[Changes]:
+    return _Search(facts, findings, checks).remedies(cause) if cause else []
+
+
+def mended(findings: list[Finding], cause: str | None, facts: Facts, checks: Sequence[Check]) -> list[Finding]:
+    """Writes what was tried into the fix of the root cause: the engine's refusal, or else each finding of that id."""
+    definition = facts.request.definition
+    if cause is None or (definition and not definition.seeks_remedies):
+        return findings
+    search, is_foreseen = _Search(facts, findings, checks), _rules_foresee(cause, facts, checks)
+    remedies = [changes for changes in search.remedies(cause) if is_foreseen or _starts(changes, facts)]
+    masks = passing_masks(facts, search.is_sound) if is_foreseen else None
+
+    def with_trials(fix: Fix) -> Fix:
+        fix = _with_remedies(fix, cause, remedies, facts) if remedies else fix
+        return with_other_gpus(fix, facts, masks) if masks else fix
+
+    causes = [each for each in findings if each.blocks and each.id == cause]
+    root = [each for each in causes if each.is_engines_refusal] or causes
+    return [replace(each, fix=with_trials(each.fix)) if each in root and each.fix else each for each in findings]
+
+
+def _rules_foresee(cause: str, facts: Facts, checks: Sequence[Check]) -> bool:
+    """Rules that missed the engine's refusal cannot vouch for a remedy, so then only a dry run can."""
+    if not (facts.dry_run and facts.dry_run.failure):
+        return True
+    by_rules = run_checks(checks, with_plan(facts.request, replace(facts, dry_runs=())), "static")
+    return any(finding.blocks and finding.id == cause for finding in by_rules)
+
+
+def _dry_run_with(changes: Changes, facts: Facts) -> DryRun | None:
+    return with_plan(speller_for(facts.request).changed(changes), facts).dry_run if facts.dry_runs else None
+
+
+def _starts(changes: Changes, facts: Facts) -> bool:
+    run = _dry_run_with(changes, facts)
+    return run is not None and run.starts
+
+
+def _with_remedies(fix: Fix, cause: str, remedies: list[Changes], facts: Facts) -> Fix:
+    speller = speller_for(facts.request)
+    command = speller_for(speller.changed(remedies[0])).shell_line()
+    # Leaving a flag out cannot be written as one, so only the whole command shows it.
+    tried = tuple(shlex.join(speller.words(each)) for each in remedies if not {None, "auto"} & set(each.values()))
+    run = _dry_run_with(remedies[0], facts)
+    starts = bool(run and run.starts and (run.ranks or cause not in MEMORY))  # it must have counted what was short
+    return Fix(fix.text, command, tried, starts)
+
+
+class _Search:
+    def __init__(self, facts: Facts, findings: list[Finding], checks: Sequence[Check]) -> None:
+        self._facts, self._request, self._plan, self._checks = facts, facts.request, facts.plan, checks
+        self._engine, self._speller = engine_named(facts.request.engine), speller_for(facts.request)
+        blocked = {finding.id for finding in findings if finding.blocks}
+        warned_already = {finding.id for finding in findings if finding.status == "warn"}
+        # A fix that only just fits, or that brings a warning of its own, is no fix.
+        self._must_not_warn = {*MEMORY} | ({*blocked, "quant.supported"} - warned_already)
+
+    def remedies(self, cause: str) -> list[Changes]:
+        """Lists a few, from the one that gives up least."""
+        if cause in MEMORY:
+            return sorted(self._for_memory(), key=self._sacrifice)[:OFFERED]
+        found = itertools.islice(self._each_that_can_pass(self._usable(self._candidates(cause))), OFFERED)
+        return sorted(found, key=lambda changes: lost_context(changes, self._facts))
+
+    def is_sound(self, facts: Facts) -> bool:
+        found = run_checks(self._checks, facts, "static")
+        warned = {each.id for each in found if each.status == "warn" and not each.ignored}
+        return not any(each.blocks for each in found) and not warned & self._must_not_warn
+
+    def _sacrifice(self, changes: Changes) -> float:
+        return sacrifice(changes, self._facts)
+
+    def _candidates(self, cause: str) -> list[Changes]:
+        if cause == "parallel.shape":
+            fewer: list[Changes] = [{"num_shard": count} for count in range(self._plan.tensor_parallel - 1, 0, -1)]
+            return fewer + self._engine.other_splits(self._plan)
+        if cause == "model.context" and self._plan.context_limit:
+            return [self._length(self._plan.context_limit)]
+        kernels: list[Changes] = [{"attention": name} for name in ("auto", *self._engine.plain_attention)]
+        candidates = [*kernels, {"dtype": "bfloat16"}] if cause == "attention.supported" else REMEDIES.get(cause, [])
+        return [changes for changes in candidates if changes.get("dtype") != self._plan.dtype]
+
+    def _for_memory(self) -> Iterator[Changes]:
+        """Offers each kind of saving once: alone and at its mildest, or else with a shorter context."""
+        kinds = [self._usable(kind) for kind in self._savings()]
+        shorter = self._shortened({})
+        enough = [next(filter(self._passes, kind), None) for kind in kinds]
+        yield from filter(None, [shorter, *enough])
+        for kind in (kind for kind, found in zip(kinds, enough, strict=True) if not found):
+            both = self._best_shortened(kind)
+            if both and not (shorter and self._sacrifice(shorter) <= self._sacrifice(both)):
+                yield both
+        if not (shorter or any(enough)):
+            yield from self._each_that_can_pass(_quantized_on_most_gpus(kinds))
+
+    def _best_shortened(self, kind: list[Changes]) -> Changes | None:
+        """Compares the mildest of a kind that can pass with the strongest, which may keep far more of the context."""
+        mildest = next(filter(None, map(self._shortened, kind)), None)
+        strongest = self._shortened(kind[-1]) if mildest and len(kind) > 1 else None
+        return min(filter(None, (mildest, strongest)), key=self._sacrifice, default=None)
+
+    def _savings(self) -> list[list[Changes]]:
+        """Lists them by kind, with more GPUs first."""
+        plan = self._plan
+        is_stored = plan.quantization is not None and not plan.quantization.at_load
+        own = [list(kind) for kind in self._engine.savings if not (is_stored and "quantize" in kind[0])]
+        halved: list[Changes] = [{"batch_size": plan.batch_size >> n} for n in range(1, plan.batch_size.bit_length())]
+        return [self._more_shards(), *own, halved]
+
+    def _more_shards(self) -> list[Changes]:
+        plan = self._plan
+        at_hand = sum(gpu.ordinal is not None for gpu in self._facts.machine.gpus) if plan.gpus else 0
+        per_shard = max(plan.gpus_needed // (self._request.num_shard or 1), 1) if plan.uses_nccl else 1
+        return [{"num_shard": count} for count in range(plan.gpus_needed // per_shard + 1, at_hand // per_shard + 1)]
+
+    def _usable(self, candidates: Iterable[Changes]) -> list[Changes]:
+        spelled = (changes for changes in candidates if all(map(self._speller.can_spell, changes)))
+        if self._plan.spans_machines:  # another number of ranks would be placed otherwise, which was not tried
+            spelled = (changes for changes in spelled if "num_shard" not in changes)
+        return [changes for changes in spelled if self._speller.changed(changes) != self._request]
+
+    def _passes(self, changes: Changes) -> bool:
+        facts = with_plan(self._speller.changed(changes), self._facts)
+        is_plainly_short = not self._request.ignore and any(budget.cannot_fit for budget in facts.plan.memory)
+        return not is_plainly_short and self.is_sound(facts)
+
+    def _each_that_can_pass(self, candidates: Iterable[Changes]) -> Iterator[Changes]:
+        """Yields each by itself where that is enough, or else with a shorter context."""
+        hopeful = (changes for changes in candidates if not self._is_refused_at_any_length(changes))
+        return filter(None, (changes if self._passes(changes) else self._shortened(changes) for changes in hopeful))
+
+    def _is_refused_at_any_length(self, changes: Changes) -> bool:
+        run = _dry_run_with(changes, self._facts)
+        return bool(run and run.failure and run.failure.cause not in (*MEMORY, "model.context"))
+
+    def _length(self, tokens: int) -> Changes:
+        stated = self._request.max_input_tokens
+        if stated or self._plan.max_input_tokens < self._plan.max_total_tokens:
+            return {"max_total_tokens": tokens, "max_input_tokens": min(stated or tokens, tokens - 1)}
+        return {"max_total_tokens": tokens}
+
+    def _shortened(self, changes: Changes) -> Changes | None:
+        """Adds the longest context with which the changes pass, if there is one."""
+        longest = min(self._plan.max_total_tokens, self._plan.context_limit or self._plan.max_total_tokens)
+        if not changes and self._facts.dry_run and (counted := self._plan.tightest) and counted.kv_bytes_per_token:
+            longest = min(longest, counted.max_context - counted.uncertainty_bytes // counted.kv_bytes_per_token)
+        lengths = range(SHORTEST_CONTEXT, longest, STEP)
+
+        def fails(tokens: int) -> bool:
+            return not self._passes({**changes, **self._length(tokens)})
+
+        if not lengths or not self._speller.can_spell("max_total_tokens") or fails(lengths[0]):
+            return None
+        return {**changes, **self._length(lengths[bisect.bisect(lengths, False, key=fails) - 1])}
+
+
+def _quantized_on_most_gpus(kinds: list[list[Changes]]) -> list[Changes]:
+    quantizations = [changes for kind in kinds for changes in kind if "quantize" in changes]
+    return [{**most, **quantization} for most in kinds[0][-1:] for quantization in quantizations]

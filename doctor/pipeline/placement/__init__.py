@@ -1,0 +1,1 @@
+"""Puts a deployment's ranks on machines, and its neighbours beside it."""

@@ -1,0 +1,1 @@
+"""The doctor's work on the nodes of a Ray cluster."""

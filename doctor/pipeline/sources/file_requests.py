@@ -1,0 +1,195 @@
+"""From a server in a deploy file to a request for each machine that it may run on."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from doctor.config.values import Fields
+from doctor.config.variables import with_secrets_hidden
+from doctor.engines.registry import command_lines, engine_named, naming_broken_engines
+from doctor.errors import UsageError
+from doctor.facts import Definition, Request
+from doctor.facts.machine import UNNAMED_CARD
+from doctor.launch.entrypoint import ImageStart, started_by
+from doctor.launch.reading import read_workload
+from doctor.launch.recognising import recognise
+from doctor.launch.unknowns import UnknownSetting, without_unknowns
+from doctor.machines.what_if import what_if_machine
+from doctor.pipeline.image_start import engine_in, fields_of
+from doctor.pipeline.request import engines_named, image_named, request_of
+from doctor.report.redaction.known_secrets import KnownSecrets
+from doctor.workloads.deploy_file import Server
+from doctor.workloads.unknown import Unknown
+from doctor.workloads.workload import Workload
+
+# What may make an engine import code: a plugin's flag or file, or the dotted name of a class or a function.
+NAMES_CODE = re.compile(r"plugin|middleware|config$|[A-Za-z_]\w*[.:][A-Za-z_]", re.I)
+KEPT_STATIC = "No dry run was made, since the file may name code, and nothing that a file names is run."
+HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+UNNAMED_GPUS = 16  # more than a pod asks for. Its own limit then applies.
+
+
+@dataclass(frozen=True)
+class FileCall:
+    """What the caller set, which holds for every server."""
+
+    given: Fields
+    fallback: Fields  # a config file's
+    variables: Mapping[str, str]  # from --env
+    secrets: KnownSecrets
+    image: ImageStart | None
+
+    @property
+    def env_for_files(self) -> dict[str, str]:
+        return with_secrets_hidden(self.variables)
+
+    @property
+    def settings(self) -> Fields:
+        return self.fallback | self.given
+
+    def without(self, *names: str) -> "FileCall":
+        given, fallback = ({k: v for k, v in each.items() if k not in names} for each in (self.given, self.fallback))
+        return FileCall(given, fallback, self.variables, self.secrets, self.image)
+
+    def sets(self, *names: str) -> bool:
+        return any(settings.get(name) for settings in (self.given, self.fallback) for name in names)
+
+
+def file_call(
+    given: Fields, fallback: Fields, callers: Mapping[str, str], variables: Mapping[str, str], secrets: KnownSecrets
+) -> FileCall:
+    """Refuses the settings that do not go with --file. No file sees `callers`, the caller's own variables."""
+    settings = fallback | given
+    if settings.get("url"):
+        raise UsageError("--url questions a server that is running, so it takes no --file.")
+    if settings.get("cluster"):
+        raise UsageError("--cluster runs on the nodes, which --file never does. Give the server's command after --.")
+    if settings.get("depth") in ("probe", "warmup") and not settings.get("image"):
+        raise UsageError(
+            f"--depth {settings['depth']} would run what the file names on this host, which --file never does."
+            " Add --image, or give the server's command after --."
+        )
+    return FileCall(given, fallback, variables, secrets, image_named(given, fallback, callers))
+
+
+def requests_for(server: Server, call: FileCall) -> Iterator[Request]:
+    """A server that cannot be judged still has a request, whose definition says why."""
+    _note_secrets(server, call.secrets)
+    try:
+        started, definition = _started(server, call)
+    except (UsageError, UnknownSetting) as error:
+        yield _unjudged(replace(server.definition, lacks_a_value=isinstance(error, UnknownSetting)), str(error), call)
+        return
+    for card in _cards(server, call):
+        named = (
+            replace(definition, name=f"{definition.name} on {card}") if len(server.cards) > 1 and card else definition
+        )
+        if named.team and card:  # on each kind of card, the team is another deploy
+            named = replace(named, team=f"{named.team} on {card.partition('x')[2]}")
+        try:
+            yield _request(started, named, card, call)
+        except UsageError as error:
+            yield _unjudged(named, str(error), call)
+
+
+def _note_secrets(server: Server, secrets: KnownSecrets) -> None:
+    for value in server.secrets:
+        secrets.note_variables({"it": value}, named="it")
+    secrets.note_command(server.workload.command)
+    secrets.note_variables(
+        {name: value for name, value in server.workload.env.items() if not isinstance(value, Unknown)}
+    )
+
+
+def _started(server: Server, call: FileCall) -> tuple[Fields, Definition]:
+    if server.workload.unreadable:
+        raise UsageError(server.workload.unreadable)
+    lines, (named, usual) = command_lines(), engines_named(call.given, call.fallback)
+    image = call.image
+    workload = started_by(image, server.workload, lines) if image else server.workload
+    with naming_broken_engines():
+        start = recognise(workload, lines, named, (image and engine_in(image)) or usual)
+    workload, left_out = without_unknowns(workload, start.program_length, lines[start.engine])
+    inherited = call.env_for_files if server.inherits_variables and not server.is_scheduled else {}
+    started = read_workload(workload, start, lines[start.engine], inherited, call.secrets.note_command)
+    version = {"engine_version": server.engine_version} if server.engine_version else {}
+    if image:  # it stands for the file's own, whose tag then says nothing
+        started.pop("engine_version", None)
+        version = fields_of(image, start.engine)
+    notes = _unknown_notes(left_out)
+    definition = replace(
+        server.definition,
+        machines=server.machines,
+        not_checked=(*server.definition.not_checked, *notes),
+        has_unseen_token=server.has_unseen_secrets or _has_unseen_token(server.workload),
+    )
+    return started | version | {"engine": start.engine}, definition
+
+
+def _has_unseen_token(workload: Workload) -> bool:
+    """Tells whether the server is given a token for the Hub from a secret, or from whoever starts it."""
+    values = [value for name, value in workload.env.items() if name in HUB_TOKENS]
+    is_a_flag = any(word.startswith("--hf-token") for word in workload.command)
+    has_own_login = not workload.container and not workload.env.keys().isdisjoint(("HF_HOME", "HF_TOKEN_PATH"))
+    return is_a_flag or has_own_login or any(value is None or isinstance(value, Unknown) for value in values)
+
+
+def _unknown_notes(names: list[str]) -> list[str]:
+    """Each flag ends a sentence of its own, since whatever follows --api-key is taken for a secret."""
+    variables = ", ".join(name for name in names if not name.startswith("-"))
+    flags = (name for name in names if name.startswith("-"))
+    return [f"Not in the files, and not judged: the value of {each}." for each in (variables, *flags) if each]
+
+
+def _cards(server: Server, call: FileCall) -> tuple[str | None, ...]:
+    """None stands for the hardware that the caller named, or else for this machine."""
+    if call.sets("gpu", "machine") or not server.is_scheduled:
+        return (None,)
+    return server.cards or (f"{UNNAMED_GPUS}x{UNNAMED_CARD}",)
+
+
+def _request(started: Fields, definition: Definition, card: str | None, call: FileCall) -> Request:
+    if card:
+        try:
+            what_if_machine(card, None)
+        except UsageError as error:
+            raise UsageError(f"Its selectors name {card}, which is no known card. Name one with --gpu.") from error
+    depth = {} if call.sets("depth") else {"depth": "static"}
+    request = request_of(started, call.given | depth | ({"gpu": card} if card else {}), call.fallback, True)
+    request = replace(request, definition=definition)
+    return _as_deep_as_is_safe(request, is_named=not depth)
+
+
+def _as_deep_as_is_safe(request: Request, is_named: bool) -> Request:
+    can_be_run = request.model_id and (request.image or not request.container)
+    if not (is_named or can_be_run):
+        return request
+    return static_if_it_names_code(request if is_named else replace(request, depth="dry-run", depth_is_default=True))
+
+
+def static_if_it_names_code(request: Request) -> Request:
+    """Keeps a file's server from the dry run, if the engine might then import something that the file chose."""
+    assert request.definition
+    if request.depth == "static" or request.image or not _may_name_code(request):
+        return request
+    return replace(request, definition=replace(request.definition, stays_static_because=KEPT_STATIC))
+
+
+def _may_name_code(request: Request) -> bool:
+    assert request.launch
+    line = engine_named(request.engine).command_line
+    uses = (use for use in line.uses(request.launch.arguments) if use.flag and use.name not in ("model_id", "host"))
+    variables = (f"{name}={value}" for name, value in request.launch.env.items() if line.is_public(name))
+    words = (*(word for use in uses for word in (use.flag, *use.values)), *variables)
+    return request.trust_remote_code or any(NAMES_CODE.search(word) for word in words)
+
+
+def _unjudged(definition: Definition, reason: str, call: FileCall) -> Request:
+    reason = reason.replace("The shell line", "It").removesuffix(".")
+    return Request(
+        depth="static",
+        fail_on=call.settings.get("fail_on", "fail"),
+        definition=replace(definition, unjudged_because=reason),
+    )

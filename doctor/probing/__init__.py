@@ -1,1 +1,0 @@
-"""Starts work in the target interpreter, and turns its death into facts."""

@@ -1,0 +1,54 @@
+"""GitHub Actions' workflow commands, which put findings on a run's front page."""
+
+import os
+from collections.abc import Iterator
+
+from doctor.facts import Judgement, ReportSet, Source
+from doctor.report.formats.set_wording import kinds
+from doctor.report.formats.wording import details, printable
+
+MOST_OF_A_LEVEL = 10  # that GitHub shows for one step. It drops the others without a word.
+
+
+def annotations(report: Judgement) -> Iterator[str]:
+    """Where a level has too many, its last annotation counts the rest."""
+    by_level: dict[str, list[str]] = {}
+    for level, line in _all_of(report):
+        by_level.setdefault(level, []).append(line)
+    for level, lines in by_level.items():
+        shown = len(lines) if len(lines) <= MOST_OF_A_LEVEL else MOST_OF_A_LEVEL - 1
+        yield from lines[:shown]
+        if rest := len(lines) - shown:
+            yield f"::{level} title=llmdoctor::{rest} more {level}s are in the job's summary and in this step's log."
+
+
+def _all_of(report: Judgement) -> Iterator[tuple[str, str]]:
+    yield from _of_findings(report, "llmdoctor")
+    for first, *others in kinds(report) if isinstance(report, ReportSet) else ():
+        yield from _of_findings(first, f"llmdoctor {first.name}" + (f" and {len(others)} alike" if others else ""))
+
+
+def _of_findings(report: Judgement, title: str) -> Iterator[tuple[str, str]]:
+    for finding in report.findings:
+        is_error = (finding.blocks and not finding.caused_by) or finding.leaves_open
+        if is_error or finding.status == "warn" or finding.ignored:
+            level = "error" if is_error else "notice" if finding.ignored else "warning"
+            properties = {**_place(finding.source), "title": f"{title} {finding.id}"}
+            listed = ",".join(f"{name}={_as_property(value)}" for name, value in properties.items())
+            yield level, f"::{level} {listed}::{'%0A'.join(map(_escaped, [finding.summary, *details(finding)]))}"
+
+
+def _place(source: Source | None) -> dict[str, str]:
+    """GitHub wants a path from the repository's root. What was piped in has none."""
+    if source is None or source.file == "-":
+        return {}
+    path = os.path.relpath(os.path.expanduser(source.file), os.environ.get("GITHUB_WORKSPACE"))
+    return {"file": path, "line": str(source.line)}
+
+
+def _as_property(text: str) -> str:
+    return _escaped(text).replace(":", "%3A").replace(",", "%2C")
+
+
+def _escaped(text: str) -> str:
+    return printable(text).replace("%", "%25")

@@ -1,0 +1,68 @@
+"""What the short report says in place of the full one's lists."""
+
+from itertools import chain
+
+from doctor.facts import Finding, Report, ReportSet, size
+from doctor.report.caveats import stock_caveats
+from doctor.report.formats import wording
+from doctor.report.formats.set_wording import kinds
+
+MOST_SKIPS_NAMED = 3
+
+
+def rows(report: Report, has_memory_bar: bool) -> dict[str, str]:
+    """Gives labelled lines. Whatever is particular to this deploy stays whole, and stock caveats become a list."""
+    notes, topics = _caveats(report)
+    sample = next(iter(report.warmup.samples), None) if report.warmup else None
+    lines = {
+        "memory": "" if has_memory_bar else _memory(report),
+        "warm-up": wording.warmup_figures(report.warmup) if report.warmup else "",
+        "asked": sample and sample.prompt,
+        "answered": sample and sample.text.strip(),
+        "ignored": " ".join(f"{each.id}: {each.summary}." for each in report.findings if each.ignored),
+        "note": " ".join(notes),
+        "unchecked": ", ".join(topics),
+    }
+    return {label: text for label, text in lines.items() if text}
+
+
+def shared_rows(report: ReportSet) -> dict[str, str]:
+    """Gives the caveats of all its servers, each once."""
+    judged = [first for first, *_ in kinds(report) if first.facts.machine.is_seen or not first.request.seat]
+    caveats = [(list(report.not_checked), []), *(_caveats(each) for each in judged if not each.request.is_idle)]
+    notes, topics = (dict.fromkeys(chain(*each)) for each in zip(*caveats, strict=True))
+    lines = {"note": " ".join(notes), "unchecked": ", ".join(topics)}
+    return {label: text for label, text in lines.items() if text}
+
+
+def _caveats(report: Report) -> tuple[list[str], list[str]]:
+    """Gives the sentences that are particular to this deploy, and the topics of the stock ones."""
+    stock = stock_caveats(report.request, report.plan, report.facts, report.depth_reached)
+    topics = {caveat.sentence: caveat.topic for caveat in stock}
+    notes = [sentence for sentence in report.not_checked if sentence not in topics]
+    notes += dict.fromkeys(_in_words(finding) for finding in report.findings if _is_particular_skip(finding))
+    return notes, [topics[sentence] for sentence in report.not_checked if sentence in topics]
+
+
+def _is_particular_skip(finding: Finding) -> bool:
+    """A skip with a subject names something of this deploy's that could not be judged."""
+    return finding.status == "skip" and finding.subject is not None and not finding.incomplete
+
+
+def _in_words(finding: Finding) -> str:
+    return " ".join([f"{finding.summary.removesuffix('.')}.", *finding.evidence])
+
+
+def _memory(report: Report) -> str:
+    if not (memory := report.memory):
+        return ""
+    where = " of RAM" if memory.gpu is None else " on the fullest GPU" if len(report.plan.memory) > 1 else ""
+    return " ".join(
+        [f"{size(memory.needed_bytes)} of {size(memory.available_bytes)}{where}.", *report.plan.assumptions]
+    )
+
+
+def last_line(report: Report) -> str:
+    skips = list(dict.fromkeys(each.id for each in report.findings if each.status == "skip" and not each.ignored))
+    named = skips if len(skips) <= MOST_SKIPS_NAMED else []
+    return f"{wording.tally(report, named)}; -v shows all"

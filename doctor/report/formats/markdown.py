@@ -1,0 +1,67 @@
+"""The report for a ticket, a pull request or a CI job's summary."""
+
+from collections.abc import Iterator
+
+from doctor.facts import Explanation, Finding, Judgement, Report, ReportSet, size
+from doctor.report.formats import machine_table, set_wording, wording
+from doctor.report.formats.markup import bullets, code_block, escaped, table
+
+
+def markdown(report: Judgement) -> str:
+    paragraphs = _of_a_set(report) if isinstance(report, ReportSet) else _paragraphs(report)
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _of_a_set(report: ReportSet) -> Iterator[str]:
+    yield f"## {report.verdict.upper()}: {set_wording.headline(report)}"
+    yield bullets([f"{label}: {text}" for label, text in set_wording.overview(report).items()])
+    if machine_table.has_machines(report):
+        columns, rows = machine_table.table_of(report)
+        yield table(["Verdict", *columns], [[row.verdict, *(row.cells[name] for name in columns)] for row in rows])
+    elif report.reports:
+        servers = [[set_wording.title(each), each.verdict, set_wording.in_a_line(each)] for each in report.reports]
+        yield table(["Server", "Verdict", ""], servers)
+    for finding in report.findings:
+        yield from in_full(finding, report.root_cause)
+    for first, *others in set_wording.alike(report):
+        yield f"## {escaped(set_wording.title(first))}" + (f", and {len(others)} alike" if others else "")
+        for finding in wording.problems(first):
+            yield from in_full(finding, first.root_cause)
+    caveats = list(dict.fromkeys(sentence for each in (report, *report.reports) for sentence in each.not_checked))
+    yield f"Not checked:\n\n{bullets(caveats)}" if caveats else ""
+
+
+def _paragraphs(report: Judgement) -> Iterator[str]:
+    yield f"## {report.verdict.upper()}: {wording.headline(report)}"
+    yield bullets([f"{label}: {text}" for label, text in wording.overview(report).items()])
+    for finding in wording.problems(report):
+        yield from in_full(finding, report.root_cause)
+    if isinstance(report, Explanation):
+        yield bullets([f"Misleading: {message}" for message in report.facts.misleading])
+        yield f"To confirm it on that machine:\n\n{code_block(report.facts.command)}"
+        return
+    if isinstance(report, Report) and (memory := report.memory):
+        parts = ", ".join(f"{name} {size(amount)}" for name, amount in wording.memory_parts(memory).items())
+        yield escaped(f"Memory on {memory.device}: {parts}, of {size(memory.available_bytes)} available.")
+        yield bullets(report.plan.assumptions)
+    if isinstance(report, Report) and report.warmup and (figures := wording.warmup_figures(report.warmup)):
+        yield f"Warm-up: {figures}."
+    yield f"<details><summary>{wording.tally(report)}</summary>"
+    yield table(["Check", "Result", "Summary"], [[each.id, _status(each), each.summary] for each in report.findings])
+    yield "</details>"
+    yield f"Not checked:\n\n{bullets(report.not_checked)}" if report.not_checked else ""
+
+
+def in_full(finding: Finding, root_cause: str | None) -> Iterator[str]:
+    if finding.blocks and finding.id == root_cause:
+        role = "root cause"
+    else:
+        role = f"follows from {finding.caused_by}" if finding.caused_by else _status(finding)
+    yield f"### {escaped(f'{finding.id} ({role})')}"
+    yield escaped(finding.summary)
+    yield bullets([*([f"At: {finding.source}"] if finding.source else []), *wording.details(finding)])
+    yield code_block(finding.fix.command) if finding.fix and finding.fix.command else ""
+
+
+def _status(finding: Finding) -> str:
+    return ("not answered" if finding.incomplete else finding.status) + (", ignored" if finding.ignored else "")

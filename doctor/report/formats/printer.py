@@ -1,0 +1,41 @@
+"""The one way in which a report's text reaches a terminal."""
+
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from doctor.report.formats.wording import printable
+
+
+class Printer:
+    """Prints whole lines, and escapes in each whatever a terminal or a CI runner would obey."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self.width, self.is_terminal, self.is_ascii = console.width, console.is_terminal, console.options.ascii_only
+
+    def line(self, text: Text | None = None) -> None:
+        """Prints one line, which is never wrapped."""
+        self._console.print(self._escaped(text or Text()), soft_wrap=True)
+
+    def wrapped(self, lead: Text, text: Text, width: int) -> None:
+        """Prints a text after its lead, with the later lines indented under the first."""
+        lead = self._escaped(lead)
+        for number, line in enumerate(self._escaped(text).wrap(self._console, width - len(lead))):
+            line.rstrip()
+            self.line(Text.assemble(lead if number == 0 else " " * len(lead), line))
+
+    def laid_out(self, table: RenderableType, width: int) -> None:
+        for line in self._lines_of(table, width):
+            line.rstrip()
+            self.line(line)
+
+    def _lines_of(self, table: RenderableType, width: int) -> Iterator[Text]:
+        for parts in self._console.render_lines(table, self._console.options.update_width(width), pad=False):
+            yield Text.assemble(*((part.text, part.style or "") for part in parts))
+
+    def _escaped(self, text: Text) -> Text:
+        """A text that needs escaping loses the styles of its parts, whose places have moved."""
+        safe = printable(text.plain)
+        return text if safe == text.plain else Text(safe, text.style)

@@ -1,0 +1,105 @@
+"""The phrases in which every output format speaks of a set."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from doctor.facts import Member, ReportSet, counted, size
+from doctor.facts.traits import names_of
+from doctor.report.formats import wording
+from doctor.report.formats.machine_table import has_machines
+
+
+def is_of_one(report: ReportSet) -> bool:
+    """Says whether it can be shown as its only report."""
+    return len(report.reports) == 1 and not has_machines(report) and not report.findings
+
+
+def headline(report: ReportSet) -> str:
+    if is_of_one(report):
+        return wording.headline(report.reports[0])
+    if not report.reports:
+        is_of_files = any(finding.id == "engine.flags" for finding in report.findings)
+        return "No server was found, so nothing was judged" if is_of_files else "Nothing was judged"
+    counts = _of_machines(report) if has_machines(report) else _of_servers(report)
+    unasked = next((each for each in report.reports if each.to_ask_engine and each.verdict == report.verdict), None)
+    return f"{counts}, but {wording.never_asked(unasked)}" if unasked else counts
+
+
+def _of_servers(report: ReportSet) -> str:
+    servers = [
+        each for each in report.reports if not (each.request.definition and each.request.definition.is_whole_file)
+    ]
+    total, same = len(servers), sum(member.verdict == report.verdict for member in servers)
+    if not same and total < len(report.reports):
+        return f"Nothing failed, but {counted(len(report.reports) - total, 'file')} must be rendered or mended first"
+    if not same:
+        return "Nothing failed, but the question was not answered"
+    which = f"{same} of {counted(total, 'server')}"
+    if report.verdict == "fail":
+        return f"{which} will not work"
+    if report.verdict == "incomplete":
+        return f"Nothing failed, but {which} could not be judged"
+    return f"All {total} servers passed" + (f", {same} with warnings" if report.verdict == "warn" else "")
+
+
+def _of_machines(report: ReportSet) -> str:
+    """A file's servers each count once for every machine that they may run on."""
+    judged = [member for member in report.reports if not member.request.is_idle or member.verdict != "pass"]
+    noun = "placement" if any(member.request.definition for member in report.reports) else "machine"
+    total, same = counted(len(judged), noun), sum(member.verdict == report.verdict for member in judged)
+    if report.verdict == "fail":
+        return f"{same:,} of {total} will not work" if same else "The machines will not work together"
+    if report.verdict == "incomplete":
+        return f"Nothing failed, but {f'{same:,} of {total}' if same else 'the whole'} could not be judged"
+    return f"{total} passed" + (", with warnings" if report.verdict == "warn" else "")
+
+
+def overview(report: ReportSet) -> dict[str, str]:
+    """Says what all its reports have in common."""
+    seen = [member for member in report.reports if member.facts.machine.is_seen]
+    first = seen[0] if seen and not seen[0].request.definition else None
+    lines = {
+        "replay": first and wording.overview(first).get("replay"),
+        "recorded": _recorded(report),
+        "model": first and first.request.model_id,
+        "engine": first and first.plan.engine,
+        "cluster": first and first.request.cluster,
+        "config": report.found_config and report.found_config.notice,
+    }
+    return {label: text for label, text in lines.items() if text and isinstance(text, str)}
+
+
+def _recorded(report: ReportSet) -> str:
+    """Counts what a replayed set said of the members that now differ."""
+    said = Counter(filter(None, map(wording.recorded_verdict, report.reports)))
+    return "; ".join(f"{count:,} as {verdict}" for verdict, count in said.items())
+
+
+def title(member: Member) -> str:
+    definition, seat = member.request.definition, member.request.seat
+    return " on ".join([*([wording.defined_at(definition)] if definition else []), *([seat.name] if seat else [])])
+
+
+def in_a_line(member: Member) -> str:
+    """Gives the model, the hardware, and the cause or else the memory."""
+    problem = next(wording.problems(member), None)
+    memory = member.memory and f"{size(member.memory.needed_bytes)} of {size(member.memory.available_bytes)}"
+    parts = (member.request.model_id, names_of(member.plan.gpus), problem.id if problem else memory)
+    return ", ".join(str(part) for part in parts if part)
+
+
+def alike(report: ReportSet) -> Iterator[list[Member]]:
+    """Groups the servers that have problems by what is said of them, so that a fault in a template is shown once."""
+    groups: dict[tuple[str, ...], list[Member]] = {}
+    for member in sorted(report.reports, key=lambda member: member.verdict != report.verdict):
+        if said := tuple(text for each in wording.problems(member) for text in (each.summary, *each.evidence)):
+            groups.setdefault(said, []).append(member)
+    return iter(groups.values())
+
+
+def kinds(report: ReportSet) -> list[list[Member]]:
+    """Groups the members that were judged once for all, and so share their findings."""
+    groups: dict[int, list[Member]] = {}
+    for member in report.reports:
+        groups.setdefault(id(member.findings), []).append(member)
+    return list(groups.values())

@@ -1,0 +1,258 @@
+"""The report for a person: the verdict and its cause first, then the evidence, then the fix."""
+
+import io
+import itertools
+
+from msgspec.structs import replace
+from rich.console import Console
+from rich.text import Text
+
+from doctor.facts import Explanation, Finding, Judgement, LogFacts, MemoryBudget, Report, ReportSet, Warmup, size
+from doctor.report.formats import brief, machine_table, set_wording, wording
+from doctor.report.formats.printer import Printer
+from doctor.report.formats.wording import printable
+
+WIDEST = 110
+LABEL_COLUMN = 12
+COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "error": "magenta", "incomplete": "magenta", "skip": "dim"}
+# Each with its stand-in for a terminal that has only ASCII.
+MARKS = {"pass": "✓+", "warn": "!!", "fail": "✗x", "error": "??", "incomplete": "??", "skip": "--"}
+BAR_PARTS = (
+    ("weights", "█#", "blue"),
+    ("KV cache", "▓=", "cyan"),
+    ("overhead", "▒~", "magenta"),
+    ("spare", "░.", "dim"),
+)
+
+
+class TerminalReport:
+    """Only Text objects are printed, so nothing in a finding is ever read as markup."""
+
+    def __init__(self, console: Console, verbose: bool = False) -> None:
+        self.printer, self.verbose = Printer(console), verbose
+        self.width = max(min(console.width, WIDEST), 50)
+
+    def print(self, report: Judgement) -> None:
+        if isinstance(report, ReportSet):
+            self._set(report)
+            return
+        self._banner(report.verdict, wording.headline(report), wording.overview(report))
+        shown = self._problems(report)
+        if isinstance(report, Explanation):
+            self._log(report.facts)
+            return
+        assert isinstance(report, Report)
+        (self._everything_else if self.verbose else self._in_brief)(report, shown)
+
+    def _set(self, report: ReportSet) -> None:
+        """Gives a line to each server, and then each problem once."""
+        if set_wording.is_of_one(report):
+            only = report.reports[0]
+            not_checked = (*report.not_checked, *only.not_checked)
+            self.print(replace(only, found_config=report.found_config, not_checked=not_checked))
+            return
+        self._banner(report.verdict, set_wording.headline(report), set_wording.overview(report))
+        (self._machines if machine_table.has_machines(report) else self._servers)(report)
+        shown = self._problems(report)
+        others = [each for each in report.findings if each not in shown]
+        self._checklist(others if self.verbose else [replace(each, evidence=()) for each in others])
+        for group in set_wording.kinds(report) if self.verbose else set_wording.alike(report):
+            self._heading(set_wording.title(group[0]), f"and {len(group) - 1:,} alike" if group[1:] else "")
+            (self.print if self.verbose else self._problems)(group[0])
+        if report.reports and not self.verbose:
+            self.printer.line()
+            self._rows(brief.shared_rows(report))
+            self._line(Text(""), f"depth {report.depth_reached}; -v shows each whole report", "dim")
+        else:
+            self._not_checked(report)
+
+    def _verdict_mark(self, verdict: str) -> Text:
+        return Text(self._glyph(MARKS[verdict]), f"bold {COLOURS[verdict]}")
+
+    def _servers(self, report: ReportSet) -> None:
+        for member in report.reports:
+            lead = Text.assemble("  ", self._verdict_mark(member.verdict), " ")
+            self._line(lead, f"{set_wording.title(member)}: {set_wording.in_a_line(member)}".removesuffix(": "))
+
+    def _machines(self, report: ReportSet) -> None:
+        from rich.table import Column, Table
+
+        columns, rows = machine_table.table_of(report)
+        headers = (Column(Text(name, "dim"), overflow="fold") for name in columns)
+        table = Table("", *headers, box=None, padding=(0, 0, 0, 2))
+        for row in rows:
+            table.add_row(self._verdict_mark(row.verdict), *(Text(printable(row.cells[name])) for name in columns))
+        if set_wording.overview(report):
+            self.printer.line()
+        self.printer.laid_out(table, self.width)
+
+    def _in_brief(self, report: Report, shown: list[Finding]) -> None:
+        memory = report.memory
+        its_check = "memory.vram" if memory and memory.gpu else "memory.ram"
+        is_in_question = any(finding.id == its_check for finding in shown)
+        if memory and is_in_question:
+            self._memory(memory, report.plan.assumptions)
+        if shown:
+            self.printer.line()
+        self._rows(brief.rows(report, has_memory_bar=is_in_question))
+        self._line(Text(""), brief.last_line(report), "dim")
+
+    def _everything_else(self, report: Report, shown: list[Finding]) -> None:
+        if report.memory:
+            self._memory(report.memory, report.plan.assumptions)
+        if report.warmup and (report.warmup.used or report.warmup.served):
+            self._warmup(report.warmup)
+        self._checklist([finding for finding in report.findings if finding not in shown])
+        self._not_checked(report)
+        self.printer.line()
+        self._line(Text(""), wording.tally(report), "dim")
+
+    def _not_checked(self, report: Judgement) -> None:
+        if report.not_checked:
+            self._heading("Not checked")
+        for item in report.not_checked:
+            self._line(Text("  - "), item, "dim")
+
+    def _glyph(self, pair: str) -> str:
+        return pair[self.printer.is_ascii]
+
+    def _line(self, lead: Text, text: str, style: str = "") -> None:
+        self.printer.wrapped(lead, Text(printable(text), style), self.width)
+
+    def _heading(self, title: str, note: str = "") -> None:
+        self.printer.line()
+        self.printer.line(Text.assemble((title, "bold"), (f"  {note}" if note else "", "dim")))
+
+    def _mark(self, finding: Finding) -> Text:
+        status = "incomplete" if finding.incomplete else finding.status
+        return Text(f"  {self._glyph(MARKS[status])} ", "dim" if finding.ignored else f"bold {COLOURS[status]}")
+
+    def _banner(self, verdict: str, headline: str, rows: dict[str, str]) -> None:
+        badge = Text.assemble((f" {verdict.upper()} ", f"bold reverse {COLOURS[verdict]}"), " ")
+        self._line(badge, headline, "bold")
+        self.printer.line()
+        self._rows(rows)
+
+    def _rows(self, rows: dict[str, str]) -> None:
+        for label, text in rows.items():
+            self._line(Text(f"  {label} ".ljust(LABEL_COLUMN), "dim"), text)
+
+    def _log(self, facts: LogFacts) -> None:
+        if facts.misleading:
+            self._heading("Misleading")
+            for message in facts.misleading:
+                self._line(Text("  - "), message, "dim")
+        if facts.outcome != "healthy":
+            self._heading("To confirm it on that machine")
+            self._command("  ", facts.command)
+
+    def _command(self, indent: str, command: str) -> None:
+        """Never wrapped, so that it can be pasted."""
+        self.printer.line(Text.assemble(indent, ("$ ", "dim"), (printable(command), "cyan")))
+
+    def _problems(self, report: Judgement) -> list[Finding]:
+        failures = [finding for finding in report.findings if finding.blocks]
+        root = [finding for finding in failures if finding.id == report.root_cause]
+        consequences = [finding for finding in failures if finding.caused_by and finding not in root]
+        is_symptom = isinstance(report, Explanation) and report.facts.outcome == "symptom"
+        sections = {
+            "First suspect" if is_symptom else "Root cause": root,
+            "Also failing": [finding for finding in failures if finding not in root + consequences],
+            "Not answered": [finding for finding in report.findings if finding.leaves_open],
+            "Other suspects" if report.kind == "explain" else "Warnings": [
+                finding for finding in report.findings if finding.status == "warn" and not finding.ignored
+            ],
+        }
+        shown = []
+        for title, findings in sections.items():
+            shown += self._section(title, findings, consequences)
+        return shown
+
+    def _section(self, title: str, findings: list[Finding], consequences: list[Finding]) -> list[Finding]:
+        """Gives what it showed. A check's consequences, and a fix that its findings share, follow the last of them."""
+        if findings:
+            self._heading(title)
+        shown, last_of = [], {finding.id: finding for finding in findings}
+        for finding, following in itertools.zip_longest(findings, findings[1:]):
+            shares_fix = following and (following.id, following.fix) == (finding.id, finding.fix)
+            self._in_full(replace(finding, fix=None) if shares_fix else finding)
+            if finding is last_of[finding.id] and finding.blocks:
+                shown += self._consequences(finding.id, consequences)
+        return shown + findings
+
+    def _in_full(self, finding: Finding) -> None:
+        self._line(Text.assemble(self._mark(finding), (finding.id, "bold"), "  "), finding.summary)
+        for line in finding.evidence:
+            self._line(Text("      "), line, "dim")
+        if finding.source:
+            self._line(Text("      At: ", "bold green"), str(finding.source))
+        if finding.fix:
+            self._line(Text("      Fix: ", "bold green"), finding.fix.text)
+            for flags in finding.fix.tried:
+                self._line(Text("      Passes with: ", "green"), flags, "cyan")
+            if finding.fix.starts:
+                self._line(Text("      "), wording.STARTS_WITH, "green")
+        if finding.fix and finding.fix.command:
+            self._command("      ", finding.fix.command)
+
+    def _consequences(self, cause: str, pending: list[Finding]) -> list[Finding]:
+        direct = [finding for finding in pending if finding.caused_by == cause]
+        shown = list(direct)
+        for finding in direct:
+            self._line(Text(f"      so {finding.id}: ", "red"), finding.summary, "dim")
+        for check_id in dict.fromkeys(finding.id for finding in direct):
+            shown += self._consequences(check_id, [finding for finding in pending if finding not in direct])
+        return shown
+
+    def _memory(self, memory: MemoryBudget, assumptions: tuple[str, ...]) -> None:
+        self._heading(
+            "Memory", f"{memory.device}: {size(memory.needed_bytes)} of {size(memory.available_bytes)} available"
+        )
+        amounts = (*wording.memory_parts(memory).values(), max(memory.spare_bytes, 0))
+        cells = self.width - 4
+        scale = cells / max(sum(amounts), 1)
+        widths = [max(round(amount * scale), 1) if amount else 0 for amount in amounts]
+        widths[widths.index(max(widths))] += cells - sum(widths)
+        bar, legend = Text("  "), Text("  ")
+        for (name, pair, colour), amount, width in zip(BAR_PARTS, amounts, widths, strict=True):
+            bar.append(self._glyph(pair) * width, colour)
+            if amount and name != "spare":
+                legend.append(self._glyph(pair), colour).append(f" {name} {size(amount)}   ")
+        self.printer.line(bar)
+        if memory.spare_bytes < 0:
+            limit = min(max(round(memory.available_bytes * scale), 0), cells - 1)
+            note = f"{size(-memory.spare_bytes)} too much"
+            pointer = f"{note} ^".rjust(limit + 1) if limit > len(note) else " " * limit + f"^ {note}"
+            self.printer.line(Text(f"  {pointer}", "red"))
+        legend.rstrip()
+        self.printer.line(legend)
+        for assumption in assumptions:
+            self._line(Text("  "), assumption, "dim")
+
+    def _warmup(self, warmup: Warmup) -> None:
+        self._heading("Warm-up")
+        self._line(Text("  "), wording.warmup_figures(warmup))
+        for sample in warmup.samples[:1]:
+            self._line(Text("  > ", "dim"), sample.prompt, "dim")
+            self._line(Text("  < ", "dim"), sample.text.strip(), "italic")
+
+    def _checklist(self, findings: list[Finding]) -> None:
+        if findings:
+            self._heading("Checks")
+        for finding in findings:
+            self._in_full(replace(finding, summary=f"(ignored) {finding.summary}") if finding.ignored else finding)
+
+
+def as_text(report: Judgement, columns: int, verbose: bool = False) -> str:
+    return _recorded(report, columns, verbose).export_text()
+
+
+def as_html(report: Judgement, columns: int, verbose: bool = False) -> str:
+    """Gives one element, in which all text is escaped."""
+    return _recorded(report, columns, verbose).export_html(inline_styles=True, code_format="<pre>{code}</pre>")
+
+
+def _recorded(report: Judgement, columns: int, verbose: bool) -> Console:
+    console = Console(file=io.StringIO(), width=columns, record=True, force_jupyter=False)
+    TerminalReport(console, verbose).print(report)
+    return console

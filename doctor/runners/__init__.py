@@ -1,0 +1,1 @@
+"""Runs things in child processes: dry runs, kernels, models and servers. A death becomes a fact."""

@@ -1,0 +1,108 @@
+"""The job that a dry run's child is sent, and the files that it needs."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from doctor.engines.common.offline import offline_kernel_cache
+from doctor.engines.engine import Startup
+from doctor.engines.registry import speller_for
+from doctor.facts import Checkpoint, DryRunTerms, Facts, Model, Request
+from doctor.models.locations import Locations
+from doctor.models.source import AccessError, Source
+from doctor.models.staging import Stage, hollow_gguf
+from doctor.runners.loading import loading_job
+from doctor.runners.server.command import program_of
+from doctor.target import Target
+
+Job = dict[str, Any]
+PLAIN = {"attention": None, "quantize": None, "double_quant": False}
+
+
+def job_for(facts: Facts, terms: DryRunTerms, startup: Startup, scratch: Path) -> Job:
+    request, gpus = facts.request, terms.gpus
+    job = {
+        "job": "dry_run",
+        "driver": str(startup.driver),
+        "gpus": [msgspec.to_builtins(gpus)] * gpus.count if gpus else [],
+        "folder": os.path.abspath((request.launch and request.launch.folder) or "."),
+        "scratch": str(scratch),
+        "trust_remote_code": request.trust_remote_code,
+    }
+    assert facts.model is not None
+    return job | (_load(facts, facts.model) if startup.is_library else _command(facts, terms))
+
+
+def _command(facts: Facts, terms: DryRunTerms) -> Job:
+    request = facts.request
+    plain = Request(
+        engine=request.engine,
+        revision=request.revision,
+        trust_remote_code=request.trust_remote_code,
+        num_shard=request.num_shard,
+    )
+    speller, program = speller_for(plain), program_of(request)
+    return {
+        "program": program,
+        "executable": facts.stack.engines[request.engine].program,
+        # The child has another home folder.
+        "arguments": [os.path.expanduser(word) if word == request.model_id else word for word in terms.arguments],
+        "control_arguments": [
+            *speller.line.naming(os.path.expanduser(request.model_id or ""), program),
+            *speller.server_arguments(),
+        ],
+    }
+
+
+def _load(facts: Facts, model: Model) -> Job:
+    def named(part: Checkpoint) -> str | None:
+        return part.id if part.source == "hub" else part.folder
+
+    parts, cache = model.parts, offline_kernel_cache(facts.request, facts.machine, facts.stack)
+    load = loading_job(facts, model.shape.task if model.shape else "other") | {
+        "model": named(parts[0]),
+        "adapter": named(parts[1]) if len(parts) > 1 else None,
+        "tokenizer": named(next((part for part in reversed(parts) if part.has_tokenizer), parts[0])),
+        "offline_kernel_cache": cache and cache.folder,
+    }
+    return {"program": [], "load": load, "control_load": load | PLAIN}
+
+
+def stage_hub_files(facts: Facts, startup: Startup, target: Target, scratch: Path) -> Path:
+    """Gives a Hub cache that holds what the engine will look for. Raises AccessError or OSError."""
+    request = facts.request
+    with contextlib.closing(Locations(target)) as locations:
+        stage = Stage(locations.hub(), scratch / "hub")
+        for part in _parts(facts):
+            if part.source == "hub" and part.format != "gguf":
+                revisions = (request.revision, part.download.revision if part.download else None)
+                stage.add(part.id, part.commit, filter(None, revisions))
+        for repo in filter(None, map(request.options.get, startup.repository_options)):
+            if not locations.is_path(repo):
+                with contextlib.suppress(AccessError):  # the engine will miss it, and the run cannot tell
+                    stage.add(repo, None, has_weights=False)
+        stage.link_the_rest()
+    return stage.cache
+
+
+def stage_gguf(facts: Facts, target: Target, scratch: Path) -> list[str]:
+    """Gives hollow copies of the model's GGUF files, in their order. Raises AccessError or OSError."""
+    part = facts.model.checkpoint if facts.model else None
+    if part is None or part.format != "gguf":
+        return []
+    with contextlib.closing(Locations(target)) as locations:
+        is_remote = part.source == "hub"
+        source = locations.hub().open(part.id, part.commit) if is_remote else Source(part.id, Path(part.folder or ""))
+        copies = {name: scratch / "gguf" / os.path.basename(name) for name in part.weight_files}
+        for name, copy in copies.items():
+            hollow_gguf(source, name, copy)
+    return [str(copy) for copy in copies.values()]
+
+
+def _parts(facts: Facts) -> Iterator[Checkpoint]:
+    for model in (facts.model, *facts.model.companions.values()) if facts.model else ():
+        yield from model.parts

@@ -1,0 +1,113 @@
+"""Asks the installed engine, in a child that imports it once and answers for one request after another."""
+
+import contextlib
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from doctor.diagnosis.refusals import EngineError, filed
+from doctor.engines.engine import Startup
+from doctor.engines.registry import engine_named
+from doctor.facts import DryRun, DryRunTerms, Facts
+from doctor.models.source import AccessError
+from doctor.process import Child
+from doctor.progress import Progress
+from doctor.runners.containers import CannotRun, Inside, inside_of
+from doctor.runners.dry_run.false_refusals import excused
+from doctor.runners.dry_run.jobs import Job, job_for, stage_gguf, stage_hub_files
+from doctor.runners.dry_run.key import obstacles, terms_of
+from doctor.runners.mounts import Mount, uses_hosts_hub
+from doctor.runners.worker import DEFAULT_SECONDS, QUIET
+from doctor.target import Target
+
+# The child watches each of its own runs: the first, one without the profile pass, and a control.
+RUNS_IN_A_JOB = 3
+GRACE_SECONDS = 10
+
+
+def read_answer(answer: Mapping[str, Any], terms: DryRunTerms) -> DryRun:
+    failure = None
+    if answer["outcome"] == "refused":
+        failure = filed(msgspec.convert(answer["error"], EngineError), answer["stage"], terms.engine)
+    return msgspec.convert({**answer, "terms": terms, "failure": failure}, DryRun)
+
+
+class DryRunner(contextlib.ExitStack):
+    """Use it in a `with` block, whose end kills the child and removes all that it wrote."""
+
+    def __init__(self, target: Target, progress: Progress) -> None:
+        super().__init__()
+        self._target, self._progress = target, progress
+        self._child: Child | None = None
+        self._inside: Inside | None = None
+        self._scratch: Path | None = None
+        self._gguf_files: list[str] = []
+
+    def ask(self, facts: Facts) -> DryRun:
+        """`facts.plan` must be the rules' own. All requests must be for one model and one environment."""
+        terms, startup = terms_of(facts), engine_named(facts.request.engine).startup
+        if reason := next(obstacles(facts), None):
+            return DryRun(terms=terms, outcome="unknown", reason=reason)
+        assert startup is not None
+        try:
+            self._inside = self._inside or inside_of(facts, self._target)
+            scratch = self._scratch or self._stage(facts, startup)
+        except CannotRun as trouble:
+            return DryRun(terms=terms, outcome="unknown", reason=str(trouble))
+        except (AccessError, OSError) as error:
+            detail = error.problem.detail if isinstance(error, AccessError) else error
+            return DryRun(terms=terms, outcome="unknown", reason=f"The model's files could not be laid out: {detail}")
+        patience = facts.request.timeout or DEFAULT_SECONDS
+        job = job_for(facts, terms, startup, scratch) | {"patience": patience, "gguf_files": self._gguf_files}
+        job |= {"folder": self._inside.folder} if self._inside else {}
+        run = self._answer(self._send(job, facts, startup), terms, RUNS_IN_A_JOB * patience + GRACE_SECONDS)
+        return excused(run, facts)
+
+    def _stage(self, facts: Facts, startup: Startup) -> Path:
+        self._progress.step("fetching the model's small files for a dry run")
+        folder = tempfile.TemporaryDirectory(prefix="llmdoctor-", ignore_cleanup_errors=True)
+        scratch = Path(self.enter_context(folder))
+        if startup.module:
+            self._gguf_files = stage_gguf(facts, self._target, scratch)
+        else:
+            cache = stage_hub_files(facts, startup, self._target, scratch)
+            staged = {"HF_HUB_CACHE": str(cache), "TRANSFORMERS_CACHE": None}
+            self._target = self._target.with_variables(staged)
+            if self._inside:
+                mounts = [Mount.in_place(str(startup.driver)), Mount.in_place(scratch, is_writable=True)]
+                variables = {**QUIET, **(staged if uses_hosts_hub(facts) else {}), "NVIDIA_VISIBLE_DEVICES": "void"}
+                self._inside = self._inside.given("--network=none", mounts=mounts, env=variables)
+        self._scratch = scratch
+        return scratch
+
+    def _send(self, job: Job, facts: Facts, startup: Startup) -> Child:
+        if self._child:
+            self._child.send(job)
+            return self._child
+        env = {**self._target.env, **QUIET}
+        if self._inside:
+            self._child = self.enter_context(self._inside.probe(facts.stack.python, job))
+        elif startup.module:
+            self._child = self.enter_context(Child.of_module(startup.module, job, env))
+        else:
+            self._child = self.enter_context(Child.in_target(facts.stack.python, job, env))
+        return self._child
+
+    def _answer(self, child: Child, terms: DryRunTerms, timeout: float) -> DryRun:
+        run, crash = None, None
+        for event in child.events(timeout):
+            if event["event"] == "step":
+                self._progress.step(f"dry run: {event['text']}")
+            elif event["event"] == "answer":
+                run = read_answer(event, terms)
+            elif event["event"] == "exception":
+                crash = "{type}: {message}".format(**event["chain"][0])
+        if run:
+            return run
+        how = "hung" if child.timed_out else f"broke off ({crash or f'status {child.returncode}'})"
+        child.close()
+        self._child = None
+        return DryRun(terms=terms, outcome="unknown", reason=f"The dry run itself {how}.")

@@ -1,0 +1,1 @@
+"""Reaches the nodes of a Ray cluster."""

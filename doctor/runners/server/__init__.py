@@ -1,0 +1,1 @@
+"""Starts a server or finds a running one, and asks it the warm-up's prompts."""

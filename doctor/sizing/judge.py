@@ -1,0 +1,122 @@
+"""Judges one piece of hardware as `check --gpu` would: a launch command is written, read back and checked."""
+
+import functools
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from doctor.engines.registry import engine_named, speller_for
+from doctor.facts import Facts, Launch, Model, Observations, Plan, Report, Request, Seat, Source
+from doctor.facts.machine import UNNAMED_CARD
+from doctor.launch.spelling import Changes
+from doctor.machines.what_if import what_if_machine
+from doctor.pipeline.judging import with_plan
+from doctor.pipeline.memo import Memo
+from doctor.pipeline.observing import observe, observe_weights
+from doctor.pipeline.placement.ranks import Site, seated
+from doctor.pipeline.placement.together import about_the_whole
+from doctor.pipeline.plugins import run_observers
+from doctor.pipeline.reporting import report_of
+from doctor.pipeline.request import make_request
+from doctor.pipeline.sets import set_of
+from doctor.pipeline.stages import static_findings
+from doctor.plugin import Check
+from doctor.progress import Progress
+from doctor.target import Target
+
+# No launch command states these, so `check` must be given them too.
+BESIDE_THE_COMMAND = ("engine_version", "python", "driver", "ignore", "fail_on")
+
+
+class Judged(NamedTuple):
+    command: str
+    report: Report
+
+
+class Judge:
+    """Observes the model and the stack once. All that follows is pure."""
+
+    def __init__(self, request: Request, checks: Sequence[Check], host: Target, progress: Progress) -> None:
+        self.request, self.engine = request, engine_named(request.engine)
+        self._checks, self._host = checks, host
+        self._machine = functools.cache(lambda gpu: what_if_machine(gpu, request.driver))
+        self._launch = functools.cache(self._written_and_read)
+        self._seen = self._observe(progress)
+        self.request = _naming_the_file(request, self._seen.model)
+
+    @property
+    def beside_the_command(self) -> dict[str, Any]:
+        model = ("model_id",) if self.engine.command_line.serving_arguments else ()  # its clients name that
+        stated = {name: getattr(self.request, name) for name in (*model, *BESIDE_THE_COMMAND)}
+        return {name: value for name, value in stated.items() if value != getattr(Request(), name)}
+
+    def plan(self, gpu: str, changes: Changes) -> Plan:
+        """Plans the settings themselves, with no command between."""
+        return self._facts(gpu, speller_for(self.request).changed(changes)).plan
+
+    def without_hardware(self) -> Report:
+        return self._report(self._facts(UNNAMED_CARD, self.request))
+
+    def on(self, gpu: str, changes: Changes, machines: int = 1) -> Judged:
+        command, launched = self._launch(tuple(changes.items()))
+        facts = self._facts(gpu, launched)
+        return Judged(command, self._across(facts, machines) if machines > 1 else self._report(facts))
+
+    def _across(self, facts: Facts, machines: int) -> Report:
+        """Gives one report for them all, with the verdict of their set and the memory of every GPU."""
+        seats = (
+            Seat(name=f"#{n}", source=Source("--gpu", 0), offered_gpus=len(facts.machine.gpus)) for n in range(machines)
+        )
+        sites = seated([Site(facts.request, facts, seat) for seat in seats])
+        reports = [self._report(with_plan(site.seated_request, site.seen)) for site in sites]
+        whole = set_of(reports, about_the_whole(reports, self._checks))
+        return replace(
+            reports[0],
+            verdict=whole.verdict,
+            root_cause=whole.root_cause,
+            findings=tuple(finding for each in (whole, *reports) for finding in each.findings),
+            plan=replace(reports[0].plan, memory=tuple(budget for each in reports for budget in each.plan.memory)),
+        )
+
+    def _facts(self, gpu: str, request: Request) -> Facts:
+        return with_plan(replace(request, gpu=gpu), replace(self._seen, machine=self._machine(gpu)))
+
+    def _report(self, facts: Facts) -> Report:
+        return report_of(facts, self._checks, static_findings(facts, self._checks, seeks_remedies=False), "static")
+
+    def _written_and_read(self, changed: tuple[tuple[str, Any], ...]) -> tuple[str, Request]:
+        changes = dict(changed)
+        words = self._words(changes, self.plan(UNNAMED_CARD, changes).implied)
+        return shlex.join(words), self._read(words)
+
+    def _words(self, changes: Changes, implied: Mapping[str, Any]) -> list[str]:
+        line, request = self.engine.command_line, speller_for(self.request).changed(changes)
+        speller = speller_for(replace(request, launch=Launch()) if line.is_optional else request)
+        variables = speller.server_variables(implied)
+        variables.pop(self.engine.serving.address_variable or "", None)  # this shell's is no part of the answer
+        assignments = (f"{name}={value}" for name, value in variables.items())
+        return [*assignments, *line.command.split(), *speller.with_changes(speller.server_arguments(), implied)]
+
+    def _read(self, words: Sequence[str]) -> Request:
+        return make_request({**self.beside_the_command, "gpu": UNNAMED_CARD}, words, host=self._host)
+
+    def _observe(self, progress: Progress) -> Observations:
+        request, host, memo = self.request, self._host, Memo()
+        launched = self._read(self._words({}, {}))  # its program decides which interpreter serves
+        extra, crashes = run_observers(launched, host)
+        seen = observe(replace(launched, model_id=None), host, progress, memo)
+        assert request.model_id
+        progress.step(f"reading the headers of {request.model_id}")
+        model = observe_weights(request.model_id, request, seen.stack, host, memo)
+        return replace(seen, model=model, extra=extra, observer_crashes=crashes)
+
+
+def _naming_the_file(request: Request, model: Model | None) -> Request:
+    """The doctor finds a GGUF file in its folder, but a server must be given the file, or the first of its parts."""
+    folder = str(request.model_id)
+    if model and model.is_gguf and model.checkpoint and model.checkpoint.weight_files and os.path.isdir(folder):
+        return replace(request, model_id=os.path.join(folder, min(model.checkpoint.weight_files)))
+    return request

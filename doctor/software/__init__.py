@@ -1,0 +1,1 @@
+"""Reads the software that will serve: an installed environment, an image, or a published release."""

@@ -1,0 +1,1 @@
+"""Reads an interpreter's packages and binaries, without importing them."""

@@ -1,0 +1,109 @@
+"""The workloads in a command, as it would be typed at a prompt."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import combinations, pairwise
+
+from doctor.errors import UsageError
+from doctor.workloads.command.docker import COMPOSE, starts_compose
+from doctor.workloads.command.programs import ASKS_ONLY, Follower, Program
+from doctor.workloads.command.programs import IsServer as IsServer
+from doctor.workloads.unknown import Unknown, insist_on_known
+from doctor.workloads.workload import Workload
+
+# Their names are shown though no file on PATH need have them.
+FAMILIAR = re.compile(
+    r"source|\.|:|eval|exec|wait|ulimit|umask|shopt|alias|command|type|disown|conda|module|docker|nvidia-smi"
+    r"|pip3?|uv|hf|ray|\.\.?/.*|.*\.(sh|py)"
+)
+UNNAMED = "one that is not on PATH"
+LOST_BACKSLASH = (
+    "The shell would run {} as a command of its own. A backslash may be missing from the line before it,"
+    " or be followed by a space or a comment."
+)
+NO_SERVER = "The shell line starts no server that llmdoctor knows. Give the engine's own command after --."
+ALTERNATIVES = "Which server the shell line starts depends on a condition, and it may start {}. Check each by itself."
+
+
+def read_command(words: Sequence[str], env: Mapping[str, str], is_server: IsServer) -> list[Workload]:
+    """Gives the servers that a shell line starts. A plain command is taken as it is, whatever it starts.
+
+    Their words are known. Their variables and folders may not be, since only an engine can tell which matter.
+    """
+    is_quoted_whole = len(words) == 1 and " " in words[0].strip()
+    command = ("sh", "-c", *words) if is_quoted_whole else tuple(words)
+    programs, found, others = _sorted_programs(Workload(command=command), env, is_server)
+    is_plain = len(programs) == 1 and not programs[0].in_script and not starts_compose(programs[0].workload.command)
+    servers = [programs[0].workload] if is_plain else _servers(found, others, env)
+    for server in servers:
+        if server.unreadable:
+            raise UsageError(server.unreadable)
+        insist_on_known(server.command)
+    return servers
+
+
+def servers_in(workload: Workload, env: Mapping[str, str], is_server: IsServer) -> list[Workload]:
+    """Gives the servers, if any, that a file's command starts. Whether an unknown word matters is for the caller."""
+    _, found, others = _sorted_programs(workload, env, is_server)
+    return _servers(found, others, env) if found else []
+
+
+def _sorted_programs(
+    workload: Workload, env: Mapping[str, str], is_server: IsServer
+) -> tuple[list[Program], list[Program], list[Program]]:
+    """Gives all that a workload runs, then the servers among that, then the rest."""
+    reader = Follower(env, is_server)
+    programs = list(reader.programs(Program(workload)))
+    found, others = [], []
+    for program in programs:
+        if not is_server(program.workload.command, program.image):
+            reader.refuse_hidden_server(program)
+            others.append(program)
+        elif not ASKS_ONLY.intersection(program.workload.command):
+            found.append(program)
+    return programs, found, others
+
+
+def _servers(found: list[Program], others: list[Program], env: Mapping[str, str]) -> list[Workload]:
+    _refuse_lost_backslash(found, others, env)
+    if not found:
+        if any(starts_compose(other.workload.command) for other in others):
+            raise UsageError(COMPOSE)
+        insist_on_known(word for other in others for word in other.workload.command[:1])
+        raise UsageError(NO_SERVER)
+    servers: list[Program] = []
+    for program in found:  # a restart, or the same command in two branches, is one server
+        if not any(_is_repeat(earlier, program) for earlier in servers):
+            servers.append(program)
+    together = [second.may_follow(first) for first, second in combinations(servers, 2)]
+    if not all(together):
+        choice = "several" if any(together) else "either of two" if len(servers) == 2 else f"any of {len(servers)}"
+        raise UsageError(ALTERNATIVES.format(choice))
+    names = dict.fromkeys(_shown_name(other, env) for other in others)
+    return [replace(each.workload, skipped=(*each.workload.skipped, *names)) for each in servers]
+
+
+def _is_repeat(earlier: Program, later: Program) -> bool:
+    return earlier.workload == later.workload and not earlier.workload.is_detached
+
+
+def _refuse_lost_backslash(found: list[Program], others: list[Program], env: Mapping[str, str]) -> None:
+    names = (word for other in others if not other.image for word in other.workload.command[:1])
+    if stray := next((name for name in names if name.startswith("-")), None):
+        raise UsageError(LOST_BACKSLASH.format(re.split(r"[=\s]", stray)[0]))
+    for first, second in pairwise(sorted([*found, *others], key=lambda each: [place.number for place in each.places])):
+        last = "".join([word for word in first.workload.command if word.strip()][-1:])
+        if first in found and re.fullmatch(r"--[\w-]+[-_](key|token)", last) and _shown_name(second, env) == UNNAMED:
+            raise UsageError(LOST_BACKSLASH.format(f"the value of {last}"))
+
+
+def _shown_name(program: Program, env: Mapping[str, str]) -> str:
+    """A word that names no program may be a secret, which a lost backslash has left on a line of its own."""
+    if program.image:
+        return program.image
+    name = program.workload.command[0]
+    is_program = FAMILIAR.fullmatch(name) or shutil.which(name, path=env.get("PATH", os.defpath))
+    return name if is_program and not isinstance(name, Unknown) else UNNAMED

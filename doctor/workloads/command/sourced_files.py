@@ -1,0 +1,97 @@
+"""The other scripts that a script sources or calls. They are read, never run."""
+
+import enum
+import os
+import re
+import time
+from dataclasses import dataclass, field
+
+from doctor.errors import UsageError
+from doctor.workloads.allowed_paths import insist_on_reach
+from doctor.workloads.command.docker import on_host
+from doctor.workloads.command.scripts import Script, Unparsed, read_text
+from doctor.workloads.unknown import Unknown, parts_of
+from doctor.workloads.workload import Workload
+
+MOST_BYTES = 512 * 1024
+MOST_STEPS = 20_000  # of a script and all that it calls
+MOST_SECONDS = 15  # of this thread's own work, so that a busy machine changes no verdict
+# They belong to the machine that serves. This machine's say nothing of those.
+OF_THE_MACHINE = re.compile(r"/(etc|proc|sys|dev)/.*|.*/(\.\w+rc|\.\w*profile|profile\.d/.*|bin/activate|init/\w*sh)")
+
+
+class Care(enum.Enum):
+    """How far a script is read, from what bash would do to all that it could."""
+
+    AS_BASH = enum.auto()
+    PAST_EXITS = enum.auto()  # a check for a missing argument or variable does not end it
+    EVERY_BRANCH = enum.auto()
+
+
+@dataclass
+class ScriptFiles:
+    folder: str  # of the script that the user named
+    care: Care
+    notes: dict[str, None] = field(default_factory=dict)  # sentences, in order
+    steps: int = 0
+    started: float = field(default_factory=time.thread_time)
+
+    def count_step(self) -> None:
+        self.steps += 1
+        if self.steps > MOST_STEPS:
+            raise UsageError(f"The shell line runs too many commands to follow: the limit is {MOST_STEPS:,}.")
+        if time.thread_time() - self.started > MOST_SECONDS:
+            raise UsageError(f"The shell line takes too long to follow: the limit is {MOST_SECONDS} seconds.")
+
+    def is_own(self, path: str, workload: Workload) -> bool:
+        """Tells whether a file is kept with the script, and so will be there when it runs."""
+        if isinstance(path, Unknown) or workload.container or isinstance(whole := workload.absolute(path), Unknown):
+            return False
+        places = [whole, *([] if workload.folder or os.path.isabs(path) else [os.path.join(self.folder, path)])]
+        return any(os.path.isfile(each) and _is_within(each, self.folder) for each in places)
+
+    def script(self, path: str, workload: Workload, caller: str) -> Script | None:
+        """Looks where the path leads, and then beside the caller, since the path may be that of another machine."""
+        if OF_THE_MACHINE.fullmatch(path) or isinstance(tail := parts_of(path)[-1], Unknown):
+            return None
+        whole = workload.absolute(path)
+        exact = on_host(whole, workload.container) if workload.container else whole
+        folder, names = os.path.dirname(caller), [each for each in tail.split("/") if each not in ("", ".")]
+        beside = (os.path.join(folder, *names[start:]) for start in range(len(names)))
+        for place in (*([exact] if exact and not isinstance(whole, Unknown) else []), *beside):
+            is_caller = place != exact and os.path.abspath(place) == os.path.abspath(caller)
+            if (
+                is_caller
+                or OF_THE_MACHINE.fullmatch(os.path.abspath(place))
+                or not (text := read_text(place, Workload()))
+            ):
+                continue
+            name = os.path.relpath(place) if _is_within(place, os.curdir) else os.path.normpath(place)
+            if len(text) > MOST_BYTES:
+                raise UsageError(f"{name} is too large for a script: the limit is {MOST_BYTES:,} bytes.")
+            if place != exact:
+                self.notes[f"{name} was taken for the script of that name, as it lies beside {caller}."] = None
+            insist_on_unix_lines(text, name)
+            return Script(name, text, is_file=True)
+        if exact and _may_be_a_script(exact) and not OF_THE_MACHINE.fullmatch(exact):
+            insist_on_reach(exact, path)
+        return None
+
+
+def _may_be_a_script(path: str) -> bool:
+    """Tells without opening it. Any other executable is taken for a program."""
+    return os.path.isfile(path) and (path.endswith((".sh", ".bash")) or not os.access(path, os.X_OK))
+
+
+def _is_within(path: str, folder: str) -> bool:
+    return os.path.abspath(path).startswith(os.path.join(os.path.abspath(folder), ""))
+
+
+def insist_on_unix_lines(text: str, name: str) -> None:
+    if found := re.search(r"\r\n|\r(?![^\n]*\n)", text):
+        line = text.count("\n", 0, found.start()) + 1
+        raise Unparsed(
+            f"{name} has a carriage return at the end of line {line}, as on Windows. A shell takes that as part of the"
+            " last word, and sbatch refuses it. Save the file with LF line ends.",
+            line,
+        )

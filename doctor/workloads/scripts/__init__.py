@@ -1,0 +1,1 @@
+"""Shell and sbatch scripts, as deploy files."""

@@ -1,0 +1,206 @@
+"""The servers that a shell script or an sbatch script starts."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from doctor.errors import UsageError
+from doctor.facts import Definition, Form, Source
+from doctor.workloads.command import slurm
+from doctor.workloads.command.programs import ASKS_ONLY, ONLY_MENTION, Follower, Program, called_file, mentions_server
+from doctor.workloads.command.scripts import SHEBANG, SOURCES, Script, Unparsed
+from doctor.workloads.command.sourced_files import MOST_BYTES, Care, ScriptFiles, insist_on_unix_lines
+from doctor.workloads.command.trail import Trail
+from doctor.workloads.deploy_file import DeployFile, Reading, Server
+from doctor.workloads.scripts import edits as script_edits
+from doctor.workloads.scripts.servers import likely_servers, running_together, servers_among
+from doctor.workloads.workload import Workload
+
+SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
+OF_OTHER_FORMS = (".yaml", ".yml", ".json", ".service", ".container", ".py", ".md")
+STARTS_LIKE_A_SCRIPT = re.compile(r"(export |set -|source |cd |module |[A-Za-z_]\w*=)|[\w./-]+ (\S+ )*?(--?\w|\\$)")
+LONGEST_LINE = 1000  # that is searched for the name of a server
+SNIFFED_BYTES = 8192
+NO_ARGUMENTS = "The script was read as if it were given no arguments."
+NOT_AS_IT_STANDS = (
+    "With these variables and no arguments the script ends before any server, so it was read on past that."
+)
+NOT_REACHED = "It names a server here, in a place that llmdoctor cannot follow the script to."
+LATE_DIRECTIVE = "Slurm ignores the #SBATCH on line {}, since a command comes before it."
+WHOLE_NODE = "The job is exclusive or asks for no GPUs, so it was taken to get all of a node's, however many."
+MOST_NODES = 256
+MOST_GPUS_OF_A_NODE = 8  # taken where a job has a whole node
+
+
+def recognises(file: DeployFile) -> bool:
+    if file.name.lower().endswith((*SUFFIXES, *OF_OTHER_FORMS)):
+        return file.name.lower().endswith(SUFFIXES)
+    start = file.content[:SNIFFED_BYTES].decode("utf-8-sig", errors="replace").lstrip()
+    first = next((line.strip() for line in start.splitlines() if line.strip()[:1] not in ("", "#")), "")
+    has_directive = re.search(r"(?m)^#SBATCH\s", start)
+    return bool(SHEBANG.match(start) or has_directive or (start[:2] != "#!" and STARTS_LIKE_A_SCRIPT.match(first)))
+
+
+def read(files: Sequence[DeployFile], reading: Reading) -> list[Server]:
+    """A script that another of them calls is judged as it is called, with its arguments and its job's limits."""
+    by_file = {os.path.abspath(file.name): _ScriptFile(file, reading).servers() for file in files}
+    reached = {path: {os.path.abspath(each.definition.source.file) for each in own} for path, own in by_file.items()}
+    called = {path for caller, paths in reached.items() for path in paths if caller not in reached.get(path, ())}
+    return [server for path, servers in by_file.items() if path not in called - _callers(reached) for server in servers]
+
+
+def _callers(reached: Mapping[str, set[str]]) -> set[str]:
+    return {path for path, paths in reached.items() if paths - {path}}
+
+
+class _Pass(NamedTuple):
+    programs: list[Program]
+    servers: list[Program]
+    notes: list[str]
+
+
+class _ScriptFile:
+    def __init__(self, file: DeployFile, reading: Reading) -> None:
+        self._name, self._reading, self._size = file.name, reading, len(file.content)
+        self._is_any_program = file.is_found and not file.name.lower().endswith(SUFFIXES)  # such as ./configure
+        self._is_utf16 = file.content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        self._text = file.content[:MOST_BYTES].decode("utf-16" if self._is_utf16 else "utf-8-sig", errors="replace")
+        self._directives, self._late = slurm.directives_in(self._text)
+        self._is_job = bool(self._directives or self._late) or file.name.lower().endswith((".sbatch", ".slurm"))
+        self._form: Form = "sbatch" if self._is_job else "script"
+
+    def servers(self) -> list[Server]:
+        if self._is_any_program and not self._line_that_names_a_server():
+            return []
+        try:
+            return self._followed()
+        except UsageError as error:
+            named = self._line_that_names_a_server()
+            if (
+                not named
+                and self._size <= MOST_BYTES
+                and not re.search(r"(?m)^\s*(source|\.|bash|\S+\.sh)\s", self._text)
+            ):
+                return []  # a script that does something else need not be one that can be followed
+            return [self._unread(str(error), self._line_of(error) or named or 1)]
+
+    def _line_of(self, error: UsageError) -> int | None:
+        if isinstance(error, slurm.BadOption):
+            return next((each.line for each in reversed(self._directives) if each.option.name == error.name), None)
+        return error.line if isinstance(error, Unparsed) and str(error).startswith(self._name) else None
+
+    def _followed(self) -> list[Server]:
+        if self._size > MOST_BYTES:
+            raise UsageError(f"It is too large for a script: the limit is {MOST_BYTES:,} bytes.")
+        if self._is_utf16 or "\0" in self._text:
+            raise Unparsed(f"{self._name} is not UTF-8 text, so no shell can run it. Save it as UTF-8.", 1)
+        insist_on_unix_lines(self._text, self._name)
+        for care in Care:  # each goes further than the last
+            if (found := self._read(care)).servers:
+                break
+        notes = [*found.notes, *(self._untaken(found) if care is not Care.EVERY_BRANCH else ())]
+        notes += [] if care is Care.AS_BASH else [NOT_AS_IT_STANDS]
+        programs = found.servers or list(likely_servers(found.programs))[:1]
+        if not programs and (line := self._line_that_names_a_server()):
+            return [self._unread(NOT_REACHED, line)]
+        groups = running_together(programs, found.programs)
+        labels = [
+            tuple(f"{self._name}#{number}" for number, group in enumerate(groups) if place in group)
+            for place in range(len(programs))
+        ]
+        return [
+            self._server(program, f"{os.path.basename(self._name)}{f' #{place + 1}' * (len(programs) > 1)}", notes, own)
+            for place, (program, own) in enumerate(zip(programs, labels, strict=True))
+        ]
+
+    def _read(self, care: Care) -> _Pass:
+        workload, env = Workload(), dict(self._reading.env)
+        if self._is_job:
+            job = slurm.Resources.of(each.option for each in self._directives)
+            workload = slurm.in_job(workload, job)
+            assert workload.allocation
+            env = {name: value for name, value in env.items() if not name.startswith("SLURM_")}
+            env |= slurm.variables_of(job, workload.allocation)
+        files = ScriptFiles(os.path.dirname(self._name) or os.curdir, care)
+        follower = Follower(env, self._reading.is_server, files)
+        start = Program(workload, trail=Trail(Source(self._name, 1)))
+        programs = list(follower.in_script(start, Script(self._name, self._text, is_file=True)))
+        servers = servers_among(programs, follower, self._reading.is_server)
+        return _Pass(programs, servers, [*files.notes, *self._notes(programs)])
+
+    def _notes(self, programs: Sequence[Program]) -> Iterator[str]:
+        if re.search(r"\$\{?[1-9@*#](?![A-Za-z_])|getopts", _without_comments(self._text)):
+            yield NO_ARGUMENTS
+        yield from map(LATE_DIRECTIVE.format, self._late[:3])
+        if unread := dict.fromkeys(filter(None, (_what_it_sets_up(each.workload.command) for each in programs))):
+            yield f"What these set up or start was not seen: {', '.join(list(unread)[:10])}."
+
+    def _untaken(self, found: _Pass) -> Iterator[str]:
+        """Says which servers the script could start with other arguments or variables."""
+        if not re.search(r"\b(if|case|source)\b|&&|\|\|", self._text):
+            return
+        try:
+            others = {each.trail.source for each in self._read(Care.EVERY_BRANCH).servers}
+        except UsageError:
+            return
+        if places := sorted(map(str, others - {each.trail.source for each in found.servers})):
+            yield f"With these variables the script does not start the server at {', '.join(places)}."
+
+    def _server(self, program: Program, name: str, notes: Sequence[str], machines: tuple[str, ...]) -> Server:
+        workload = program.workload
+        has_whole_node = workload.allocation and workload.allocation.gpus is None and not workload.unreadable
+        definition = Definition(
+            name=name,
+            form=self._form,
+            source=program.trail.source,
+            edits=script_edits.edits_of(program, self._name, self._directives),
+            flags=script_edits.flags_of(program),
+            variables=script_edits.variables_of(program),
+            not_checked=(*notes, *([WHOLE_NODE] if has_whole_node else [])),
+        )
+        return Server(
+            definition=definition,
+            workload=workload,
+            is_scheduled=self._is_job or workload.is_job_step,
+            cards=self._cards(workload),
+            pods=self._nodes(workload),
+            machines=machines,
+        )
+
+    def _nodes(self, workload: Workload) -> tuple[int, ...]:
+        gpus = (workload.allocation and workload.allocation.gpus) or MOST_GPUS_OF_A_NODE
+        return (gpus,) * min(workload.nodes, MOST_NODES) if workload.nodes > 1 else ()
+
+    def _cards(self, workload: Workload) -> tuple[str, ...]:
+        """Gives none unless each that the job may get is a known card."""
+        count = (workload.allocation and workload.allocation.gpus) or MOST_GPUS_OF_A_NODE
+        are_known = all(map(self._reading.is_card, workload.gpu_types))
+        return tuple(f"{count}x{name}" for name in workload.gpu_types) if are_known else ()
+
+    def _unread(self, problem: str, line: int) -> Server:
+        server = Program(Workload(unreadable=problem), trail=Trail(Source(self._name, line)))
+        definition = Definition(name=os.path.basename(self._name), form=self._form, source=server.trail.source)
+        return Server(definition=definition, workload=server.workload, is_scheduled=self._is_job)
+
+    def _line_that_names_a_server(self) -> int | None:
+        lines = _without_comments(self._text.replace("\r\n", "\n").replace("\r", "\n")).split("\n")
+        for number, line in enumerate(lines, start=1):
+            words = line[:LONGEST_LINE].split()
+            if not words or ONLY_MENTION.fullmatch(words[0]) or ASKS_ONLY.intersection(words):
+                continue
+            flags = ["--"] if words[-1] == "\\" else []  # they follow on the next line
+            if mentions_server(" ".join([*words, *flags]), self._reading.is_server):
+                return number
+        return None
+
+
+def _without_comments(text: str) -> str:
+    return re.sub(r"(?m)(?<!\S)#.*", "", text)
+
+
+def _what_it_sets_up(command: tuple[str, ...]) -> str | None:
+    if command[:1] == ("ml",) or (command[:1] == ("module",) and {"load", "add"} & set(command)):
+        return "module load"
+    files = command[1:2] if command and command[0] in SOURCES else called_file(command)[:1]
+    return next((os.path.basename(file) for file in files if file != command[0] or file.endswith(".sh")), None)

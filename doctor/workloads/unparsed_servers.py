@@ -1,0 +1,54 @@
+"""Text that names an engine, where no server could be read. Left out, it would vanish beside a healthy one."""
+
+import os
+import re
+from itertools import islice
+
+from doctor.facts import Definition, Form, Source
+from doctor.workloads.command.programs import mentions_server
+from doctor.workloads.command.servers import IsServer
+from doctor.workloads.deploy_file import Server
+from doctor.workloads.workload import Workload
+
+# Such images are often named after the engine that they stand beside.
+COMPANION = re.compile(r"router|operator|controller|exporter|gateway|proxy|sidecar|worker|bench|dashboard|-ui\b|-sim\b")
+IMAGE = re.compile(r"""(?i)(?<![\w./])(?:im[a-z]{1,4}|repository)["']?[ \t]*[:=][ \t]*["']?([^\s"',]+)""")
+COMMAND = re.compile(r"""(?i)(?<![\w./-])(?:com+ands?|args|entrypoint|run|Exec(?:Start)?)["']?[ \t]*[:=]""")
+COMMENT = re.compile(r"(?<!\S)#.*")
+LIST_MARKS = re.compile(r"[][,]|(?<!\S)-(?!\S)")
+COMMAND_CHARACTERS = 1000
+MOST_KEYS = 200
+STRAY = "It names an engine at {}, but no server can be read from it: {}."
+
+
+def is_engines_own(image: str, is_server: IsServer) -> bool:
+    """The last part of the name must say so: a project's other images share its owner."""
+    last_part = image.rpartition("/")[2]
+    return is_server((), f"/{last_part}") and not COMPANION.search(last_part.partition(":")[0])
+
+
+def stray_servers(name: str, form: Form, text: str, start: Source, why: str, is_server: IsServer) -> list[Server]:
+    """Gives one that cannot be judged if the text, which begins at `start`, names an engine's image or command."""
+    text = COMMENT.sub("", text)
+    if (place := _place_of_engine(text, is_server)) is None:
+        return []
+    at = Source(start.file, start.line + text.count("\n", 0, place))
+    definition = Definition(name=name or os.path.basename(start.file), form=form, source=at)
+    return [Server(definition=definition, workload=Workload(unreadable=STRAY.format(at, why)))]
+
+
+def engine_images(text: str, is_server: IsServer) -> dict[str, int]:
+    """Finds the engines' own images that a text names, each with its first place."""
+    if is_server((), "scratch"):  # the caller has named the engine, so any image would do
+        return {}
+    found = [image for image in IMAGE.finditer(text) if is_engines_own(image[1], is_server)]
+    return {image[1]: image.start() for image in reversed(found)}
+
+
+def _place_of_engine(text: str, is_server: IsServer) -> int | None:
+    if images := engine_images(text, is_server):
+        return min(images.values())
+    for key in islice(COMMAND.finditer(text), MOST_KEYS):
+        if mentions_server(LIST_MARKS.sub(" ", text[key.end() : key.end() + COMMAND_CHARACTERS]), is_server):
+            return key.start()
+    return None

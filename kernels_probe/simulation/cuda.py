@@ -1,0 +1,149 @@
+"""Answers what torch.cuda and torch.accelerator are asked about the pretended GPUs."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import torch
+
+from kernels_probe.simulation.gpus import MIB, gpus
+from kernels_probe.simulation.patching import nothing, returning
+
+WITHOUT_EFFECT = (
+    "init", "_lazy_init", "_lazy_call", "set_device", "set_device_index", "set_stream", "synchronize", "empty_cache",
+    "empty_host_cache", "ipc_collect", "manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all",
+    "set_per_process_memory_fraction", "reset_accumulated_memory_stats", "set_sync_debug_mode",
+    "_set_allocator_settings",
+)  # fmt: skip
+
+
+class PretendedProperties:
+    warp_size = 32
+    is_integrated = is_multi_gpu_board = pci_bus_id = pci_device_id = pci_domain_id = 0
+    L2_cache_size = 40 * MIB
+    max_threads_per_block = 1024
+    max_threads_per_multi_processor = 2048
+    regs_per_multiprocessor = 1 << 16
+    shared_memory_per_block = 48 << 10
+    uuid = "00000000-0000-0000-0000-000000000000"
+
+    def __init__(self, device: Any = None) -> None:
+        self.name = self.gcnArchName = gpus.name
+        self.major, self.minor = gpus.capability
+        self.total_memory = gpus.total_bytes
+        self.multi_processor_count = gpus.multiprocessors
+        self.shared_memory_per_block_optin = gpus.shared_memory_bytes
+        self.shared_memory_per_multiprocessor = gpus.shared_memory_bytes + 1024
+
+
+class PretendedScope:
+    """Stands in for the choice of a device, a stream or a memory pool."""
+
+    id = (0, 1)
+    snapshot = returning([])
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.device = torch.device("cuda", 0)
+
+    def __enter__(self) -> PretendedScope:
+        return self
+
+    __exit__ = nothing
+
+
+class PretendedEvent(PretendedScope):
+    cuda_event = 0
+    record = wait = synchronize = nothing
+    query = returning(True)
+    elapsed_time = returning(0.0)
+
+
+class PretendedStream(PretendedScope):
+    cuda_stream = native_handle = stream_id = device_index = priority = 0
+    wait_event = wait_stream = synchronize = nothing
+    query = returning(True)
+    is_capturing = returning(False)
+    priority_range = staticmethod(returning((0, -1)))
+
+    def record_event(self, event: Any = None) -> Any:
+        return event or PretendedEvent()
+
+
+class PretendedGenerator(torch.Generator):  # type: ignore[misc]
+    """A generator on the CPU, whichever device it is asked for."""
+
+    def __new__(cls, device: Any = None) -> Any:
+        return super().__new__(cls)
+
+    __init__ = set_offset = set_state = nothing
+    get_offset = returning(0)
+
+    def get_state(self) -> Any:
+        return torch.zeros(16, dtype=torch.uint8, device="cpu")  # a seed and an offset, as on a GPU
+
+
+def install() -> None:
+    importlib.import_module("torch._dynamo")  # its import needs the real Stream and Event classes
+    # Each gets a function of its own: Dynamo refuses one function under two of torch's names.
+    answers = {**{name: returning(None) for name in WITHOUT_EFFECT}, **_devices(), **_streams(), **_memory()}
+    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, getattr(torch, "accelerator", None)):
+        for name, answer in answers.items():
+            if hasattr(module, name):
+                setattr(module, name, answer)
+    torch.Stream, torch.Event, torch.Generator = PretendedStream, PretendedEvent, PretendedGenerator
+    torch.cuda.default_generators = (PretendedGenerator(),)
+    torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = nothing
+    torch._C._cuda_getCurrentRawStream = returning(0)
+
+
+def _devices() -> dict[str, Any]:
+    return {
+        "is_available": returning(True),
+        "device_count": lambda: gpus.count,
+        "_device_count_nvml": lambda: gpus.count,
+        "current_device": returning(0),
+        "current_device_index": returning(0),
+        "current_accelerator": returning(torch.device("cuda")),
+        "get_device_properties": PretendedProperties,
+        "get_device_name": lambda device=None: gpus.name,
+        "get_device_capability": lambda device=None: gpus.capability,
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or gpus.capability >= (8, 0),
+        "can_device_access_peer": returning(True),
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "device": PretendedScope,
+        "device_index": PretendedScope,
+    }
+
+
+def _streams() -> dict[str, Any]:
+    stream = PretendedStream()
+    return {
+        "Stream": PretendedStream,
+        "ExternalStream": PretendedStream,
+        "Event": PretendedEvent,
+        "stream": PretendedScope,
+        "current_stream": returning(stream),
+        "default_stream": returning(stream),
+        "current_blas_handle": returning(0),
+        "is_current_stream_capturing": returning(False),
+        "graph_pool_handle": returning(PretendedScope.id),
+    }
+
+
+def _memory() -> dict[str, Any]:
+    return {
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda device=None: gpus.allocated_bytes),
+        **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), lambda device=None: gpus.peak_bytes),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), lambda device=None: (gpus.free_bytes, gpus.total_bytes)),
+        "reset_peak_memory_stats": lambda device=None: gpus.reset_peak(),
+        "memory_stats": _statistics,
+        "MemPool": PretendedScope,
+        "use_mem_pool": PretendedScope,
+    }
+
+
+def _statistics(device: Any = None) -> dict[str, int]:
+    figures = {"current": gpus.allocated_bytes, "peak": gpus.peak_bytes}
+    kinds = ("allocated", "reserved", "active", "requested")
+    return {f"{kind}_bytes.all.{moment}": size for kind in kinds for moment, size in figures.items()}

@@ -1,0 +1,124 @@
+"""Starts an isolated process, and gathers the journal of each of its runs."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernels_probe.channel import Job, step
+from kernels_probe.simulation import journal, processes
+
+MISSING_SYMBOL_STATUS = 127  # the loader ends a process that calls into the empty driver library
+RANK_FIGURES = ("weights_bytes", "activation_bytes", "kv_bytes_per_token", "kv_bytes", "kv_capacity_bytes")
+
+
+@dataclass
+class Run:
+    """What a run has reported."""
+
+    stage: str = "imports"
+    facts: dict[str, Any] = field(default_factory=dict)
+    ranks: dict[int, dict[str, Any]] = field(default_factory=dict)
+    ending: dict[str, Any] = field(default_factory=dict)
+    pid: int | None = None
+
+    def take(self, entry: dict[str, Any]) -> None:
+        kind = entry.pop("kind")
+        if kind == "stage" and (entry["stage"] != self.stage or self.stage == "imports"):
+            self.stage = entry["stage"]
+            step(journal.STAGES[self.stage])
+        elif kind == "facts":
+            for name, value in entry["facts"].items():
+                earlier = self.facts.get(name, [])
+                self.facts[name] = list(dict.fromkeys([*earlier, *value])) if isinstance(value, list) else value
+        elif kind == "rank":
+            blank = {"stage": entry["stage"], **dict.fromkeys(RANK_FIGURES)}
+            self.ranks.setdefault(entry["stage"], blank).update(entry["figures"])
+        elif kind == "forked":
+            self.pid = entry["pid"]
+        elif kind == "end":
+            self.ending = entry
+
+    def break_off(self, how: str) -> None:
+        reason = f"The dry run {how} while {journal.STAGES[self.stage]}."
+        self.ending = self.ending or {"outcome": "unknown", "reason": reason, "broke_off": True}
+
+
+class Watched:
+    """A forked process that takes requests, one on a line, and whose descendants write to one journal."""
+
+    def __init__(self, work: Callable[[Iterable[bytes]], None]) -> None:
+        request_reader, self._requests = os.pipe()
+        self._entries, entry_writer = os.pipe()
+        self._unread = b""
+
+        def begin() -> None:
+            os.close(self._requests)
+            os.dup2(2, 1)  # what an engine prints must not break into an event
+            journal.progress.pipe = os.fdopen(entry_writer, "wb")
+            work(os.fdopen(request_reader, "rb"))
+
+        self._pid = processes.fork(begin, engine="")
+        self.alive = True
+        os.close(request_reader)
+        os.close(entry_writer)
+
+    def run(self, request: Job, patience: float) -> Run:
+        """Waits for one run. It counts as hung after `patience` seconds without an entry."""
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._requests, json.dumps(request).encode() + b"\n")
+        run = Run()
+        while entry := self._next_entry(patience):
+            if entry["kind"] == "exited":
+                run.break_off(_how_it_died(entry["status"]))
+                return run
+            if entry["kind"] == "silence":
+                run.break_off(f"made no progress for {patience:g} s")
+            elif not run.ending:
+                run.take(entry)
+            if run.ending and not self._stop(run):
+                break
+        run.break_off(_how_it_died(self.close()))
+        return run
+
+    def close(self) -> int:
+        """Ends the process and returns its wait status."""
+        self.alive = False
+        os.kill(self._pid, signal.SIGKILL)
+        os.close(self._requests)
+        os.close(self._entries)
+        return os.waitpid(self._pid, 0)[1]
+
+    def _stop(self, run: Run) -> bool:
+        """Kills the run's process. Returns False if there is none, so that no word of its exit will come."""
+        pid, run.pid = run.pid, None
+        if pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return pid is not None
+
+    def _next_entry(self, patience: float) -> dict[str, Any] | None:
+        while b"\n" not in self._unread:
+            if not select.select([self._entries], [], [], patience)[0]:
+                return {"kind": "silence"}
+            chunk = os.read(self._entries, 1 << 16)
+            if not chunk:
+                return None
+            self._unread += chunk
+        line, _, self._unread = self._unread.partition(b"\n")
+        entry: dict[str, Any] = json.loads(line)
+        return entry
+
+
+def _how_it_died(status: int) -> str:
+    if os.WIFSIGNALED(status):
+        return f"crashed ({signal.strsignal(os.WTERMSIG(status))})"
+    if os.WEXITSTATUS(status) == MISSING_SYMBOL_STATUS:
+        return "ended in native code that needs a real GPU driver"
+    return f"exited with status {os.WEXITSTATUS(status)}"

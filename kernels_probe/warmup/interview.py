@@ -1,0 +1,130 @@
+"""What every model that writes text is asked, in a library or behind a server. The doctor judges the results."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kernels_probe.channel import Job
+from kernels_probe.warmup.copying import CopyTest
+from kernels_probe.warmup.prompts import CAPITAL, NEW_TOKENS, PROMPTS, QUESTION, SEQUENCES, shortened
+from kernels_probe.warmup.speaker import Refused, Reply, Speaker
+
+MORE_ROOM = (128, 1024)  # for a model that reasons before it answers
+ROOM_FOR_USERS_PROMPT = (48, 512, 4096)
+LONGEST_ANSWER = 512  # only reasoning gets more
+PROMPT_TOKENS = 96  # assumed where a server does not count them
+SEQUENCE_TOKENS = 4
+ENOUGH_SEQUENCES = 2
+TEXT_KEPT = 400
+A_LIST = "(a list of words to repeat)"
+
+
+class Interview:
+    """`job` has the deploy's `context`, the `length` and `batch_size` to try, `rounds`, and the user's `questions`."""
+
+    def __init__(self, speaker: Speaker, job: Job, step: Callable[[str], None]) -> None:
+        self._speaker, self._job, self._step = speaker, job, step
+        self.results: dict[str, Any] = {"samples": []}
+        self.is_finite = True
+
+    def run(self, continues_text: bool = True) -> None:
+        """Stops at the first NaN, after which nothing would be learnt. Raises Refused for the longest prompt."""
+        self._step("asking the prompts")
+        replies = self._ask_prompts()
+        if self.is_finite:
+            self.results["questions"] = [self._ask_users_question(*each) for each in self._job["questions"]]
+        if self.is_finite and continues_text:
+            self._ask_for_knowledge(replies[0])
+            self._have_it_copy()
+
+    def _ask_prompts(self) -> list[Reply]:
+        tokens, replies = NEW_TOKENS, self._speaker.answer(PROMPTS, NEW_TOKENS)
+        for room in MORE_ROOM if self._speaker.chats else ():
+            are_alike = len({reply.text for reply in replies}) == 1
+            if not (are_alike and replies[0].finite and replies[0].tokens >= tokens):
+                break
+            tokens = self._within_context(room, replies[-1])  # reasoning often opens with the same words, or is hidden
+            replies = self._speaker.answer(PROMPTS, tokens)
+        self._note(PROMPTS, replies)
+        for _ in range(self._job["rounds"] - 1):
+            self._note(PROMPTS, self._speaker.answer(PROMPTS, tokens))
+        self.results["through_chat"] = self._speaker.chats
+        self.results["answers_are_alike"] = len({reply.text for reply in replies}) == 1
+        return replies
+
+    def _ask_for_knowledge(self, to_question: Reply) -> None:
+        """Copying works with any tokenizer, so this asks for what only the right one gives."""
+        if CAPITAL in to_question.text or self._knows_sequences():
+            self.results["knows_facts"] = True
+        elif self._speaker.chats:
+            reply = self._with_room(QUESTION, MORE_ROOM, lambda each: each.is_reasoning or not each.text)
+            self.results["knows_facts"] = CAPITAL in reply.text
+        else:
+            self.results["knows_facts"] = False
+
+    def _knows_sequences(self) -> bool:
+        try:
+            replies = self._speaker.continue_texts(list(SEQUENCES), SEQUENCE_TOKENS)
+        except Refused:
+            return False
+        right = (re.match(rf"\s*{word}\b", reply.text) for word, reply in zip(SEQUENCES.values(), replies))
+        return sum(map(bool, right)) >= ENOUGH_SEQUENCES
+
+    def _ask_users_question(self, prompt: str, expected: str | None) -> dict[str, Any]:
+        def holds(reply: Reply) -> bool:
+            return bool(reply.answer) and _plain(expected or "") in _plain(reply.answer)
+
+        def needs_more(reply: Reply) -> bool:
+            return not reply.answer or (not holds(reply) and reply.tokens < LONGEST_ANSWER)
+
+        self._step("asking your prompt")
+        asked = {"prompt": prompt, "expected": expected}
+        try:
+            reply = self._with_room(prompt, ROOM_FOR_USERS_PROMPT, needs_more)
+        except Refused as refusal:
+            return {**asked, "unanswered": f"It was refused: {refusal}"}
+        self._note_unless_finite(prompt, reply)
+        unanswered = f"It was still reasoning after {reply.tokens:,} tokens." if reply.is_reasoning else None
+        return {**asked, "answer": reply.answer[:TEXT_KEPT], "holds": holds(reply), "unanswered": unanswered}
+
+    def _have_it_copy(self) -> None:
+        test = CopyTest(self._speaker, self._job["context"], self._step)
+        try:
+            test.run(self._job["length"], self._job["batch_size"])
+        finally:
+            self.results["copying"] = test.results
+            for reply in test.replies:
+                self._note_unless_finite(A_LIST, reply)
+        if self._job["length"]:
+            self.results["longest_prefill"] = max((reply.prompt_tokens for reply in test.replies), default=0) or None
+
+    def _with_room(self, prompt: str, rooms: Sequence[int], needs_more: Callable[[Reply], bool]) -> Reply:
+        """Asks again with the next of `rooms`, for as long as the reply is cut short and needs more."""
+        reply = Reply("", 0, 0, prompt_tokens=self._speaker.count_tokens(prompt) if self._job["context"] else 0)
+        for room in rooms:
+            reply = self._speaker.answer([prompt], self._within_context(room, reply))[0]
+            if reply.tokens < room or not (reply.finite and needs_more(reply)):
+                break
+        return reply
+
+    def _within_context(self, tokens: int, earlier: Reply) -> int:
+        context = self._job["context"]
+        return max(min(tokens, context - (earlier.prompt_tokens or PROMPT_TOKENS) - 1), 1) if context else tokens
+
+    def _note_unless_finite(self, prompt: str, reply: Reply) -> None:
+        if not reply.finite:
+            self._note([prompt], [reply])
+
+    def _note(self, prompts: Sequence[str], replies: Sequence[Reply]) -> None:
+        self.is_finite = self.is_finite and all(reply.finite for reply in replies)
+        self.results["samples"] += map(as_sample, prompts, replies)
+
+
+def as_sample(prompt: str, reply: Reply) -> dict[str, Any]:
+    return {**reply._asdict(), "prompt": shortened(prompt), "text": reply.text[:TEXT_KEPT]}
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())
