@@ -29,7 +29,7 @@ SOUND = {
         BASE,
         "openai-community/gpt2 --max-total-tokens 1024",
         "distilbert/distilgpt2",
-        "EleutherAI/pythia-70m --dtype float32",
+        "EleutherAI/pythia-70m --dtype float32 --max-total-tokens 2048",
         "HuggingFaceTB/SmolVLM-256M-Instruct",
         "google/flan-t5-small",
         EMBEDDER,

@@ -14,7 +14,7 @@ OWN_TEMPLATE = Fix("Use the chat template that the model was published with.")
 OWN_TOKENIZER = Fix("Compare the tokenizer and the weights with the publisher's, then try another quantization.")
 TOO_SMALL_TO_COPY = 15e6  # parameters outside the embeddings. Pythia-70M has 19 million, and copies.
 VERDICT_TOKENS = 4  # a guard model says "safe" to every prompt
-ECHOED_WORDS = 5
+ECHOED_WORDS = SURE_WORDS = 5
 
 
 def copies(warmup: Warmup) -> bool:
@@ -26,11 +26,16 @@ def of_copying(warmup: Warmup, shape: Shape | None) -> Iterator[Finding]:
     by_place = {each.place: each for each in warmup.copying}
     if not copies(warmup):
         yield from _no_copy(warmup, shape)
-    elif (at_end := by_place.get("beside-at-end")) and not at_end.copies and at_end.was_begun:
+    elif (at_end := by_place.get("beside-at-end")) and not at_end.copies and _copies_well(warmup):
         summary = f"The model copies a list in a short prompt, but not at the end of {_length(at_end)}"
         yield failed(summary, _wrote(at_end), fix=Fix(f"Shorten the context. Or: {POSITIONS.text}"))
     elif missed := next((each for each in warmup.copying if not each.copies), None):
         yield from _forgetful(missed, shape)
+
+
+def _copies_well(warmup: Warmup) -> bool:
+    """A model that barely copies in a short prompt proves nothing by missing in a long one."""
+    return any(each.was_begun and each.words >= SURE_WORDS for each in warmup.copying)
 
 
 def _no_copy(warmup: Warmup, shape: Shape | None) -> Iterator[Finding]:

@@ -6,10 +6,10 @@ Decoding is greedy, which needs no log-probabilities and runs the KV cache too.
 
 from __future__ import annotations
 
-import random
+import contextlib
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 from kernels_probe.prompts import PASSAGE
 from kernels_probe.speaker import Refused, Reply, Speaker
@@ -21,6 +21,7 @@ WORDS = (
 )
 NEW_TOKENS = 16  # a word and its comma take two, or three in a small vocabulary
 ENOUGH_WORDS = 3  # in their right order. By chance, one in 23 is.
+WORDS_TRIED, WORD_TOKENS = 6, 4  # word by word
 USUAL_PASSAGES = 6  # about 400 tokens
 TEMPLATE_TOKENS = 64
 ROOMY_CONTEXT = 1024
@@ -30,14 +31,10 @@ ROOM_TO_REASON = 1024
 REQUEST = "Repeat the list."
 
 
-class Form(NamedTuple):
-    """One way to ask. Some models know only plain text, and others only their own turns of a chat."""
-
-    kind: str  # "text", "answer" for one that is begun, or "request"
-    order: int = 0  # seeds the order of the words. A very small model may miss one order.
-
-
-FORMS = (Form("text"), Form("text", 1), Form("answer"), Form("request"))
+# The ways to ask, in the order tried. Some models know only plain text, and others only their own turns of a chat.
+Form = Literal["text", "word by word", "begun answer", "request"]
+PLAIN_FORMS: tuple[Form, ...] = ("text", "word by word")
+CHAT_FORMS: tuple[Form, ...] = ("begun answer", "request")
 
 
 class Attempt(NamedTuple):
@@ -54,6 +51,7 @@ class CopyTest:
     def __init__(self, speaker: Speaker, context: int | None, step: Callable[[str], None]) -> None:
         self._speaker, self._context, self._step = speaker, context, step
         self._words = WORDS[: len(WORDS) // 2] if context and context < SHORT_CONTEXT else WORDS
+        self._half = len(self._words) // 2
         self.results: list[dict[str, Any]] = []
         self.replies: list[Reply] = []
 
@@ -79,11 +77,12 @@ class CopyTest:
         across = self._note("across-context", self._attempt(form, passages, batch_size=batch_size))
         if across and across.reply.finite and not across.copies:
             # A window or a recurrent state forgets what is far, but only broken positions lose what is near.
-            self._note("beside-at-end", self._attempt(form, 0, passages_before=passages))
+            patient: Form = "word by word" if form == "text" else form
+            self._note("beside-at-end", self._attempt(patient, 0, passages_before=passages))
 
     def _passages_within(self, tokens: int) -> int:
         count = self._speaker.count_tokens
-        bare = count("".join(self._texts(FORMS[0], 0, 0)))
+        bare = count(self._text(0, 0) + self._cue(self._half))
         each = count(f"{PASSAGE} {PASSAGE}") - count(PASSAGE) if tokens >= SHORT_CONTEXT else count(PASSAGE)
         return max((tokens - bare - NEW_TOKENS - TEMPLATE_TOKENS) // max(each, 1), 0)
 
@@ -93,26 +92,38 @@ class CopyTest:
             attempts.append(attempt)
             if attempt.copies or not attempt.reply.finite:
                 return attempt
-        return max(attempts, key=lambda each: (each.form.kind != "request", each.recalled), default=None)
+        return max(attempts, key=lambda each: each.form != "request", default=None)
 
     def _attempts(self, passages: int) -> Iterator[Attempt]:
-        for form in FORMS:
-            if form.kind == "text" or self._speaker.chats:
-                try:
-                    yield self._attempt(form, passages)
-                except Refused:
-                    continue
+        for form in (*PLAIN_FORMS, *(CHAT_FORMS if self._speaker.chats else ())):
+            with contextlib.suppress(Refused):
+                yield self._attempt(form, passages)
 
     def _attempt(self, form: Form, passages: int, passages_before: int = 0, batch_size: int = 1) -> Attempt:
-        read, cue = self._texts(form, passages, passages_before)
-        if form.kind == "text":
-            replies = self._speaker.continue_texts([read + cue] * batch_size, NEW_TOKENS)
-        elif form.kind == "answer":
-            replies = [self._speaker.continue_answer(read + REQUEST, cue, NEW_TOKENS)]
+        text, cue = self._text(passages, passages_before), self._cue(self._half)
+        if form == "word by word":
+            return self._word_by_word(text)
+        if form == "request":
+            reply = self._requested(text + REQUEST)
+            return Attempt(form, reply, _in_order(self._words, reply.text))
+        if form == "text":
+            replies = self._speaker.continue_texts([text + cue] * batch_size, NEW_TOKENS)
         else:
-            replies = [self._requested(read + REQUEST)]
-        attempts = (Attempt(form, reply, self._recalled(form, reply.text)) for reply in replies)
+            replies = [self._speaker.continue_answer(text + REQUEST, cue, NEW_TOKENS)]
+        unseen = self._words[self._half - 1 :]  # those of the cue prove nothing
+        attempts = (Attempt(form, reply, _in_order(unseen, reply.text)) for reply in replies)
         return min(attempts, key=lambda each: (each.reply.finite, each.recalled))
+
+    def _word_by_word(self, text: str) -> Attempt:
+        """Puts the model right after each word, since a very small one never recovers from its first slip."""
+        recalled = 0
+        for tried, given in enumerate(range(self._half, self._half + WORDS_TRIED), start=1):
+            (reply,) = self._speaker.continue_texts([text + self._cue(given)], WORD_TOKENS)
+            recalled += _in_order(self._words[given - 1 : given + 1], reply.text)
+            is_hopeless = recalled + WORDS_TRIED - tried < ENOUGH_WORDS
+            if recalled >= ENOUGH_WORDS or is_hopeless or not reply.finite:
+                break
+        return Attempt("word by word", reply, recalled)
 
     def _requested(self, prompt: str) -> Reply:
         reply = self._speaker.answer([prompt], 3 * NEW_TOKENS)[0]
@@ -121,21 +132,12 @@ class CopyTest:
         room = min(ROOM_TO_REASON, self._context - reply.prompt_tokens) if self._context else ROOM_TO_REASON
         return self._speaker.answer([prompt], room)[0]
 
-    def _list(self, form: Form) -> list[str]:
-        return random.Random(form.order).sample(self._words, len(self._words))
+    def _text(self, passages: int, passages_before: int) -> str:
+        parts = (_filler(passages_before), f"{self._cue(len(self._words))}.", _filler(passages))
+        return "".join(f"{part}\n\n" for part in parts if part)
 
-    def _texts(self, form: Form, passages: int, passages_before: int) -> tuple[str, str]:
-        """Gives what the model reads, and the start of the list's second copy."""
-        words = self._list(form)
-        parts = (_filler(passages_before), f"The list: {', '.join(words)}.", _filler(passages))
-        return "".join(f"{part}\n\n" for part in parts if part), f"The list: {', '.join(words[: len(words) // 2])}"
-
-    def _recalled(self, form: Form, text: str) -> int:
-        """Counts the words that follow the same word as in the list. Those of the cue prove nothing."""
-        words = self._list(form)
-        unseen = words if form.kind == "request" else words[len(words) // 2 - 1 :]
-        written = [unseen[0], *re.findall(r"[a-z]+", text.lower())]
-        return len(set(zip(written, written[1:])) & set(zip(unseen, unseen[1:])))
+    def _cue(self, words: int) -> str:
+        return f"The list: {', '.join(self._words[:words])}"
 
     def _note(self, place: str, attempt: Attempt | None) -> Attempt | None:
         if attempt:
@@ -145,12 +147,19 @@ class CopyTest:
                 {
                     "place": place,
                     "copies": attempt.copies,
-                    "was_begun": attempt.form.kind != "request",
+                    "words": attempt.recalled,
+                    "was_begun": attempt.form != "request",
                     "prompt_tokens": reply.prompt_tokens,
                     "text": reply.text[:80],
                 }
             )
         return attempt
+
+
+def _in_order(words: Sequence[str], text: str) -> int:
+    """Counts the words of a text that follow the same word as in the list. The text itself follows the first."""
+    written = [words[0], *re.findall(r"[a-z]+", text.lower())]
+    return len(set(zip(written, written[1:])) & set(zip(words, words[1:])))
 
 
 def _filler(passages: int) -> str:

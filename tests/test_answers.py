@@ -148,7 +148,7 @@ def test_an_embedder_that_gives_every_text_the_same_direction_fails():
 
 
 def output_status(model, *copying, **measured):
-    tests = tuple(Copying(place=place, copies=copies) for place, copies in copying)
+    tests = tuple(Copying(place=place, copies=copies, words=8 * copies) for place, copies in copying)
     facts = replace(facts_of(machine(), model, device="cpu"), warmup=Warmup(copying=tests, **measured))
     return judge_facts(facts, "warmup").statuses("warmup.output")
 

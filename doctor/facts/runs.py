@@ -113,6 +113,7 @@ class Copying(Fact, frozen=True, kw_only=True):
     # The list lay a few hundred tokens back, or right before; or, in the longest prompt, at its start or at its end.
     place: Literal["across", "beside", "across-context", "beside-at-end"]
     copies: bool
+    words: int = 0  # that came in their order
     was_begun: bool = True  # otherwise the model could only be asked for it, which a weak one may not understand
     prompt_tokens: int = 0
     text: str = ""
