@@ -7,8 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from doctor.facts import Member, Observations, Seat
-from doctor.pipeline.placement.ranks import Site, seated
+from doctor.facts.cluster import RankAssignment
+from doctor.facts.report import Member, Observations
+from doctor.pipeline.placement.ranks import Site, assign_ranks
 from doctor.pipeline.placement.together import about_the_whole, judged_by_kind
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.sets import set_of
@@ -35,9 +36,9 @@ def _judging_seconds(member: Member) -> float:
     started, sites = time.perf_counter(), []
     for number in range(MANY):
         seen = msgspec.json.decode(encoded, type=Observations)
-        sites.append(Site(member.request, seen, Seat(name=f"node{number}", source=member.source)))
+        sites.append(Site(member.request, seen, RankAssignment(name=f"node{number}", source=member.source)))
     reports = judged_by_kind(
-        seated(sites), lambda site: judged_from(site.seated_request, site.seen, checks), KnownSecrets()
+        assign_ranks(sites), lambda site: judged_from(site.seated_request, site.seen, checks), KnownSecrets()
     )
     set_of(reports, about_the_whole(reports, checks))
     return time.perf_counter() - started

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from doctor.engines.doubts import of_model
-from doctor.facts import Model
+from doctor.facts.model import Model
 from tests.support import architectures, checkpoints, mutations
 
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks.timing import print_table, side_by_side
-from doctor.facts import GIB, Machine, Ram, Space
+from doctor.facts import GIB
+from doctor.facts.machine import Machine, Ram, Space
 from tests.support import checkpoints
 from tests.support.deploys import DRIVER, LLMDOCTOR, gpu, machine
 from tests.support.environments import write_snapshot

@@ -12,7 +12,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["doctor"]):
-    from doctor.facts import Stack
+    from doctor.facts.stack import Stack
     from doctor.models.gguf import read_gguf
     from doctor.models.headers import DamagedFile
     from doctor.software.installed.interpreter import Interpreter

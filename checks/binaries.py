@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from doctor.facts import Facts, Finding, Fix, Library, LinkProblem, counted, failed, passed, skipped, warned
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
+from doctor.facts.base import counted
+from doctor.facts.library import Library, LinkProblem
 from doctor.plugin import check
 
 TORCH_SYMBOL = re.compile(r"_Z\w*?(3c10|2at|5torch|6caffe2)|aoti_torch|torch_")

@@ -2,7 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from doctor.facts import Cpu, Facts, Finding, Fix, Image, Library, counted, failed, passed, skipped, unanswered, warned
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, unanswered, warned
+from doctor.facts.base import counted
+from doctor.facts.library import Library
+from doctor.facts.machine import Cpu
+from doctor.facts.stack import Image
 from doctor.plugin import check
 
 NOTABLE = ("avx", "avx2", "fma", "avx512f", "atomics", "sve")

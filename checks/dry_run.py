@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import DryRun, Facts, Finding, Fix, passed, skipped, unanswered
+from doctor.facts import Facts, Finding, Fix, passed, skipped, unanswered
+from doctor.facts.dry_run import DryRun
 from doctor.plugin import check
 
 from .weights import missing_weights
@@ -15,7 +16,7 @@ WARM_UP = Fix("Run the check on the machine that will serve, at --depth warmup, 
 def check_engine_starts(facts: Facts) -> Iterator[Finding]:
     """Does the engine itself accept this deploy?
 
-    Runs the installed engine's own start-up on pretended GPUs, with hollow weights and no network. A refusal is filed
+    Runs the installed engine's own start-up on simulated GPUs, with hollow weights and no network. A refusal is filed
     under the check that owns it. A start withdraws the written rules that said otherwise.
     """
     run, engine = facts.dry_run, facts.plan.engine

@@ -2,7 +2,11 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import AMPERE, Facts, Finding, Fix, Plan, dotted, failed, passed, skipped, warned, weakest
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
+from doctor.facts.architecture import AMPERE
+from doctor.facts.base import dotted
+from doctor.facts.machine import weakest
+from doctor.facts.plan import Plan
 from doctor.plugin import check
 
 from .limits import falling_short

@@ -4,21 +4,9 @@ from collections.abc import Iterator
 
 from packaging.specifiers import SpecifierSet
 
-from doctor.facts import (
-    Facts,
-    Finding,
-    Fix,
-    Image,
-    RecordUsed,
-    Request,
-    Requirement,
-    Stack,
-    dotted,
-    failed,
-    passed,
-    skipped,
-    unanswered,
-)
+from doctor.facts import Facts, Finding, Fix, Request, failed, passed, skipped, unanswered
+from doctor.facts.base import dotted
+from doctor.facts.stack import Image, RecordUsed, Requirement, Stack
 from doctor.plugin import check
 
 

@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import Facts, Finding, Fix, Limits, Plan, Shape, dotted, failed, skipped
+from doctor.facts import Facts, Finding, Fix, failed, skipped
+from doctor.facts.base import dotted
+from doctor.facts.model import Shape
+from doctor.facts.plan import Limits, Plan
 
 DEVICE_NAMES = {"cuda": "NVIDIA GPUs", "rocm": "AMD GPUs", "mps": "Apple GPUs", "cpu": "the CPU"}
 

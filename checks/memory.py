@@ -2,23 +2,11 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import (
-    GIB,
-    Facts,
-    Finding,
-    Fix,
-    Holder,
-    MemoryBudget,
-    Plan,
-    counted,
-    failed,
-    passed,
-    size,
-    skipped,
-    unanswered,
-    warned,
-)
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, unanswered, warned
+from doctor.facts.base import GIB, counted, size
+from doctor.facts.machine import Holder
 from doctor.facts.occupancy import MAKE_ROOM, NOTABLE_BYTES, in_use
+from doctor.facts.plan import MemoryBudget, Plan
 from doctor.plugin import check
 
 SMALLER = "Ask for fewer or shorter sequences, quantize the model, or use more memory."
@@ -43,7 +31,7 @@ def _judge(
         summary = f"It needs {size(budget.needed_bytes)}, and {device} has {size(budget.available_bytes)} available"
         at_best = [f"It needs at least {size(budget.lowest_bytes)} to start."] if plan.memory_doubts else []
         return failed(summary, *evidence, *at_best, fix=fix, subject=device)
-    if budget.spare_bytes < 0 <= budget.spare_bytes + budget.yielding_bytes and plan.when_short:
+    if budget.spare_bytes < 0 <= budget.spare_bytes + budget.reclaimable_bytes and plan.when_short:
         summary = f"Not all of it fits in {device}: it needs about {needs}"
         return warned(summary, *evidence, plan.when_short, fix=fix, subject=device)
     if budget.spare_bytes >= budget.uncertainty_bytes:

@@ -7,22 +7,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from doctor.facts import (
-    AccessProblem,
-    Facts,
-    FileProblem,
-    Finding,
-    Fix,
-    Model,
-    Shape,
-    counted,
-    failed,
-    passed,
-    size,
-    skipped,
-    unanswered,
-    warned,
-)
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, unanswered, warned
+from doctor.facts.base import counted, size
+from doctor.facts.model import AccessProblem, FileProblem, Model, Shape
 from doctor.plugin import check
 
 from .weights import ONE_CHECKPOINT

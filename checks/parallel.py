@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import MIB, Facts, Finding, Fix, counted, failed, passed, size, skipped, warned
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
+from doctor.facts.base import MIB, counted, size
 from doctor.plugin import check
 
 # NCCL's channels and the engines' message queues overran Docker's default of 64 MiB (vllm-project/vllm#1710).

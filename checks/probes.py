@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import Facts, Finding, Fix, KernelResult, Rehearsal, failed, passed, skipped, warned
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
+from doctor.facts.runs import KernelResult, Rehearsal
 from doctor.plugin import check
 
 KERNEL = Fix("Reinstall its package for this torch, or choose another kernel. If all are wrong, suspect the GPU.")

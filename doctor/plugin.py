@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from doctor.facts import Depth, Facts, Finding
+from doctor.facts import Facts, Finding
+from doctor.facts.base import Depth
 from doctor.target import Target
 
 __all__ = ["Check", "CheckFunction", "Target", "check"]

@@ -26,7 +26,7 @@ T = TypeVar("T")
 SWITCH = "LLMDOCTOR_NO_CACHE"
 SECOND = 10**9
 SETTLING_NS = 3 * SECOND  # longer than any file system's tick, within which a second change would not show
-MOST_ENTRIES, LARGEST_ENTRY_BYTES, WRITES_BETWEEN_TRIMS = 2048, 1 << 16, 256
+MAX_ENTRIES, LARGEST_ENTRY_BYTES, WRITES_BETWEEN_TRIMS = 2048, 1 << 16, 256
 DIGEST_BYTES = 20
 ENTRY_NAME = re.compile(f"[0-9a-f]{{{2 * DIGEST_BYTES}}}")
 OWN_CODE = Path(__file__).parent
@@ -111,9 +111,9 @@ def _entry(folder: int, key: bytes, flags: int) -> int:
 
 def _trim(folder: int) -> None:
     names = list(filter(ENTRY_NAME.fullmatch, os.listdir(folder)))
-    if len(names) > MOST_ENTRIES:
+    if len(names) > MAX_ENTRIES:
         names.sort(key=lambda name: os.lstat(name, dir_fd=folder).st_mtime_ns)
-        for name in names[: -MOST_ENTRIES // 2]:
+        for name in names[: -MAX_ENTRIES // 2]:
             with contextlib.suppress(OSError):
                 os.unlink(name, dir_fd=folder)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 HOST_ROOT = Path("/")
 ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
-MOST_LINKS = 40  # where Linux gives up on a path
+MAX_LINKS = 40  # where Linux gives up on a path
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def path_within(root: str, path: str) -> str:
         step = done.rpartition("/")[0] if part == ".." else f"{done}/{part}"
         if part == ".." or not os.path.islink(root + step):
             done = step
-        elif (links := links + 1) > MOST_LINKS:
+        elif (links := links + 1) > MAX_LINKS:
             return "/(a loop of links)"
         else:
             link = os.readlink(root + step)

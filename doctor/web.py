@@ -13,7 +13,7 @@ import httpx2
 
 from doctor.threads import started
 
-MOST_REDIRECTS = 10
+MAX_REDIRECTS = 10
 ERROR_BODY_BYTES = 64 << 10
 SLOWEST_BYTES_PER_SECOND = 16 << 10
 PASSING_ERRORS = (httpx2.ReadError, httpx2.WriteError, httpx2.RemoteProtocolError)
@@ -90,7 +90,7 @@ class _Exchange:
 
     def _follow(self) -> Reply:
         """Follows redirects itself, because the library would read the body of each without a limit."""
-        for _ in range(MOST_REDIRECTS + 1):
+        for _ in range(MAX_REDIRECTS + 1):
             with contextlib.closing(self._client.send(self._request, stream=True)) as response:
                 reply = self._read(response)
             if not response.has_redirect_location:
@@ -98,7 +98,7 @@ class _Exchange:
             if response.next_request is None:
                 raise NoReply(reply.url, "it redirects to a malformed address")
             self._request = response.next_request
-        raise NoReply(self._request.url, f"it redirects more than {MOST_REDIRECTS} times")
+        raise NoReply(self._request.url, f"it redirects more than {MAX_REDIRECTS} times")
 
     def _read(self, response: httpx2.Response) -> Reply:
         limit, body = self._allowance.most_bytes if response.is_success else ERROR_BODY_BYTES, bytearray()

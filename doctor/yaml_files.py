@@ -16,16 +16,16 @@ from doctor.errors import UsageError
 
 LIMIT_BYTES = 1_000_000
 # These count what an alias stands for each time that it is used, as whatever walks the result will meet it.
-MOST_VALUES = 50_000
-MOST_CHARACTERS = 4 * LIMIT_BYTES
-MOST_LEVELS = 64
+MAX_VALUES = 50_000
+MAX_CHARACTERS = 4 * LIMIT_BYTES
+MAX_LEVELS = 64
 LONGEST_NUMBER = 1000
 # A stream of manifests is larger, and most of it is never parsed.
 STREAM_BYTES = 64 * LIMIT_BYTES
 STREAM_DOCUMENT_CHARACTERS = 4 * LIMIT_BYTES
 STREAM_DOCUMENT_VALUES = 100_000
 STREAM_VALUES = 400_000
-MOST_DOCUMENTS = 20_000
+MAX_DOCUMENTS = 20_000
 BEFORE_DOCUMENT = re.compile(r"\n(?=\ufeff?---\s)|(?<=\})\n(?=\{)")  # the latter as jq writes several
 CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f]")
 SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", re.I)
@@ -60,9 +60,9 @@ def yaml_stream(content: bytes, name: str, is_wanted: Callable[[str], bool], fir
     """Reads manifests as Go's YAML library does. A document whose text is not wanted is not parsed."""
     if len(content) > STREAM_BYTES:
         raise UsageError(f"{name} is too large: the limit for manifests is {STREAM_BYTES:,} bytes.")
-    texts = BEFORE_DOCUMENT.split(_decoded(content, name), MOST_DOCUMENTS)
-    if len(texts) > MOST_DOCUMENTS:
-        raise UsageError(f"{name} has too many documents: the limit is {MOST_DOCUMENTS:,}.")
+    texts = BEFORE_DOCUMENT.split(_decoded(content, name), MAX_DOCUMENTS)
+    if len(texts) > MAX_DOCUMENTS:
+        raise UsageError(f"{name} has too many documents: the limit is {MAX_DOCUMENTS:,}.")
     documents, values = [], 0
     for text in texts:
         if is_wanted(text):
@@ -142,7 +142,7 @@ class _BoundedLoader(yaml.SafeLoader):
     """It is the loader in Python, which the engines use too. The one in C takes more, and crashes on deep nesting."""
 
     first_line = 1
-    most_values = MOST_VALUES
+    most_values = MAX_VALUES
 
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
@@ -172,8 +172,8 @@ class _BoundedLoader(yaml.SafeLoader):
         self._characters += extent.characters
         for amount, limit, unit in (
             (self.values, self.most_values, "values"),
-            (self._characters, MOST_CHARACTERS, "characters"),
-            (self._level + extent.levels, MOST_LEVELS, "levels"),
+            (self._characters, MAX_CHARACTERS, "characters"),
+            (self._level + extent.levels, MAX_LEVELS, "levels"),
         ):
             if amount > limit:
                 _refuse(f"the limit is {limit:,} {unit}, with each alias written out", event)

@@ -1,4 +1,4 @@
-"""Runs an engine's real start-up on pretended GPUs, and answers "starts", "refused" or "unknown"."""
+"""Runs an engine's real start-up on simulated GPUs, and answers "starts", "refused" or "unknown"."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def run(job: Job) -> None:
     if result.ending.get("broke_off") and result.stage == "profile":
         step("trying again without the profile pass")
         result = _start({**job, "skip_profile": True})
-    if _control_clears_pretence(job, result):
+    if _control_clears_simulation(job, result):
         result.ending.update(outcome="refused", reason=None)
     emit("answer", **_answer(result))
 
@@ -48,7 +48,7 @@ def _template(job: Job) -> Watched:
     return _templates[job["scratch"]]
 
 
-def _control_clears_pretence(job: Job, failed: Run) -> bool:
+def _control_clears_simulation(job: Job, failed: Run) -> bool:
     """Says whether a second run shows that a doubtful error is the deploy's own."""
     control = failed.ending.get("control")
     if control == "import":
@@ -62,7 +62,7 @@ def _control_clears_pretence(job: Job, failed: Run) -> bool:
 
 def _import_fails_plainly(job: Job, failed: Run) -> bool:
     module = failed.ending["imported"]
-    step(f"importing {module} with nothing pretended")
+    step(f"importing {module} with nothing simulated")
     process = Watched(lambda _: fork_server.import_plainly(job, module))
     control = process.run(job, job.get("patience", PATIENCE_SECONDS)).ending
     return bool(control.get("origin") == failed.ending["origin"])

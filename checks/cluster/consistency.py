@@ -66,14 +66,14 @@ def _differences(
 
 def _settings(facts: Facts) -> Traits:
     """They differ only where each machine has a command of its own."""
-    request, spread = facts.request, facts.plan.spread
+    request, topology = facts.request, facts.plan.topology
     settings = {
         "model": request.model_id,
         "engine release": request.engine_version,
         "image": request.container and request.container.image,
         "tensor parallelism": facts.plan.tensor_parallel,
-        "GPUs in all": spread and spread.gpus,
-        "number of machines": spread and spread.nodes,
+        "GPUs in all": topology and topology.gpus,
+        "number of machines": topology and topology.nodes,
         "dtype": request.dtype,
         "quantization": request.quantize,
         "context": request.max_total_tokens,

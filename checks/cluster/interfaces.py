@@ -6,7 +6,7 @@ from doctor.facts import Facts, Fix
 from doctor.facts.base import some_of
 from doctor.facts.network import GLOO_VARIABLE, NCCL_VARIABLE
 
-MOST_LISTED = 8
+MAX_LISTED = 8
 VARIABLES = {"Gloo": GLOO_VARIABLE, "NCCL": NCCL_VARIABLE}
 
 

@@ -11,7 +11,7 @@ def meeting_findings(facts: Facts) -> Iterator[Finding]:
     own = {address for each in facts.partners if each.network for address in _addresses(each)}
     say = failed if facts.request.definition or facts.request.cluster else warned
     spreads = dict.fromkeys(
-        (each.plan.spread.meeting_flag, each.plan.spread.meets_at) for each in facts.partners if each.plan.spread
+        (each.plan.topology.meeting_flag, each.plan.topology.meets_at) for each in facts.partners if each.plan.topology
     )
     for flag, stated in spreads:
         if flag and (problem := _problem(flag, stated, own)):

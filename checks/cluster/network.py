@@ -7,7 +7,7 @@ from doctor.facts.base import some_of
 from doctor.facts.network import Pick
 from doctor.plugin import check
 
-from .interfaces import MOST_LISTED, set_the_interface
+from .interfaces import MAX_LISTED, set_the_interface
 from .meeting import meeting_findings
 
 # What may be wrong with an address, each as the end of a sentence.
@@ -56,10 +56,10 @@ def _of_a_library(library: str, picks: list[tuple[Facts, Pick]]) -> Iterator[Fin
             continue
         say = warned if fault in (BRIDGE, APART) else failed
         summary = f"{library} {fault} on {some_of([node.name for node, _ in having])}"
-        evidence = (_in_words(node, pick) for node, pick in having[:MOST_LISTED])
+        evidence = (_in_words(node, pick) for node, pick in having[:MAX_LISTED])
         yield say(summary, *evidence, fix=set_the_interface(library, nodes), subject=library)
     if not faults:
-        evidence = (_in_words(node, pick) for node, pick in picks[:MOST_LISTED])
+        evidence = (_in_words(node, pick) for node, pick in picks[:MAX_LISTED])
         yield passed(f"{library} picks an address that the others should reach", *evidence, subject=library)
 
 
@@ -99,10 +99,10 @@ def _in_words(node: Facts, pick: Pick) -> str:
 
 def _of_the_engines_own_address(nodes: list[Facts]) -> Iterator[Finding]:
     """Some engines find their workers by addresses of their own choosing, which must each be the one that Ray has."""
-    spread = nodes[0].plan.spread
-    if not (spread and spread.address_variable) or len(_owners(nodes)[""]) == 1:
+    topology = nodes[0].plan.topology
+    if not (topology and topology.address_variable) or len(_owners(nodes)[""]) == 1:
         return
-    variable = spread.address_variable
+    variable = topology.address_variable
     taken = {
         node.name: node.worker_variables.get(variable) or node.network.outward_address or "0.0.0.0"
         for node in nodes
@@ -111,7 +111,7 @@ def _of_the_engines_own_address(nodes: list[Facts]) -> Iterator[Finding]:
     astray = [node.name for node in nodes if node.node and taken[node.name] != node.node.address]
     if not astray:
         return
-    evidence = (f"{name} would go by {taken[name]}." for name in astray[:MOST_LISTED])
+    evidence = (f"{name} would go by {taken[name]}." for name in astray[:MAX_LISTED])
     fix = Fix(f"Before `ray start`, set {variable} on each node to the address that Ray has for it.")
     if len(set(taken.values())) < len(taken):
         summary = f"{nodes[0].plan.engine} would take two nodes for one, by their address"

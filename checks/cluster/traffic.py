@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import Facts, Finding, Fix, KernelResult, Traffic, counted, failed, passed, unanswered
-from doctor.facts.base import some_of
+from doctor.facts import Facts, Finding, Fix, failed, passed, unanswered
+from doctor.facts.base import counted, some_of
+from doctor.facts.cluster import Traffic
+from doctor.facts.runs import KernelResult
 from doctor.plugin import check
 
-from .interfaces import MOST_LISTED, set_the_interface
+from .interfaces import MAX_LISTED, set_the_interface
 
 OPEN_THE_LINK = Fix(
     "Allow TCP on every port between these machines, in their firewalls, security groups or network policies."
@@ -32,7 +34,7 @@ def check_nodes_reach_each_other(facts: Facts) -> Iterator[Finding]:
 
 def _blocked(sent: list[tuple[Facts, Traffic]]) -> Finding:
     links = [(node.name, each) for node, traffic in sent for each in traffic.unreached]
-    evidence = [f"{name} to {each.node} at {each.address}: {each.error}." for name, each in links[:MOST_LISTED]]
+    evidence = [f"{name} to {each.node} at {each.address}: {each.error}." for name, each in links[:MAX_LISTED]]
     pairs = list(dict.fromkeys(f"{name} to {each.node}" for name, each in links))
     unreached, nodes = {each.address for _, each in links}, [node for node, _ in sent]
     astray = [
@@ -56,7 +58,7 @@ def _reduced(library: str, results: list[tuple[Facts, KernelResult]], nodes: lis
         return failed(summary, *evidence, fix=set_the_interface(library, nodes), subject=library)
     reasons = [f"{node.name}: {result.skipped}." for node, result in results if result.skipped]
     if reasons or len(results) < len(nodes):
-        return unanswered(f"An all-reduce by {library} could not be made", *reasons[:MOST_LISTED], subject=library)
+        return unanswered(f"An all-reduce by {library} could not be made", *reasons[:MAX_LISTED], subject=library)
     return passed(f"An all-reduce by {library} across {counted(len(nodes), 'node')} arrives intact", subject=library)
 
 

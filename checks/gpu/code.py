@@ -5,20 +5,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from doctor.facts import (
-    Facts,
-    Finding,
-    Fix,
-    GpuCode,
-    Level,
-    Library,
-    RecordUsed,
-    dotted,
-    failed,
-    passed,
-    skipped,
-    warned,
-)
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
+from doctor.facts.base import MajorMinor, dotted
+from doctor.facts.library import GpuCode, Library
+from doctor.facts.stack import RecordUsed
 from doctor.plugin import check
 
 from .rocm.code import amd_code_findings
@@ -28,7 +18,7 @@ THIN_SHARE = 1 / 3
 
 
 @functools.cache
-def runs_on(target: str, capability: Level) -> bool:
+def runs_on(target: str, capability: MajorMinor) -> bool:
     kind, number, suffix = re.findall(r"([a-z]+)_(\d+)([af]?)", target)[0]
     built = divmod(int(number), 10)
     if suffix == "a":
@@ -38,13 +28,13 @@ def runs_on(target: str, capability: Level) -> bool:
     return capability[0] == built[0] and capability[1] >= built[1]
 
 
-def cuda_for_ptx(version: Level) -> Level:
+def cuda_for_ptx(version: MajorMinor) -> MajorMinor:
     """PTX 7.x came with CUDA 11.x, and so on. CUDA 12.6 brought no new one, so the rest of 12 is off by one."""
     major, minor = version
     return major + 4, minor + (major == 8 and minor >= 6)
 
 
-def _ptx_is_too_new(code: GpuCode, driver: Level | None) -> bool:
+def _ptx_is_too_new(code: GpuCode, driver: MajorMinor | None) -> bool:
     return bool(code.ptx_version and driver and cuda_for_ptx(code.ptx_version) > driver)
 
 
@@ -110,7 +100,7 @@ class _Coverage(NamedTuple):
     too_new: list[GpuCode]  # PTX that the driver cannot compile
 
 
-def _coverage(library: Library, capability: Level, driver: Level | None) -> _Coverage:
+def _coverage(library: Library, capability: MajorMinor, driver: MajorMinor | None) -> _Coverage:
     native, compiled, too_new = 0, 0, []
     for code in library.gpu_code:
         kinds = {target.partition("_")[0] for target in code.targets if runs_on(target, capability)}
@@ -123,19 +113,19 @@ def _coverage(library: Library, capability: Level, driver: Level | None) -> _Cov
     return _Coverage(sum(code.units for code in library.gpu_code), native, compiled, too_new)
 
 
-def _is_whole(library: Library, capability: Level, driver: Level | None) -> bool:
+def _is_whole(library: Library, capability: MajorMinor, driver: MajorMinor | None) -> bool:
     coverage = _coverage(library, capability, driver)
     return coverage.native + coverage.compiled == coverage.total
 
 
-def _is_general_target(library: Library, capability: Level) -> bool:
+def _is_general_target(library: Library, capability: MajorMinor) -> bool:
     """The units with the most targets are the general kernels. If they cover the GPU, the library is built for it."""
     machine_code = [[target for target in code.targets if target.startswith("sm_")] for code in library.gpu_code]
     widest, *others = sorted(machine_code, key=len, reverse=True)
     return all(len(each) < len(widest) for each in others) and any(runs_on(target, capability) for target in widest)
 
 
-def _judge(library: Library, capability: Level, gpu: str, facts: Facts) -> Finding:
+def _judge(library: Library, capability: MajorMinor, gpu: str, facts: Facts) -> Finding:
     driver = facts.machine.nvidia.cuda
     total, native, compiled, too_new = _coverage(library, capability, driver)
     runnable = native + compiled

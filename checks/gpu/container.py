@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import Container, Facts, Finding, Fix, failed, warned
+from doctor.facts import Facts, Finding, Fix, failed, warned
 from doctor.facts.gpu_request import GpuRequest, gpu_request, last_value
+from doctor.facts.request import Container
 
 CAPABILITIES = "NVIDIA_DRIVER_CAPABILITIES"
 DRIVER_CAPABILITIES = {"compute", "compat32", "graphics", "utility", "video", "display"}  # those that moby passes on

@@ -4,21 +4,9 @@ import operator
 import re
 from collections.abc import Iterator
 
-from doctor.facts import (
-    CUDA_NO_DEVICE,
-    CUDA_STUB,
-    Facts,
-    Finding,
-    Fix,
-    Level,
-    NvidiaDriver,
-    dotted,
-    failed,
-    passed,
-    release,
-    skipped,
-    warned,
-)
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
+from doctor.facts.base import MajorMinor, dotted, release
+from doctor.facts.machine import CUDA_NO_DEVICE, CUDA_STUB, NvidiaDriver
 from doctor.plugin import check
 
 from .rocm.driver import amd_driver_finding
@@ -85,7 +73,7 @@ def check_driver_works(facts: Facts) -> Iterator[Finding]:
             yield skipped(f"{supports}, but which CUDA the stack needs is unknown", subject="runtime")
 
 
-def _objection(facts: Facts, cuda: Level) -> Finding | None:
+def _objection(facts: Facts, cuda: MajorMinor) -> Finding | None:
     """A doubt about the runtime gives way to a failure that is certain."""
     found = (_older_than_runtime(facts, cuda), _image_refusal(facts), _older_than_gpu(facts, cuda))
     record = facts.plan.record
@@ -93,7 +81,7 @@ def _objection(facts: Facts, cuda: Level) -> Finding | None:
     return next(filter(None, ordered), None)
 
 
-def _older_than_runtime(facts: Facts, cuda: Level) -> Finding | None:
+def _older_than_runtime(facts: Facts, cuda: MajorMinor) -> Finding | None:
     runtime, version = facts.plan.cuda_runtime, facts.machine.nvidia.version
     if runtime is None or runtime <= cuda:
         return None
@@ -114,7 +102,7 @@ def _older_than_runtime(facts: Facts, cuda: Level) -> Finding | None:
     return _as_recorded(finding, facts)
 
 
-def _may_be_refused(facts: Facts, cuda: Level, runtime: Level) -> Finding:
+def _may_be_refused(facts: Facts, cuda: MajorMinor, runtime: MajorMinor) -> Finding:
     finding = warned(
         f"The driver supports CUDA {dotted(cuda)}, and an image for {dotted(runtime)} may not start on it",
         "NVIDIA's base images demand their own CUDA version, and make few exceptions for GeForce cards.",
@@ -135,7 +123,7 @@ def _is_geforce(facts: Facts) -> bool:
     return any(re.search("GeForce|TITAN", gpu.name) for gpu in facts.plan.gpus)
 
 
-def _forward_compatibility(facts: Facts, runtime: Level) -> Finding | None:
+def _forward_compatibility(facts: Facts, runtime: MajorMinor) -> Finding | None:
     """An image may carry a newer libcuda, which drives data-centre GPUs through an older kernel module."""
     carried = facts.stack.image and facts.stack.image.compat_driver
     if not carried or _is_geforce(facts) or release(carried)[0] < DRIVER_FLOORS.get(runtime[0], 0):
@@ -148,7 +136,7 @@ def _forward_compatibility(facts: Facts, runtime: Level) -> Finding | None:
     )
 
 
-def _older_than_gpu(facts: Facts, cuda: Level) -> Finding | None:
+def _older_than_gpu(facts: Facts, cuda: MajorMinor) -> Finding | None:
     """A driver that was seen with its GPUs knows them. One that was only named may not."""
     if facts.machine.origin != "what-if" and not facts.request.driver:
         return None

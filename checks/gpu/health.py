@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import Facts, Finding, Fix, Gpu, Health, counted, failed, passed, skipped, warned
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
+from doctor.facts.base import counted
+from doctor.facts.machine import Gpu, Health
 from doctor.plugin import check
 
 RESET = Fix("Drain the GPU and reset it. If it comes back, have it replaced.")

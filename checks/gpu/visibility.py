@@ -4,21 +4,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from doctor.facts import (
-    Device,
-    Facts,
-    Finding,
-    Fix,
-    Gpu,
-    Machine,
-    Plan,
-    counted,
-    failed,
-    passed,
-    size,
-    skipped,
-    warned,
-)
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
+from doctor.facts.base import counted, size
+from doctor.facts.machine import Gpu, Machine
+from doctor.facts.plan import Device, Plan
 from doctor.plugin import check
 
 from .container import request_faults

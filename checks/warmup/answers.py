@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import Finding, Fix, Sample, Shape, Warmup, failed, passed, skipped, unanswered, warned
-from doctor.facts.runs import CHAT_TEMPLATE, Copying, Question
+from doctor.facts import Finding, Fix, failed, passed, skipped, unanswered, warned
+from doctor.facts.model import Shape
+from doctor.facts.runs import CHAT_TEMPLATE, Copying, Question, Sample, Warmup
 
 TRY_OTHERS = Fix("Verify the weight files, then try another dtype, attention kernel or quantization.")
 POSITIONS = Fix(

@@ -2,20 +2,9 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import (
-    Facts,
-    Finding,
-    Fix,
-    Likelihood,
-    NonFinite,
-    Peak,
-    Plan,
-    Served,
-    Warmup,
-    failed,
-    passed,
-    warned,
-)
+from doctor.facts import Facts, Finding, Fix, failed, passed, warned
+from doctor.facts.plan import Plan
+from doctor.facts.runs import Likelihood, NonFinite, Peak, Served, Warmup
 from doctor.plugin import check
 
 from . import answers

@@ -3,17 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from doctor.facts import (
-    Facts,
-    Finding,
-    Fix,
-    Plan,
-    Used,
-    counted,
-    failed,
-    passed,
-    warned,
-)
+from doctor.facts import Facts, Finding, Fix, failed, passed, warned
+from doctor.facts.base import counted
+from doctor.facts.plan import Plan
+from doctor.facts.runs import Used
 from doctor.plugin import check
 
 from ..weights import ONE_CHECKPOINT, missing_weights, some

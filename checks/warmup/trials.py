@@ -2,11 +2,8 @@
 
 from msgspec.structs import replace
 
-from doctor.facts import (
-    Finding,
-    Fix,
-    Warmup,
-)
+from doctor.facts import Finding, Fix
+from doctor.facts.runs import Warmup
 
 
 def with_trials(finding: Finding, warmup: Warmup) -> Finding:

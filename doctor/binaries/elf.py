@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from doctor.facts import Defect
+from doctor.facts.library import Defect
 from doctor.scan_cache import file_identity
 
 X86_64 = 62

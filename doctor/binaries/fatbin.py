@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from doctor.binaries.elf import Elf, MalformedElf
-from doctor.facts import GpuCode, Level
+from doctor.facts.base import MajorMinor
+from doctor.facts.library import GpuCode
 
 MAGIC = 0xBA55ED50
 CONTAINER = struct.Struct("<I2xHQ")  # magic, header size, body size
@@ -36,9 +37,9 @@ def _containers(elf: Elf, offset: int, end: int) -> Iterator[tuple[int, int]]:
         offset += header + body
 
 
-def _targets(elf: Elf, offset: int, end: int) -> tuple[tuple[str, ...], Level | None]:
+def _targets(elf: Elf, offset: int, end: int) -> tuple[tuple[str, ...], MajorMinor | None]:
     found: dict[str, int] = {}
-    ptx: Level | None = None
+    ptx: MajorMinor | None = None
     while offset + ENTRY.size <= end:
         kind, header, payload, minor, major, architecture, flags = ENTRY.unpack(elf.read(offset, ENTRY.size))
         if header < ENTRY.size:

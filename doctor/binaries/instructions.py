@@ -12,7 +12,7 @@ from iced_x86 import Code
 
 from doctor.binaries import x86
 from doctor.binaries.elf import Elf, gnu_hash
-from doctor.facts import InstructionNeed
+from doctor.facts.library import InstructionNeed
 
 SAMPLED_FUNCTIONS, SAMPLED_BYTES, SAMPLED_INITIALISERS = 128, 1024, 16
 MODERN_SHARE = 0.95

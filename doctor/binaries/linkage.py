@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from doctor.binaries.elf import DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_SONAME, Elf, MalformedElf, gnu_hash
-from doctor.facts import Defect, LinkKind, LinkProblem
+from doctor.facts.library import Defect, LinkKind, LinkProblem
 from doctor.scan_cache import remembered
 from doctor.target import Target
 

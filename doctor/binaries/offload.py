@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from doctor.binaries.elf import Elf, MalformedElf
-from doctor.facts import GpuCode
+from doctor.facts.library import GpuCode
 
 PLAIN, COMPRESSED = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
 COUNT = struct.Struct(f"<{len(PLAIN)}sQ")  # magic, entries

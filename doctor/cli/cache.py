@@ -41,7 +41,7 @@ def cache(
 
 def _cleared(folder: Path, env: Mapping[str, str]) -> Iterator[str]:
     from doctor.cache import IMAGES, KINDS, Store
-    from doctor.facts import size
+    from doctor.facts.base import size
     from doctor.software.image.docker_copies import drop_orphans
 
     before = _total(folder)
@@ -56,7 +56,7 @@ def _cleared(folder: Path, env: Mapping[str, str]) -> Iterator[str]:
 
 def _of_kind(kind: "Kind", env: Mapping[str, str]) -> Iterator[str]:
     from doctor.cache import Store
-    from doctor.facts import size
+    from doctor.facts.base import size
 
     folder, limit = kind.folder(env), kind.limit_bytes(env)
     yield _row(kind.name, _contents_bytes(folder), kind.holds)
@@ -106,6 +106,6 @@ def _contents_bytes(path: Path) -> int:
 
 
 def _row(name: str, amount: int, text: str) -> str:
-    from doctor.facts import size
+    from doctor.facts.base import size
 
     return f"  {name:<9} {size(amount):>11}  {text}"

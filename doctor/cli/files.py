@@ -11,7 +11,7 @@ from typing import Literal
 from doctor.errors import UsageError
 from doctor.facts import Report
 from doctor.report.documents import read_report_or_snapshot
-from doctor.target import MOST_LINKS
+from doctor.target import MAX_LINKS
 from doctor.workloads.allowed_paths import leaves_checkout
 
 DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
@@ -73,7 +73,7 @@ def _is_stream(file: Path) -> bool:
 
 def _names_descriptor(file: Path) -> bool:
     path = os.path.abspath(file)
-    for _ in range(MOST_LINKS):
+    for _ in range(MAX_LINKS):
         if DESCRIPTOR.fullmatch(path) or not os.path.islink(path):
             break
         path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))

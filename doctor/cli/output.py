@@ -13,7 +13,8 @@ import msgspec
 from doctor.cli.files import ensure_writable, write_whole
 from doctor.config.settings import SETTINGS
 from doctor.errors import UsageError
-from doctor.facts import Fact, Judgement
+from doctor.facts import Fact
+from doctor.facts.report import Judgement
 from doctor.report.formats.annotations import annotations
 from doctor.report.formats.markdown import markdown
 

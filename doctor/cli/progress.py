@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from doctor.facts import size
+from doctor.facts.base import size
 from doctor.progress import Progress
 from doctor.report.formats.wording import printable
 from doctor.report.redaction.redact import redacted

@@ -14,7 +14,7 @@ def snapshot(
     """Describe this machine as JSON, for `check --machine`."""
     from doctor.cli.files import ensure_writable, write_whole
     from doctor.cli.output import as_json, prepare_stdout
-    from doctor.facts import Snapshot
+    from doctor.facts.report import Snapshot
     from doctor.machines.local import ask_driver, observe_machine
     from doctor.report.documents import stamp
     from doctor.report.redaction.redact import redacted

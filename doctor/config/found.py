@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from doctor.config.files import Config
 from doctor.config.values import listed
 from doctor.errors import UsageError
-from doctor.facts import FoundConfig, Request
+from doctor.facts import Request
+from doctor.facts.report import FoundConfig
 from doctor.workloads.allowed_paths import confined, is_in_checkout
 
 # What an engine's own command says. A server in a deploy file has its own, which these must not change.

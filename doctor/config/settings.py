@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from doctor.errors import UsageError, did_you_mean
-from doctor.facts import DEPTHS
+from doctor.facts.base import DEPTHS
 
 
 class Setting(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 from doctor.config.settings import DEPLOY_SETTINGS, SETTINGS, Setting, flag_of
 from doctor.engines.registry import engine_named
 from doctor.errors import EMPTY, UsageError, did_you_mean
-from doctor.facts import release
+from doctor.facts.base import release
 from doctor.launch.flag import OWN_NAME, Flag, scaled_count
-from doctor.workloads.limits import insist_on_length
+from doctor.workloads.limits import require_length
 
 Fields = dict[str, Any]  # of a Request
 
@@ -53,7 +53,7 @@ def tidy(setting: Setting, value: Any, flag: Flag | None = None) -> Any:
         raise UsageError(EMPTY.format(flag_of(name)))
     if isinstance(value, list | tuple | set) and setting.type is not list:
         raise UsageError(f"{flag_of(name)} takes one value, not a list. Check each by itself.")
-    insist_on_length([text], flag_of(name))
+    require_length([text], flag_of(name))
     if setting.choices:
         return _choice(setting, text, flag)
     if flag and flag.takes is OWN_NAME:

@@ -1,7 +1,8 @@
 """The cause within a chain of exceptions."""
 
 from doctor.diagnosis.signatures import recognise
-from doctor.facts import Failure, Fix
+from doctor.facts import Fix
+from doctor.facts.runs import Failure
 
 MESSAGE_SHOWN = 400
 UNKNOWN_FIX = Fix("Start from this exception, which is the innermost: the ones around it may mislead.")

@@ -6,7 +6,9 @@ from doctor.diagnosis.clues import Clue
 from doctor.diagnosis.errors import Form
 from doctor.diagnosis.subjects import Filing, filings, opening, stage_of, subjects
 from doctor.diagnosis.tracebacks import Frame, is_importing
-from doctor.facts import Confidence, Failure, Fix
+from doctor.facts import Fix
+from doctor.facts.report import Confidence
+from doctor.facts.runs import Failure
 
 NEARBY_LINES = 3  # within which a program's second complaint is about its first
 SUSPECTS_SHOWN = 3

@@ -12,7 +12,9 @@ from doctor.diagnosis.passages import passages
 from doctor.diagnosis.sifting import notable_rows
 from doctor.diagnosis.tables import Circumstance
 from doctor.diagnosis.weighing import weigh
-from doctor.facts import Confidence, Fact, Failure, Fix
+from doctor.facts import Fact, Fix
+from doctor.facts.report import Confidence
+from doctor.facts.runs import Failure
 
 OPENING = 500_000  # characters in which to look for settings and hardware: servers print them as they start
 

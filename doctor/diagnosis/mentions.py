@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from doctor.config.settings import SETTINGS, flag_of
 from doctor.diagnosis.tables import EngineLogs, engine_logs
 from doctor.engines.registry import engine_named
-from doctor.facts import release
+from doctor.facts.base import release
 
 _VALUE = r"([\w/~.][\w/~.:@+-]{0,300})"
 # The settings to look for, and what a value of each looks like.

@@ -4,7 +4,8 @@ import re
 
 from doctor.diagnosis.signatures import recognise
 from doctor.diagnosis.subjects import filings, opening
-from doctor.facts import Fact, Failure, Fix
+from doctor.facts import Fact, Fix
+from doctor.facts.runs import Failure
 
 WORDS_SHOWN = 1500
 OUT_OF_MEMORY = Fix("Quantize the model, split it across more GPUs, or use larger ones.")

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from doctor.diagnosis.phrases import Wording, squeezed, wording
 from doctor.diagnosis.tables import Known, Signature, knowledge
-from doctor.facts import Failure, Fix
+from doctor.facts import Fix
+from doctor.facts.runs import Failure
 
 
 @dataclass(frozen=True)

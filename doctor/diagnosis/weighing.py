@@ -10,7 +10,10 @@ from doctor.diagnosis.levels import Level
 from doctor.diagnosis.signatures import Recognised
 from doctor.diagnosis.standing import standing
 from doctor.diagnosis.tables import Signature, Symptom, knowledge
-from doctor.facts import Confidence, Failure, Fix, release
+from doctor.facts import Fix
+from doctor.facts.base import release
+from doctor.facts.report import Confidence
+from doctor.facts.runs import Failure
 
 EVIDENCE_SHOWN = 4
 # Healthy servers warn of optional packages and kernels that they lack. They do not warn of these.

@@ -7,9 +7,14 @@ from typing import Any, Generic, TypeVar
 from msgspec.structs import replace as replace_fact
 
 from doctor.engines.parts import Placement, Split
-from doctor.facts import Basis, Device, Fact, Gpu, InstalledEngine, Machine, Model, RecordUsed, Request, Shape, Stack
+from doctor.facts import Fact, Request
+from doctor.facts.finding import Basis
+from doctor.facts.machine import Gpu, Machine
+from doctor.facts.model import Model, Shape
+from doctor.facts.plan import Device
+from doctor.facts.stack import InstalledEngine, RecordUsed, Stack
 from doctor.launch.command_line import CommandLine, Options
-from doctor.launch.spelling import Speller
+from doctor.launch.spelling import CommandBuilder
 
 Behaviour = TypeVar("Behaviour", bound=Fact)
 
@@ -70,7 +75,7 @@ class Deploy(Generic[Options, Behaviour]):
         return replace(self, options=replace_fact(self.options, **changes))
 
     def flag(self, setting: str) -> str:
-        return Speller(self.request, self.command_line).flag(setting)
+        return CommandBuilder(self.request, self.command_line).flag(setting)
 
     def companions(self, role: str) -> list[Model]:
         seen = self.model.companions if self.model else {}
@@ -93,10 +98,13 @@ class Deploy(Generic[Options, Behaviour]):
 
     def placed(self, device: Device, gpus_needed: int, split: Split | None = None) -> Placement:
         """Takes the first GPUs that a process sees. With a `split`, each gets a process of its own."""
-        seat = self.request.seat
-        if split and split.spread and seat and seat.first_rank is not None:
-            spans_machines = seat.gpus < split.spread.gpus
-            gpus_needed, split = seat.gpus, replace(split, first_rank=seat.first_rank, spans_machines=spans_machines)
+        assignment = self.request.assignment
+        if split and split.topology and assignment and assignment.first_rank is not None:
+            spans_machines = assignment.gpus < split.topology.gpus
+            gpus_needed, split = (
+                assignment.gpus,
+                replace(split, first_rank=assignment.first_rank, spans_machines=spans_machines),
+            )
         needed = 0 if device == "cpu" else gpus_needed
         return Placement(
             device=device,

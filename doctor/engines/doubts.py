@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import astuple, replace
 
-from doctor.facts import MemoryBudget, Model, Shape, size
+from doctor.facts.base import size
+from doctor.facts.model import Model, Shape
+from doctor.facts.plan import MemoryBudget
 from doctor.launch.command_line import CommandLine
 from doctor.launch.effect import ANY_CACHE, ANYTHING, Effect, Span
 
@@ -64,7 +66,7 @@ def _change(budget: MemoryBudget, effects: Sequence[Effect]) -> Span:
     low = sum(each.device_share.low * budget.available_bytes + each.extra_bytes.low for each in effects)
     high = sum(each.device_share.high * budget.available_bytes + each.extra_bytes.high for each in effects)
     # What the engine can do without is already left out of the lowest bound.
-    saved_in_cache = min(cache.low + budget.yielding_bytes, 0)
+    saved_in_cache = min(cache.low + budget.reclaimable_bytes, 0)
     return Span(weights.low + saved_in_cache + low, weights.high + cache.high + high)
 
 

@@ -12,7 +12,10 @@ from doctor.engines.parts import Parts
 from doctor.engines.probe import Probe
 from doctor.engines.records import Records
 from doctor.engines.releases import Releases
-from doctor.facts import Device, InstalledEngine, Model, Plan, Request, Shape, Stack
+from doctor.facts import Request
+from doctor.facts.model import Model, Shape
+from doctor.facts.plan import Device, Plan
+from doctor.facts.stack import InstalledEngine, Stack
 from doctor.launch.command_line import NEVER, CommandLine, Options
 from doctor.launch.spelling import Changes
 from doctor.models import ModelReader
@@ -112,7 +115,7 @@ class Engine(ABC, Generic[Options, Behaviour]):
     can_rehearse = False  # it runs transformers' own code for a model, which a probe can try with made-up weights
     # Settings that save memory, by kind, each kind from its mildest. Those that would not pass drop out when tried.
     plain_attention: tuple[str, ...] = ()  # its kernels to fall back on, the plainest first
-    savings: tuple[tuple[Changes, ...], ...] = ()
+    memory_reductions: tuple[tuple[Changes, ...], ...] = ()
     grows_with_load: tuple[str, ...] = ()  # the parts of its overhead that grow with the tokens, as the cache does
     spills_to_ram = False  # no setting makes it keep every layer on its GPUs
 

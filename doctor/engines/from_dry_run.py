@@ -7,7 +7,8 @@ from string import digits
 from msgspec.structs import replace as replace_fact
 
 from doctor.engines.parts import Choices, Memory, Parts
-from doctor.facts import Attention, DryRun, MemoryBudget, RankMemory
+from doctor.facts.dry_run import DryRun, RankMemory
+from doctor.facts.plan import Attention, MemoryBudget
 from doctor.launch.flag import Flag
 
 ACTIVATIONS = "activations"
@@ -111,7 +112,7 @@ def _budget(estimate: MemoryBudget, rank: RankMemory, unseen: tuple[str, ...], c
         available_bytes=max(fixed + capacity, 0),
         kv_capacity_bytes=capacity,
         max_context=_longest(capacity - needed, per_token, choices) if per_token else estimate.max_context,
-        yielding_bytes=needed if estimate.yielding_bytes == estimate.kv_bytes > 0 else estimate.yielding_bytes,
+        reclaimable_bytes=needed if estimate.reclaimable_bytes == estimate.kv_bytes > 0 else estimate.reclaimable_bytes,
     )
 
 

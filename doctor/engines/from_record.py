@@ -8,7 +8,11 @@ from packaging.version import InvalidVersion, Version
 
 from doctor.engines.engine import Engine
 from doctor.engines.records import Record, Records
-from doctor.facts import Implementation, Level, Machine, Model, RecordUsed, Request, Stack, TorchBuild, release
+from doctor.facts import Request
+from doctor.facts.base import MajorMinor, release
+from doctor.facts.machine import Machine
+from doctor.facts.model import Implementation, Model
+from doctor.facts.stack import RecordUsed, Stack, TorchBuild
 
 UNTAGGED = re.compile(r"0\.[01]\.dev|0\.0\.0")  # what a build from a shallow checkout calls itself
 TAGGED_CUDA = re.compile(r"-cu(\d\d)(\d)\b")
@@ -99,7 +103,7 @@ def _with_binaries(used: RecordUsed, record: Record, image: str | None) -> Recor
     return replace(used, cuda=tagged, cuda_holds=True, libraries=record.libraries if is_alike else ())
 
 
-def _tagged_cuda(image: str) -> Level | None:
+def _tagged_cuda(image: str) -> MajorMinor | None:
     found = TAGGED_CUDA.search(image.rpartition("/")[2])
     return (int(found[1]), int(found[2])) if found else None
 

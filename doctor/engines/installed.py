@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from doctor.engines.engine import Engine
 from doctor.engines.registry import engine_named, installed_engines
-from doctor.facts import InstalledEngine, Request, Stack
+from doctor.facts import Request
+from doctor.facts.stack import InstalledEngine, Stack
 from doctor.software.installed.help_text import ask_program
 from doctor.software.installed.libraries import observe_program
 from doctor.software.installed.programs import choose_python, find_program, is_script

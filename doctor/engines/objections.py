@@ -4,7 +4,7 @@ The basis is "rule" for what was written down from the engine's source, which a 
 "observed" for arithmetic, and for what was read from the installed copy.
 """
 
-from doctor.facts import Basis, CheckId, Finding, Fix, Status
+from doctor.facts.finding import Basis, CheckId, Finding, Fix, Status
 
 
 def refusal(

@@ -5,22 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from doctor.engines.doubts import Doubt
-from doctor.facts import (
-    Architecture,
-    Attention,
-    BitsandbytesLibrary,
-    Compiles,
-    Device,
-    FileKind,
-    Finding,
-    Gpu,
-    Level,
-    MemoryBudget,
-    Quantization,
-    Requirement,
-    Spread,
-    weakest,
-)
+from doctor.facts import Finding
+from doctor.facts.architecture import Architecture
+from doctor.facts.base import MajorMinor
+from doctor.facts.cluster import Topology
+from doctor.facts.machine import Gpu, weakest
+from doctor.facts.plan import Attention, BitsandbytesLibrary, Compiles, Device, FileKind, MemoryBudget, Quantization
+from doctor.facts.stack import Requirement
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +24,7 @@ class Split:
     pipeline: int = 1
     first_rank: int = 0  # of those on this machine
     spans_machines: bool = False
-    spread: Spread | None = None
+    topology: Topology | None = None
 
     def stage_of(self, rank: int) -> int:
         return rank // self.tensor % self.pipeline
@@ -84,7 +75,7 @@ class Lengths:
 @dataclass(frozen=True, kw_only=True)
 class Kernels:
     uses_torch: bool = False
-    cuda_runtime: Level | None = None
+    cuda_runtime: MajorMinor | None = None
     attention: Attention | None = None
     compiles: Compiles | None = None
     bitsandbytes: BitsandbytesLibrary | None = None
@@ -109,7 +100,7 @@ class Choices:
 @dataclass(frozen=True, kw_only=True)
 class Memory:
     budgets: tuple[MemoryBudget, ...] = ()
-    # The parts of their overhead that come out of the cache, and that a pretended GPU does not show.
+    # The parts of their overhead that come out of the cache, and that a simulated GPU does not show.
     unseen_by_dry_run: tuple[str, ...] = ()
     fitted_lengths: Lengths | None = None  # where the engine shortens them to what its cache holds
     shortest_fitted: int | None = None  # the least length worth serving, where it shortens them in a dry run too

@@ -18,21 +18,14 @@ from doctor.engines.from_record import UNTAGGED, has_the_release, stand_in
 from doctor.engines.objections import caution
 from doctor.engines.parts import Placement
 from doctor.engines.registry import engine_named
-from doctor.facts import (
-    DryRun,
-    Finding,
-    Fix,
-    Launch,
-    Machine,
-    Model,
-    Plan,
-    RecordUsed,
-    Request,
-    Stack,
-    dotted,
-    release,
-    unanswered,
-)
+from doctor.facts import Finding, Fix, unanswered
+from doctor.facts.base import dotted, release
+from doctor.facts.dry_run import DryRun
+from doctor.facts.machine import Machine
+from doctor.facts.model import Model
+from doctor.facts.plan import Plan
+from doctor.facts.request import Launch, Request
+from doctor.facts.stack import RecordUsed, Stack
 from doctor.launch.inside_image import doctor_inside
 from doctor.target import changed_variables
 
@@ -86,7 +79,7 @@ def resolve(
         attention_parallel=placement.split.attention,
         expert_parallel=placement.split.experts,
         spans_machines=placement.split.spans_machines,
-        spread=placement.split.spread,
+        topology=placement.split.topology,
         uses_nccl=placement.uses_nccl,
         dtype=precision.dtype,
         computes_in_dtype=precision.computes_in_dtype,
@@ -154,12 +147,15 @@ def _newer_than_the_rules(engine: Engine[Any, Any], version: tuple[int, ...]) ->
 
 def _unseen_machines(request: Request, placement: Placement) -> Iterator[Finding]:
     """A command that starts one machine's share is judged for that. One that starts them all is not answered."""
-    spread, is_seated = placement.split.spread, request.seat is not None and request.seat.first_rank is not None
-    if is_seated or not placement.split.spans_machines:
+    topology, has_ranks = (
+        placement.split.topology,
+        request.assignment is not None and request.assignment.first_rank is not None,
+    )
+    if has_ranks or not placement.split.spans_machines:
         return
     summary = "This deploy needs GPUs on other machines, which were not seen"
-    if spread and not spread.nodes:
-        count = f"It needs {spread.gpus} GPUs, and {len(placement.gpus)} can be seen here."
+    if topology and not topology.nodes:
+        count = f"It needs {topology.gpus} GPUs, and {len(placement.gpus)} can be seen here."
         yield unanswered(summary, count, fix=NAME_THE_MACHINES, id="gpu.visible")
     else:
         yield caution("gpu.visible", "one-machine", summary, fix=NAME_THE_MACHINES, basis="observed")

@@ -13,7 +13,9 @@ from pathlib import Path
 import msgspec
 from packaging.version import Version
 
-from doctor.facts import Fact, GpuCode, InstalledEngine, Level, Library, dotted, release
+from doctor.facts.base import Fact, MajorMinor, dotted, release
+from doctor.facts.library import GpuCode, Library
+from doctor.facts.stack import InstalledEngine
 from doctor.launch.command_line import NEVER
 
 LISTS = ("flags", "architectures", "dropped_architectures", "model_types", "quantizations")
@@ -27,7 +29,7 @@ class Record(Fact, frozen=True, kw_only=True):
 
     engine: InstalledEngine
     pins: dict[str, str] = {}  # the packages that were read with it
-    cuda: Level | None = None  # the newest that its torch or its kernels need
+    cuda: MajorMinor | None = None  # the newest that its torch or its kernels need
     libraries: tuple[Library, ...] = ()  # with their GPU code alone
     transformers_types: tuple[str, ...] = ()  # empty unless it pins transformers
 
@@ -148,6 +150,6 @@ def _code_from_text(text: str) -> GpuCode:
     return GpuCode(tuple(targets.split()), int(units), _level(ptx) if ptx else None)
 
 
-def _level(text: str) -> Level:
+def _level(text: str) -> MajorMinor:
     major, minor = text.split(".")
     return int(major), int(minor)

@@ -12,7 +12,7 @@ from doctor.entry_points import points_in
 from doctor.errors import UsageError
 from doctor.facts import Request
 from doctor.launch.command_line import CommandLine
-from doctor.launch.spelling import Speller
+from doctor.launch.spelling import CommandBuilder
 
 
 class _Loaded(NamedTuple):
@@ -73,5 +73,5 @@ def engine_named(name: str) -> Engine[Any, Any]:
         return engines[SETTINGS["engine"]._replace(choices=tuple(engines), spellings=aliases).choose(name) or name]
 
 
-def speller_for(request: Request) -> Speller:
-    return Speller(request, engine_named(request.engine).command_line)
+def command_builder_for(request: Request) -> CommandBuilder:
+    return CommandBuilder(request, engine_named(request.engine).command_line)

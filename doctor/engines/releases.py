@@ -7,7 +7,7 @@ from typing import Any, Generic
 import msgspec
 
 from doctor.engines.deploy import Behaviour
-from doctor.facts import Fact, release
+from doctor.facts.base import Fact, release
 from doctor.scan_cache import remembered, text_identity
 
 Version = tuple[int, ...]

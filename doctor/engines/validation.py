@@ -39,9 +39,9 @@ def validate(engine: Engine[Any, Any]) -> None:
     engine.releases.validate()
     if engine.logs and not engine.logs.is_file():
         raise ValueError(f"its logs, {engine.logs}, are not a file")
-    changed = {name for kind in engine.savings for changes in kind for name in changes}
+    changed = {name for kind in engine.memory_reductions for changes in kind for name in changes}
     if strays := changed - engine.command_line.flags.keys() - set(Request.__struct_fields__):
-        raise ValueError(f"its savings change {min(strays)}, which is no setting or option")
+        raise ValueError(f"its memory_reductions change {min(strays)}, which is no setting or option")
 
 
 def _require(owner: object, name: str, kind: type) -> None:

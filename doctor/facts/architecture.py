@@ -2,7 +2,7 @@
 
 import re
 
-from doctor.facts.base import Fact, Level
+from doctor.facts.base import Fact, MajorMinor
 
 TURING, AMPERE, ADA, HOPPER, BLACKWELL = (7, 5), (8, 0), (8, 9), (9, 0), (10, 0)
 # CDNA, and RDNA from its third generation, have matrix instructions for it.
@@ -24,11 +24,11 @@ AMD_FAMILIES = {
 class Architecture(Fact, frozen=True):
     """An architecture of which nothing is known. Each vendor's answers what it can."""
 
-    def reaches(self, capability: Level) -> bool | None:
+    def reaches(self, capability: MajorMinor) -> bool | None:
         """Whether it meets a requirement that is stated as one of NVIDIA's compute capabilities."""
         return None
 
-    def is_below(self, capability: Level) -> bool:
+    def is_below(self, capability: MajorMinor) -> bool:
         """Whether it is known to fall short of that requirement."""
         return self.reaches(capability) is False
 
@@ -55,9 +55,9 @@ class Architecture(Fact, frozen=True):
 
 
 class CudaArchitecture(Architecture, frozen=True):
-    capability: Level
+    capability: MajorMinor
 
-    def reaches(self, capability: Level) -> bool:
+    def reaches(self, capability: MajorMinor) -> bool:
         return self.capability >= capability
 
     @property

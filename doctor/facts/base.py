@@ -10,14 +10,14 @@ Depth = Literal["static", "dry-run", "probe", "warmup"]
 DEPTHS: tuple[Depth, ...] = ("static", "dry-run", "probe", "warmup")
 
 # A compute capability or a CUDA version, as (major, minor).
-Level = tuple[int, int]
+MajorMinor = tuple[int, int]
 
 MIB = 1 << 20
 GIB = 1 << 30
 
 
 class Fact(msgspec.Struct, frozen=True):
-    pass
+    """A frozen value that is stored as JSON. Where a field was renamed, `rename` keeps its stored name."""
 
 
 def size(count: float) -> str:

@@ -26,7 +26,7 @@ IDLE_ROLES: dict[Role, str] = {
 }
 
 
-class Spread(Fact, frozen=True, kw_only=True):
+class Topology(Fact, frozen=True, kw_only=True):
     """How the engine would put a deploy's ranks on several machines. Each rank has one GPU."""
 
     gpus: int  # on all of them
@@ -46,7 +46,7 @@ class Spread(Fact, frozen=True, kw_only=True):
         return carried | own if self.keeps_workers_own else own | carried
 
 
-class Seat(Fact, frozen=True, kw_only=True):
+class RankAssignment(Fact, frozen=True, kw_only=True):
     """One machine among several, and the ranks that it was judged for."""
 
     name: str

@@ -2,28 +2,28 @@
 
 from typing import Literal
 
-from doctor.facts.base import Fact, Level
+from doctor.facts.base import Fact, MajorMinor
 from doctor.facts.runs import Failure
 
 
-class PretendedGpus(Fact, frozen=True, kw_only=True):
+class SimulatedGpus(Fact, frozen=True, kw_only=True):
     """They are all alike, and have as little free memory as the fullest of the real ones."""
 
     count: int
     name: str
-    capability: Level
+    capability: MajorMinor
     total_bytes: int
     free_bytes: int
     context_bytes: int  # what a process takes before it allocates anything
 
 
-class DryRunTerms(Fact, frozen=True, kw_only=True):
-    """What the engine was asked. Its answer holds for every request that comes to the same terms."""
+class DryRunKey(Fact, frozen=True, kw_only=True):
+    """What the engine was asked. Its answer holds for every request that comes to the same key."""
 
     engine: str
     engine_version: str | None = None
     arguments: tuple[str, ...] = ()
-    gpus: PretendedGpus | None = None
+    gpus: SimulatedGpus | None = None
 
 
 class RankMemory(Fact, frozen=True, kw_only=True):
@@ -37,8 +37,8 @@ class RankMemory(Fact, frozen=True, kw_only=True):
     kv_capacity_bytes: int | None = None
 
 
-class DryRun(Fact, frozen=True, kw_only=True):
-    terms: DryRunTerms
+class DryRun(Fact, frozen=True, kw_only=True, rename={"key": "terms"}):
+    key: DryRunKey
     outcome: Literal["starts", "refused", "unknown"]
     of_a_fix: bool = False  # rather than of the request itself
     stage: str | None = None  # the last that it entered

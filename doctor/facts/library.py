@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from doctor.facts.base import Fact, Level
+from doctor.facts.base import Fact, MajorMinor
 
 LinkKind = Literal["library", "version", "symbol"]
 # What makes the loader fail on a file: it is cut short, or is not for this kind of machine.
@@ -20,7 +20,7 @@ class GpuCode(Fact, frozen=True):
 
     targets: tuple[str, ...]  # sm_80, sm_90a, compute_80, gfx942, gfx90a:xnack-, ...
     units: int
-    ptx_version: Level | None = None
+    ptx_version: MajorMinor | None = None
 
 
 class KernelFiles(Fact, frozen=True):

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from doctor.facts.architecture import AmdArchitecture, Architecture, CudaArchitecture
-from doctor.facts.base import Fact, Level, counted
+from doctor.facts.base import Fact, MajorMinor, counted
 
 NVML_NOT_FOUND = 12
 CUDA_STUB = 34
@@ -68,7 +68,7 @@ class Gpu(Fact, frozen=True, kw_only=True):
     vendor: Literal["nvidia", "amd", "apple"] = "nvidia"
     uuid: str | None = None
     ordinal: int | None = None  # its number inside a process; None when a process cannot see it
-    capability: Level | None = None  # NVIDIA only
+    capability: MajorMinor | None = None  # NVIDIA only
     gfx_target: str | None = None  # AMD only
     kfd_node: int | None = None  # AMD only: its number in the driver's topology, in which the CPUs count too
     sramecc: bool | None = None  # AMD only: whether its SRAM's error correction is on
@@ -111,7 +111,7 @@ class DriverError(Fact, frozen=True):
 
 class NvidiaDriver(Fact, frozen=True, kw_only=True):
     version: str | None = None
-    cuda: Level | None = None  # the newest CUDA that the loaded libcuda supports
+    cuda: MajorMinor | None = None  # the newest CUDA that the loaded libcuda supports
     has_libcuda: bool = False
     nvml_error: DriverError | None = None
     cuda_error: DriverError | None = None

@@ -2,8 +2,8 @@
 
 from typing import Any, Literal
 
-from doctor.facts.base import Fact, Level
-from doctor.facts.cluster import Spread
+from doctor.facts.base import Fact, MajorMinor
+from doctor.facts.cluster import Topology
 from doctor.facts.finding import Finding
 from doctor.facts.machine import Gpu
 from doctor.facts.model import Scheme
@@ -18,7 +18,7 @@ class Limits(Fact, frozen=True, kw_only=True):
     """Where a kernel runs. An empty value sets no limit."""
 
     devices: tuple[Device, ...] = ()
-    min_capability: Level | None = None
+    min_capability: MajorMinor | None = None
     generations: tuple[int, ...] = ()  # the major numbers of the only compute capabilities that it is written for
     needs_latents: bool = False
     dtypes: tuple[str, ...] = ()
@@ -74,7 +74,7 @@ class CpuBaseline(Fact, frozen=True, kw_only=True):
     fix: str
 
 
-class MemoryBudget(Fact, frozen=True, kw_only=True):
+class MemoryBudget(Fact, frozen=True, kw_only=True, rename={"reclaimable_bytes": "yielding_bytes"}):
     """One device's memory under this plan."""
 
     device: str  # a label for people
@@ -88,7 +88,7 @@ class MemoryBudget(Fact, frozen=True, kw_only=True):
     kv_capacity_bytes: int
     max_context: int
     overhead_parts: dict[str, int] = {}
-    yielding_bytes: int = 0  # what the engine can do without, at the cost in Plan.when_short
+    reclaimable_bytes: int = 0  # what the engine can do without, at the cost in Plan.when_short
     held_bytes: int | None = None  # what it keeps from other servers, where its cache fills more than it needs
     may_save_bytes: int = 0  # how far the plan's doubts can lower the need
     may_add_bytes: int | None = 0  # and raise it; None where nothing bounds them
@@ -104,7 +104,7 @@ class MemoryBudget(Fact, frozen=True, kw_only=True):
     @property
     def lowest_bytes(self) -> int:
         """Gives the least with which the engine could start, if every doubt turns out well."""
-        return self.needed_bytes - self.uncertainty_bytes - self.may_save_bytes - self.yielding_bytes
+        return self.needed_bytes - self.uncertainty_bytes - self.may_save_bytes - self.reclaimable_bytes
 
     @property
     def highest_bytes(self) -> int | None:
@@ -119,7 +119,7 @@ class MemoryBudget(Fact, frozen=True, kw_only=True):
         return self.spare_bytes + self.needed_bytes < self.lowest_bytes
 
 
-class Plan(Fact, frozen=True, kw_only=True):
+class Plan(Fact, frozen=True, kw_only=True, rename={"topology": "spread"}):
     engine: str
     engine_version: str | None = None
     engine_installed: bool = False
@@ -134,10 +134,10 @@ class Plan(Fact, frozen=True, kw_only=True):
     attention_parallel: int = 1  # the GPUs that share a layer's heads
     expert_parallel: int = 1  # and those that share its experts
     spans_machines: bool = False
-    spread: Spread | None = None  # None for an engine that serves from one machine only
+    topology: Topology | None = None  # None for an engine that serves from one machine only
     uses_nccl: bool = False  # a process for each GPU, and shared memory between them
     least_shm_bytes: int = 0  # what the engine itself insists on finding free in /dev/shm
-    cuda_runtime: Level | None = None
+    cuda_runtime: MajorMinor | None = None
     dtype: str
     computes_in_dtype: bool = True  # False where each tensor keeps its own type, and `dtype` is "mixed"
     emulates_bfloat16: bool = False  # rather than refusing a GPU that has no hardware for it

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from doctor.facts.base import Depth, Fact
-from doctor.facts.cluster import Node, Spread
+from doctor.facts.cluster import Node, Topology
 from doctor.facts.dry_run import DryRun
 from doctor.facts.finding import Finding
 from doctor.facts.library import Library
@@ -52,14 +52,16 @@ class Facts(Observations, frozen=True, kw_only=True):
     @property
     def name(self) -> str:
         """Names its machine, where that is one of several."""
-        return self.request.seat.name if self.request.seat else "this machine"
+        return self.request.assignment.name if self.request.assignment else "this machine"
 
     @property
     def partners(self) -> "list[Facts]":
         """Lists the machines that were seen and must work together. With no model, that is all of a cluster."""
         seen = [each for each in self.machines if each.machine.is_seen and not each.request.is_idle]
-        seated = [each for each in seen if each.request.seat and each.request.seat.first_rank is not None]
-        return seated if self.request.model_id or seated or not self.request.cluster else seen
+        assign_ranks = [
+            each for each in seen if each.request.assignment and each.request.assignment.first_rank is not None
+        ]
+        return assign_ranks if self.request.model_id or assign_ranks or not self.request.cluster else seen
 
     @property
     def network(self) -> Network | None:
@@ -70,8 +72,8 @@ class Facts(Observations, frozen=True, kw_only=True):
         """Gives those that steer communication, as the engine's worker on this node will have them."""
         if not (self.node and self.network):
             return {}
-        spread = self.plan.spread or Spread(gpus=0)
-        return spread.variables_of_worker(self.network.variables, self.node.given_variables)
+        topology = self.plan.topology or Topology(gpus=0)
+        return topology.variables_of_worker(self.network.variables, self.node.given_variables)
 
     @property
     def picks(self) -> dict[str, Pick]:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from doctor.facts.base import Depth, Fact
-from doctor.facts.cluster import Seat
+from doctor.facts.cluster import RankAssignment
 from doctor.facts.source import Definition
 from doctor.facts.stack import Image
 
@@ -62,7 +62,7 @@ class Companion(Fact, frozen=True):
     id: str
 
 
-class Request(Fact, frozen=True, kw_only=True):
+class Request(Fact, frozen=True, kw_only=True, rename={"assignment": "seat"}):
     model_id: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
@@ -102,7 +102,7 @@ class Request(Fact, frozen=True, kw_only=True):
     companions: tuple[Companion, ...] = ()
     definition: Definition | None = None  # where a deploy file gave the command
     has_found_model: bool = False  # a config file that nobody named chose it
-    seat: Seat | None = None  # where its machine is one of several
+    assignment: RankAssignment | None = None  # where its machine is one of several
 
     @property
     def container(self) -> Container | None:
@@ -116,7 +116,7 @@ class Request(Fact, frozen=True, kw_only=True):
     @property
     def is_idle(self) -> bool:
         """Says whether its machine, being one of several, would be given nothing."""
-        return self.seat is not None and self.seat.idle_because is not None
+        return self.assignment is not None and self.assignment.idle_because is not None
 
     @property
     def insists_on_dry_run(self) -> bool:

@@ -25,7 +25,7 @@ class Edit(Fact, frozen=True):
     how: str = ""
 
 
-class Definition(Fact, frozen=True, kw_only=True):
+class Definition(Fact, frozen=True, kw_only=True, rename={"pod_group": "team", "seeks_fixes": "seeks_remedies"}):
     """A server as its file defines it."""
 
     name: str
@@ -36,8 +36,8 @@ class Definition(Fact, frozen=True, kw_only=True):
     variables: dict[str, Edit] = {}  # those that the file sets, or causes to be set
     not_checked: tuple[str, ...] = ()
     machines: tuple[str, ...] = ()  # servers that have one of these labels in common start together
-    team: str | None = None  # the commands that have this label in common are one deploy, on several machines
-    seeks_remedies: bool = True  # other settings are tried if it fails
+    pod_group: str | None = None  # the commands that have this label in common are one deploy, on several machines
+    seeks_fixes: bool = True  # other settings are tried if it fails
     unjudged_because: str | None = None
     lacks_a_value: bool = False  # that is the reason
     has_unseen_token: bool = False  # for the Hub, which may read what the caller's cannot

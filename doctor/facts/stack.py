@@ -3,13 +3,13 @@
 import shlex
 from typing import Literal
 
-from doctor.facts.base import Fact, Level, release
+from doctor.facts.base import Fact, MajorMinor, release
 from doctor.facts.library import Library
 
 
 class TorchBuild(Fact, frozen=True):
     version: str
-    cuda: Level | None = None
+    cuda: MajorMinor | None = None
     hip: str | None = None
     compiles_outer_products: bool = False  # on a GPU, with Triton
 
@@ -79,7 +79,7 @@ class RecordUsed(Fact, frozen=True, kw_only=True):
     version: str
     standing: Literal["named", "neighbour", "assumed"]  # only the named release's own record can pass or fail
     of_official_image: bool = False  # the container's image is the publisher's own, of this release
-    cuda: Level | None = None
+    cuda: MajorMinor | None = None
     cuda_holds: bool = False  # for this build, and not merely for the wheel
     libraries: tuple[Library, ...] = ()  # those whose kernels will run, with their GPU code alone
     code_holds: bool = False

@@ -10,7 +10,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 
 from doctor.errors import UsageError
-from doctor.facts import Companion, Fact, Request
+from doctor.facts import Fact
+from doctor.facts.request import Companion, Request
 from doctor.launch.effect import Effect
 from doctor.launch.flag import LIST, SWITCH, TRUTH, Flag, Kind, Variable
 

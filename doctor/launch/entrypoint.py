@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from doctor.errors import UsageError
-from doctor.facts import Image
+from doctor.facts.stack import Image
 from doctor.launch.recognising import CommandLines, server_test, start_of
 from doctor.workloads.command.servers import servers_in
 from doctor.workloads.workload import Workload

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from doctor.errors import UsageError
 from doctor.launch.command_line import CommandLine
-from doctor.workloads.limits import insist_on_size
+from doctor.workloads.limits import require_size
 
 
 class FlagFile(NamedTuple):
@@ -29,7 +29,7 @@ def flags_in_file(path: Path, line: CommandLine[Any], text: str | None = None) -
             words += _as_words(f"--{key}", "" if value is None and line.name_of(f"--{key}") == "model_id" else value)
         except TypeError:
             raise UsageError(f"{name} has a key that JSON cannot hold, under {key}. Put it in quotes.") from None
-    insist_on_size(words, name)
+    require_size(words, name)
     return FlagFile(words, [f"--{key}" for key, value in (content or {}).items() if value is False])
 
 

@@ -4,7 +4,8 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from doctor.facts import Machine, Request
+from doctor.facts import Request
+from doctor.facts.machine import Machine
 from doctor.workloads.command.docker import run_options
 from doctor.workloads.command.hpc_containers import NOT_LIKE_DOCKER
 from doctor.workloads.command.options import Option

@@ -10,7 +10,7 @@ from typing import Any
 from doctor.errors import UsageError
 from doctor.launch.command_line import CommandLine, Use, is_among
 from doctor.launch.flag import JSON, LIST, SWITCH, TEXT, Flag
-from doctor.workloads.limits import MOST_LEVELS
+from doctor.workloads.limits import MAX_LEVELS
 
 
 @dataclass
@@ -128,8 +128,8 @@ def _value(use: Use, flag: Flag, earlier: Any) -> Any:
     text = use.values[0]
     if flag.takes is LIST:
         return [*(earlier or []), *use.values]
-    if flag.takes is JSON and max(use.key.count("."), _levels(text)) >= MOST_LEVELS:
-        raise UsageError(f"{use.flag} is nested too deeply: the limit is {MOST_LEVELS} levels.")
+    if flag.takes is JSON and max(use.key.count("."), _levels(text)) >= MAX_LEVELS:
+        raise UsageError(f"{use.flag} is nested too deeply: the limit is {MAX_LEVELS} levels.")
     if flag.takes is JSON and use.key:
         return _nested(earlier or {}, use.key.replace("-", "_"), text)
     try:

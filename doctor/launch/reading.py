@@ -8,16 +8,16 @@ from typing import Any
 from msgspec.structs import replace
 
 from doctor.errors import EMPTY, UsageError
-from doctor.facts import Launch, Request
+from doctor.facts.request import Launch, Request
 from doctor.launch.command_line import CommandLine
 from doctor.launch.flag import YAML_FILE
 from doctor.launch.flag_file import FlagFile, flags_in_file
 from doctor.launch.parsing import parse
 from doctor.launch.recognising import Start
 from doctor.launch.surroundings import located, located_model, settled
-from doctor.workloads.allowed_paths import insist_on_reach
+from doctor.workloads.allowed_paths import require_reach
 from doctor.workloads.command.docker import on_host
-from doctor.workloads.limits import MOST_COMPANIONS
+from doctor.workloads.limits import MAX_COMPANIONS
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
 
@@ -89,7 +89,7 @@ def _flags_from_file(
     if workload.container and not on_host(workload.absolute(path), workload.container):
         return FlagFile(), [naming[-1].flag]
     here = Path(located(path, workload))
-    insist_on_reach(here, f"The command's {naming[-1].flag} {path}")
+    require_reach(here, f"The command's {naming[-1].flag} {path}")
     return flags_in_file(here, line), []
 
 
@@ -102,7 +102,7 @@ def _fields(values: dict[str, Any], line: CommandLine[Any], workload: Workload) 
     if settings.get("device", "auto") not in ("auto", "cuda", "cpu", "mps"):
         settings["device"] = "cuda" if settings["device"].startswith("cuda") else "auto"
     named = list(line.companions(line.typed(options, {})))
-    if len(named) > MOST_COMPANIONS:
-        raise UsageError(f"The command names too many adapters: the limit is {MOST_COMPANIONS:,}.")
+    if len(named) > MAX_COMPANIONS:
+        raise UsageError(f"The command names too many adapters: the limit is {MAX_COMPANIONS:,}.")
     companions = (replace(each, id=located(each.id, workload)) for each in named)
     return settings | {"options": options, "companions": tuple(companions)}

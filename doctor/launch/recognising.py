@@ -60,7 +60,7 @@ def recognise(workload: Workload, lines: CommandLines, named: str | None, fallba
         raise UsageError(f"{command[0]!r} is not a launch command. To name a model, use --model-id.")
     if engine is None:
         raise UsageError(_unrecognised(workload, lines))
-    _insist_on_arguments(workload, engine, lines[engine])
+    _require_arguments(workload, engine, lines[engine])
     return Start(engine, 0)
 
 
@@ -74,7 +74,7 @@ def _unrecognised(workload: Workload, lines: CommandLines) -> str:
     return f"llmdoctor cannot tell the engine from {what}. It knows {known}. Name one with --engine."
 
 
-def _insist_on_arguments(workload: Workload, engine: str, line: CommandLine[Any]) -> None:
+def _require_arguments(workload: Workload, engine: str, line: CommandLine[Any]) -> None:
     command = workload.command
     starts_with_word = command and not command[0].startswith("-") and not line.is_subcommand(command[0])
     if starts_with_word and (not line.positional_model or _starts_with_program(workload, line)):

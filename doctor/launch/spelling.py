@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from doctor.config.settings import DEPLOY_SETTINGS, flag_of
-from doctor.facts import Launch, Request
+from doctor.facts.request import Launch, Request
 from doctor.launch.command_line import CommandLine
 from doctor.launch.flag import YAML_FILE
 from doctor.launch.parsing import parse
@@ -20,7 +20,7 @@ UNSET = (None, "auto", False)
 
 
 @dataclass(frozen=True)
-class Speller:
+class CommandBuilder:
     """Writes a request, and changes to it, as the user would type them."""
 
     request: Request

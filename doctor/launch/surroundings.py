@@ -60,7 +60,7 @@ def located(path: str, workload: Workload) -> str:
     if path.startswith("/") or not (folder or container) or "://" in path:
         return (container and on_host(path, container)) or path
     if not folder or isinstance(folder, Unknown):
-        _insist_on_no_folder(path, folder if isinstance(folder, Unknown) else IMAGES_FOLDER, workload)
+        _require_no_folder(path, folder if isinstance(folder, Unknown) else IMAGES_FOLDER, workload)
         return path
     beside = os.path.join(folder, path)
     here = on_host(os.path.normpath(beside), container) if container else beside
@@ -69,7 +69,7 @@ def located(path: str, workload: Workload) -> str:
     return path
 
 
-def _insist_on_no_folder(path: str, folder: Unknown, workload: Workload) -> None:
+def _require_no_folder(path: str, folder: Unknown, workload: Workload) -> None:
     is_in_one = any(located(path, replace(workload, folder=each)) != path for each in folder.candidates)
     may_be_a_name = HUB_ID.fullmatch(path) or (workload.container and not path.startswith("."))
     if is_in_one or not may_be_a_name:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from doctor.data import table
 from doctor.errors import UsageError, did_you_mean
-from doctor.facts import MIB, Fact, Level, dotted, size
+from doctor.facts.base import MIB, Fact, MajorMinor, dotted, size
 
 BRANDS = re.compile(r"nvidia|tesla|geforce|amd|instinct|radeon|[rg]tx|^rx|(?<=\d)gi?b|[\W_]")
 # Words that people add to a name, and that change neither its memory nor its capability.
@@ -34,7 +34,7 @@ class Card(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     model: str
     mib: int
     reserve: int = 480
-    capability: Level | None = None
+    capability: MajorMinor | None = None
     gfx_target: str | None = None
     arm: bool = False
     unified: bool = False
@@ -68,7 +68,7 @@ class Cards(Fact, frozen=True):
     gpu: tuple[Card, ...]
     mig: dict[str, _Slices]
     source: dict[str, str]
-    cuda_of_driver: dict[int, Level]
+    cuda_of_driver: dict[int, MajorMinor]
 
 
 class Choice(NamedTuple):

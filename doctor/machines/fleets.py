@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 
 from doctor.errors import EMPTY, UsageError
-from doctor.facts import Source
+from doctor.facts.source import Source
 from doctor.machines.host import Host
 from doctor.machines.node_lists import KINDS, listed_nodes
 from doctor.machines.what_if import SEVERAL_MACHINES, what_if_machine
 from doctor.report.documents import json_in, machine_in
 
-MOST_MACHINES = 10_000
+MAX_MACHINES = 10_000
 
 
 def what_if_hosts(names: Sequence[str], driver: str | None) -> list[Host]:
@@ -23,8 +23,8 @@ def what_if_hosts(names: Sequence[str], driver: str | None) -> list[Host]:
     for name in dict.fromkeys(names):
         found = SEVERAL_MACHINES.fullmatch(name)
         count, gpu = (int(found["count"]), found["gpus"]) if found else (1, name)
-        if not 1 <= count <= MOST_MACHINES - len(hosts):
-            raise UsageError(f"--gpu: the number of machines must be from 1 to {MOST_MACHINES:,}.")
+        if not 1 <= count <= MAX_MACHINES - len(hosts):
+            raise UsageError(f"--gpu: the number of machines must be from 1 to {MAX_MACHINES:,}.")
         host = Host(name=gpu, source=Source(f"--gpu {name}", 0), machine=what_if_machine(gpu, driver), gpu=gpu)
         hosts += [host] * count
     return _named_apart(hosts)
@@ -35,8 +35,8 @@ def described_hosts(paths: Sequence[str]) -> list[Host]:
         raise UsageError(EMPTY.format("--machine"))
     files = dict.fromkeys(file for path in paths for file in _files_at(Path(path)))
     hosts = [host for file in files for host in _hosts_in(file)]
-    if not 1 <= len(hosts) <= MOST_MACHINES:
-        raise UsageError(f"--machine: there must be 1 to {MOST_MACHINES:,} machines, and {paths[0]} has {len(hosts)}.")
+    if not 1 <= len(hosts) <= MAX_MACHINES:
+        raise UsageError(f"--machine: there must be 1 to {MAX_MACHINES:,} machines, and {paths[0]} has {len(hosts)}.")
     return _named_apart(hosts)
 
 

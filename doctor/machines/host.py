@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from doctor.facts import GIB, MIB, Gpu, Machine, Ram, Source, Space
+from doctor.facts.base import GIB, MIB
+from doctor.facts.machine import Gpu, Machine, Ram, Space
+from doctor.facts.source import Source
 from doctor.workloads.kubernetes.scheduling import Taint
 
 AMPLE_SHM_BYTES = 16 * GIB

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from doctor.data import table
 from doctor.errors import UsageError
-from doctor.facts import MIB, Cpu, Fact, Machine, NvidiaDriver, Ram, Source, release
-from doctor.facts.machine import UNNAMED_CARD
+from doctor.facts.base import MIB, Fact, release
+from doctor.facts.machine import UNNAMED_CARD, Cpu, Machine, NvidiaDriver, Ram
+from doctor.facts.source import Source
 from doctor.machines.cards import is_card
 from doctor.machines.host import Host
-from doctor.machines.what_if import MOST_GPUS, what_if_machine, with_driver
+from doctor.machines.what_if import MAX_GPUS, what_if_machine, with_driver
 from doctor.target import ARCHITECTURES
 from doctor.workloads.kubernetes.fields import quantity_of
 from doctor.workloads.kubernetes.gpus import RESOURCE
@@ -98,7 +99,7 @@ def _with_gpus(bare: Machine, labels: Mapping[str, str], resource: str, offered:
     known = table("node_labels", NodeLabels)
     sharers = _number(labels, known.sharers) or 1
     present = None if _profile(labels, resource) else _number(labels, known.count)
-    count = min(offered, present or math.ceil(offered / sharers), MOST_GPUS)
+    count = min(offered, present or math.ceil(offered / sharers), MAX_GPUS)
     named = _what_if(f"{max(count, 1)}x{_card(labels, resource)}", None)
     total, labelled = named.gpus[0].total_bytes, (_number(labels, known.mib) or 0) * MIB
     if 0 < labelled < total * SMALLEST_WHOLE_CARD:

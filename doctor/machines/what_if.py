@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from doctor.data import table
 from doctor.errors import UsageError
-from doctor.facts import Cpu, Gpu, Level, Machine, NvidiaDriver, Ram, numbered
-from doctor.facts.machine import UNNAMED_CARD
+from doctor.facts.base import MajorMinor
+from doctor.facts.machine import UNNAMED_CARD, Cpu, Gpu, Machine, NvidiaDriver, Ram, numbered
 from doctor.machines.cards import Card, Cards, Choice, card_named
 
-MOST_GPUS = 64
-MOST_CHARACTERS = 500
+MAX_GPUS = 64
+MAX_CHARACTERS = 500
 BETWEEN_KINDS = re.compile(r",|\+(?!me\b|gfx\b)")  # those two end MIG profiles
 # The x of RTX and of gfx is no sign of multiplication.
 COUNTED = re.compile(
@@ -24,13 +24,13 @@ SEVERAL_MACHINES = re.compile(r"\s*(?P<count>\d{1,6})\s*[x\u00d7*]\s*(?P<gpus>\d
 
 def what_if_machine(gpus: str, driver: str | None) -> Machine:
     """Reads `2xA10G`, `A10G x2`, `h100:8` or `A10G,T4`. What is not stated is unknown, and is not judged."""
-    if len(gpus) > MOST_CHARACTERS:
-        raise UsageError(f"--gpu is too long: the limit is {MOST_CHARACTERS} characters. Write alike cards as 8xH100.")
+    if len(gpus) > MAX_CHARACTERS:
+        raise UsageError(f"--gpu is too long: the limit is {MAX_CHARACTERS} characters. Write alike cards as 8xH100.")
     choices = [choice for part in BETWEEN_KINDS.split(gpus) for choice in _choices(part.strip())]
     cards = [choice.card for choice in choices for _ in range(choice.card.dies)]
     shared = max((card.total_bytes for card in cards if card.unified), default=0)
     assumptions = (sentence for choice in choices for sentence in _assumptions(choice))
-    _insist_on_one_vendor(cards)
+    _require_one_vendor(cards)
     machine = Machine(
         origin="what-if",
         os="linux",
@@ -48,8 +48,8 @@ def _choices(part: str) -> list[Choice]:
     if found["before"] and found["after"]:
         raise UsageError(f"--gpu: {part!r} has two counts.")
     count = int(found["before"] or found["after"] or 1)
-    if not 1 <= count <= MOST_GPUS:
-        raise UsageError(f"--gpu: the count must be from 1 to {MOST_GPUS}, not {count}.")
+    if not 1 <= count <= MAX_GPUS:
+        raise UsageError(f"--gpu: the count must be from 1 to {MAX_GPUS}, not {count}.")
     if found["name"].strip() == UNNAMED_CARD:
         return [Choice(Card(names=UNNAMED_CARD, model="unnamed GPU", mib=0, reserve=0))] * count
     return [card_named(found["name"].strip())] * count
@@ -84,7 +84,7 @@ def _gpus(cards: list[Card]) -> tuple[Gpu, ...]:
     return numbered(gpus, [gpu for gpu in gpus if gpu.mig][:1] or gpus)
 
 
-def _insist_on_one_vendor(cards: list[Card]) -> None:
+def _require_one_vendor(cards: list[Card]) -> None:
     if len({bool(card.gfx_target) for card in cards}) > 1:
         raise UsageError("--gpu: one server cannot use both NVIDIA's cards and AMD's. Name those that it will use.")
 
@@ -99,7 +99,7 @@ def with_driver(machine: Machine, version: str | None) -> Machine:
     return replace(machine, amd=replace(machine.amd, version=version, is_loaded=True))
 
 
-def _cuda_of(driver: str) -> Level:
+def _cuda_of(driver: str) -> MajorMinor:
     branch = re.fullmatch(r"[rR]?(\d{3})(\.\d+)*", driver.strip())
     if not branch:
         raise UsageError(f"--driver: {driver!r} is not a driver's version, such as 535 or 570.133.20.")

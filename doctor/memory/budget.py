@@ -1,6 +1,7 @@
 """Puts one device's parts together."""
 
-from doctor.facts import Gpu, MemoryBudget, Ram
+from doctor.facts.machine import Gpu, Ram
+from doctor.facts.plan import MemoryBudget
 from doctor.memory.kv_cache import CacheCost
 
 
@@ -42,6 +43,6 @@ def budget(
         kv_capacity_bytes=capacity,
         max_context=min(longest, context_limit or longest),
         overhead_parts=parts,
-        yielding_bytes=round(yielding),
+        reclaimable_bytes=round(yielding),
         held_bytes=None if held is None else round(held),
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from doctor.facts import LayerKind, Shape
+from doctor.facts.model import LayerKind, Shape
 
 UNLIMITED = 2**31 - 1
 ROPE_VALUES = 64  # of a latent. The kernels for sparse attention keep them in 16 bits, even in an FP8 cache.

@@ -2,7 +2,10 @@
 
 import re
 
-from doctor.facts import AMPERE, GIB, HOPPER, MIB, Architecture, Gpu, Shape, VisionEncoder
+from doctor.facts.architecture import AMPERE, HOPPER, Architecture
+from doctor.facts.base import GIB, MIB
+from doctor.facts.machine import Gpu
+from doctor.facts.model import Shape, VisionEncoder
 
 CONTEXT_BEFORE_AMPERE_BYTES, USUAL_CONTEXT_BYTES, CONTEXT_FROM_HOPPER_BYTES = 120 * MIB, 350 * MIB, 520 * MIB
 LARGE_GPU_BYTES = 70 * GIB

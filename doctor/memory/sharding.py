@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from doctor.facts import Shape
+from doctor.facts.model import Shape
 from doctor.memory.weights import Held, Role
 
 KEYS_OR_VALUES = re.compile(r"\.[kv]_proj\.")

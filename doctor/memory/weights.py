@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from doctor.facts import Quantization, Shape, TensorGroup
+from doctor.facts.model import Shape, TensorGroup
+from doctor.facts.plan import Quantization
 
 DTYPE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 STORED_FLOATS = ("F64", "F32", "F16", "BF16")

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from doctor.errors import UsageError
-from doctor.facts import AccessProblem, Companion, FileProblem, Implementation, Model, Stack
+from doctor.facts.model import AccessProblem, FileProblem, Implementation, Model
+from doctor.facts.request import Companion
+from doctor.facts.stack import Stack
 from doctor.models import config_types, consistency, shape
 from doctor.models.checkpoint import ADAPTER_FILES, MODEL_FILES, CheckpointReader
 from doctor.models.consistency.adapters import adapter_against_base

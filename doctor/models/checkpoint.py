@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, Literal, TypeVar
 
-from doctor.facts import Checkpoint, Damage, FileProblem
+from doctor.facts.model import Checkpoint, Damage, FileProblem
 from doctor.models.headers import DamagedFile, Tensor, grouped, read_safetensors, size_if_plausible
 from doctor.models.json_files import check_syntax, parse_object
 from doctor.models.pickles import read_pickle

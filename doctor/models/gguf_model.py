@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from doctor.facts import AccessProblem, Checkpoint, LayerKind, Model, Shape, StoredQuantization, TensorGroup
+from doctor.facts.model import AccessProblem, Checkpoint, LayerKind, Model, Shape, StoredQuantization, TensorGroup
 from doctor.models.checkpoint import PARALLEL_READS, CheckpointReader
 from doctor.models.ggml_types import TENSOR_TYPES, TensorTypes
 from doctor.models.gguf import Header, file_type, read_gguf

@@ -8,7 +8,7 @@ from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
 
-from doctor.facts import Damage, TensorGroup
+from doctor.facts.model import Damage, TensorGroup
 
 LFS_POINTER = b"version https://git-lfs"
 HEADER_LIMIT_BYTES = 100_000_000  # safetensors' own
@@ -20,7 +20,7 @@ BITS = {
     **dict.fromkeys(("F16", "BF16", "I16", "U16"), 16),
     **dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0", "I8", "U8", "BOOL"), 8),
 }
-MOST_SIDES = 64
+MAX_SIDES = 64
 
 
 class DamagedFile(Exception):
@@ -41,7 +41,7 @@ Size = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=MOST_SIDES)]
+    shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=MAX_SIDES)]
     data_offsets: tuple[Size, Size]
 
 

@@ -17,7 +17,8 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from doctor.facts import AccessKind, AccessProblem, Download, Fact, size
+from doctor.facts.base import Fact, size
+from doctor.facts.model import AccessKind, AccessProblem, Download
 from doctor.hub_settings import hub_settings
 from doctor.models.remote_file import RemoteFile, asking_for, range_of
 from doctor.models.retrying import asked_wait, with_retries

@@ -10,8 +10,8 @@ import msgspec
 from doctor.models.headers import DamagedFile
 
 LIMIT_BYTES = 100_000_000
-MOST_LEVELS = 64  # published files have under ten, and loaders copy a config by recursion
-TOO_DEEP = f"its JSON is nested more than {MOST_LEVELS} levels deep"
+MAX_LEVELS = 64  # published files have under ten, and loaders copy a config by recursion
+TOO_DEEP = f"its JSON is nested more than {MAX_LEVELS} levels deep"
 ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -50,7 +50,7 @@ def _decoded(text: str) -> Any:
 
 def _is_too_deep(content: dict[str, Any]) -> bool:
     level: list[Any] = [content]
-    for _ in range(MOST_LEVELS):
+    for _ in range(MAX_LEVELS):
         children = (each.values() if isinstance(each, dict) else each for each in level)
         level = [child for values in children for child in values if isinstance(child, dict | list)]
     return bool(level)

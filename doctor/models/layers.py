@@ -2,7 +2,7 @@
 
 import re
 
-from doctor.facts import KvHeads, LayerKind
+from doctor.facts.model import KvHeads, LayerKind
 from doctor.models import keys
 from doctor.models.figures import BadConfig, Config, Figures
 

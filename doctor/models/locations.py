@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from doctor.errors import UsageError, did_you_mean
-from doctor.facts import AccessProblem, Model
+from doctor.facts.model import AccessProblem, Model
 from doctor.hub_settings import hub_settings
 from doctor.models.source import AccessError, Source
 from doctor.target import Target

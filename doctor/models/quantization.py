@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from doctor.facts import Scheme, StoredQuantization, TensorGroup
+from doctor.facts.model import Scheme, StoredQuantization, TensorGroup
 from doctor.models.figures import BadConfig, Config, Figures, text_section
 
 # Some tools keep their settings in a file of their own.

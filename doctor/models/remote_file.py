@@ -40,7 +40,7 @@ def range_of(reply: Reply, start: int, length: int, listed_size: int | None) -> 
         raise NoReply(reply.url, "it does not serve byte ranges")
     else:
         data, size = reply.body[start:], _stated_size(reply) or listed_size or len(reply.body)
-    _insist_on_the_file(reply, len(data), min(length, max(size - start, 0)), size, listed_size)
+    _require_the_file(reply, len(data), min(length, max(size - start, 0)), size, listed_size)
     return data, size
 
 
@@ -50,7 +50,7 @@ def _stated_size(reply: Reply) -> int | None:
     return int(stated) if is_of_the_file else None
 
 
-def _insist_on_the_file(reply: Reply, received: int, expected: int, size: int, listed_size: int | None) -> None:
+def _require_the_file(reply: Reply, received: int, expected: int, size: int, listed_size: int | None) -> None:
     is_whole = received == expected and listed_size in (None, size)
     if is_web_page(reply.body) and (listed_size is None or not is_whole):
         raise NoReply(reply.url, "it sent a web page in the place of a file, as a proxy that wants a login does")

@@ -1,6 +1,6 @@
 """The length that a sentence-transformers model states beside its config.json."""
 
-from doctor.facts import SentenceLimit
+from doctor.facts.model import SentenceLimit
 from doctor.models.checkpoint import CheckpointReader
 from doctor.models.source import Source
 

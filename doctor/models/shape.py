@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from doctor.facts import KvHeads, Shape, Task, TensorGroup, VisionEncoder
+from doctor.facts.model import KvHeads, Shape, Task, TensorGroup, VisionEncoder
 from doctor.models import keys
 from doctor.models import layers as layout
 from doctor.models.figures import BadConfig, Config, Figures, text_section

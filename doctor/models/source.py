@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from doctor.facts import AccessProblem, Download
+from doctor.facts.model import AccessProblem, Download
 
 
 class AccessError(Exception):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from doctor.facts import Model
+from doctor.facts.model import Model
 from doctor.models.figures import Config, text_section
 
 LARGEST_FIGURE = 2**40

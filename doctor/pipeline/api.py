@@ -18,7 +18,8 @@ from doctor.config.found import (
 from doctor.config.values import Fields, by_main_name, command_words, listed
 from doctor.config.variables import given_variables, with_secrets_hidden
 from doctor.errors import EMPTY, UsageError
-from doctor.facts import Definition, Report, ReportSet, Request, Source
+from doctor.facts import Report, ReportSet, Request
+from doctor.facts.source import Definition, Source
 from doctor.machines.named import with_fleet_apart
 from doctor.pipeline.request import make_request
 from doctor.pipeline.stages import examine

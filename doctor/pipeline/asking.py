@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from doctor.facts import Depth, Facts, Finding, Verdict
+from doctor.facts import Finding
+from doctor.facts.base import Depth
+from doctor.facts.report import Facts, Verdict
 from doctor.pipeline.reconciling import WRITTEN
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from doctor.engines.registry import speller_for
+from doctor.engines.registry import command_builder_for
 from doctor.facts import GIB, Facts, Finding, Request
-from doctor.pipeline.fixes.search import remedies_for
+from doctor.pipeline.fixes.search import fixes_for
 from doctor.pipeline.judging import fold, run_checks, with_plan
 from doctor.pipeline.reconciling import WRITTEN, may_be_withdrawn
 from doctor.plugin import Check
@@ -16,7 +16,7 @@ from doctor.target import Target
 
 SMALL_WEIGHTS_BYTES = 4 * GIB  # these load in about the time that a dry run takes
 WEIGHTS_DOUBT = 0.1  # an estimate of the weights that is further than this above the memory needs no second opinion
-MOST_FIXES_TRIED = 3
+MAX_FIXES_TRIED = 3
 
 
 def with_dry_runs(
@@ -29,7 +29,7 @@ def with_dry_runs(
         if _is_worth_asking(facts, findings, checks):
             facts = _asked(runner, facts.request, facts)
         is_answering = facts.dry_run.outcome != "unknown" if facts.dry_run else facts.request.insists_on_dry_run
-        for _ in range(MOST_FIXES_TRIED if is_answering else 0):
+        for _ in range(MAX_FIXES_TRIED if is_answering else 0):
             untried = _first_fix_if_untried(facts, checks)
             if untried is None:
                 break
@@ -68,6 +68,6 @@ def _asked(runner: DryRunner, request: Request, facts: Facts) -> Facts:
 
 def _first_fix_if_untried(facts: Facts, checks: Sequence[Check]) -> Request | None:
     findings = run_checks(checks, facts, "static")
-    remedies = remedies_for(fold(findings, checks)[1], facts, findings, checks)
-    request = speller_for(facts.request).changed(remedies[0]) if remedies else None
+    fixes = fixes_for(fold(findings, checks)[1], facts, findings, checks)
+    request = command_builder_for(facts.request).changed(fixes[0]) if fixes else None
     return request if request and with_plan(request, facts).dry_run is None else None

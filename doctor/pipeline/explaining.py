@@ -11,7 +11,8 @@ from doctor.diagnosis.subjects import subjects
 from doctor.diagnosis.tables import broken_logs
 from doctor.engines.registry import broken_engines
 from doctor.errors import UsageError
-from doctor.facts import Explanation, Finding, Fix, LogFacts, Verdict, passed, unanswered, warned
+from doctor.facts import Finding, Fix, passed, unanswered, warned
+from doctor.facts.report import Explanation, LogFacts, Verdict
 from doctor.report.documents import stamp
 from doctor.report.redaction.redact import redacted
 

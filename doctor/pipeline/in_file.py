@@ -6,8 +6,9 @@ import re
 from msgspec.structs import replace
 
 from doctor.engines.registry import engine_named
-from doctor.facts import GIB, Definition, Edit, Facts, Finding, Fix, Source, Topic
+from doctor.facts import GIB, Facts, Finding, Fix
 from doctor.facts.occupancy import MAKE_ROOM
+from doctor.facts.source import Definition, Edit, Source, Topic
 
 OF_THE_IMAGE = (
     *("cpu.instructions", "gpu.driver", "gpu.kernels", "engine.packages", "model.architecture", "binary.links"),
@@ -132,9 +133,9 @@ def _filled(edit: Edit | None, needs_words: bool = True, **values: object) -> Ed
 
 
 def _place(finding: Finding, facts: Facts, definition: Definition) -> Source:
-    remedies = finding.fix.tried if finding.fix else ()
+    fixes = finding.fix.tried if finding.fix else ()
     flags = FLAG.findall(
-        " ".join([finding.subject or "", finding.summary, *remedies, finding.fix.text if finding.fix else ""])
+        " ".join([finding.subject or "", finding.summary, *fixes, finding.fix.text if finding.fix else ""])
     )
     setting = engine_named(facts.request.engine).command_line.settings.get(SETTING_OF_CHECK.get(finding.id, ""))
     flags += setting.spellings if setting else ()

@@ -4,7 +4,10 @@ import dataclasses
 import os
 from pathlib import PurePosixPath
 
-from doctor.facts import AccessProblem, Image, Machine, Model, Request
+from doctor.facts import Request
+from doctor.facts.machine import Machine
+from doctor.facts.model import AccessProblem, Model
+from doctor.facts.stack import Image
 from doctor.hub_settings import hub_settings
 from doctor.pipeline.memo import Memo
 from doctor.progress import Progress

@@ -7,7 +7,11 @@ from msgspec.structs import replace
 
 from doctor.engines.planning import resolve
 from doctor.errors import UsageError, did_you_mean
-from doctor.facts import Basis, Depth, Facts, Finding, Fix, Observations, Request, Stack, Verdict
+from doctor.facts import Request
+from doctor.facts.base import Depth
+from doctor.facts.finding import Basis, Finding, Fix
+from doctor.facts.report import Facts, Observations, Verdict
+from doctor.facts.stack import Stack
 from doctor.pipeline.plugins import ORDER, rank
 from doctor.pipeline.reconciling import reconciled
 from doctor.plugin import Check
@@ -27,10 +31,10 @@ def with_plan(request: Request, seen: Observations) -> Facts:
     facts = Facts(**{name: getattr(seen, name) for name in Observations.__struct_fields__}, request=request, plan=plan)
     if not seen.dry_runs:
         return facts
-    from doctor.runners.dry_run.key import terms_of
+    from doctor.runners.dry_run.key import key_of
 
-    terms = terms_of(facts)
-    run = next((each for each in seen.dry_runs if each.terms == terms), None)
+    key = key_of(facts)
+    run = next((each for each in seen.dry_runs if each.key == key), None)
     return (
         replace(facts, dry_run=run, plan=resolve(request, seen.machine, seen.stack, seen.model, run)) if run else facts
     )

@@ -11,7 +11,11 @@ from msgspec.structs import replace
 
 from doctor.engines.installed import observe_software
 from doctor.engines.registry import engine_named
-from doctor.facts import AccessProblem, Companion, Image, Machine, Model, Observations, Request, Stack
+from doctor.facts.machine import Machine
+from doctor.facts.model import AccessProblem, Model
+from doctor.facts.report import Observations
+from doctor.facts.request import Companion, Request
+from doctor.facts.stack import Image, Stack
 from doctor.hub_settings import hub_settings
 from doctor.machines.local import DRIVER_SECONDS, MASKS, ask_driver, observe_machine
 from doctor.machines.local.visibility import GPU_MASKS, in_allocation, in_container, with_masks

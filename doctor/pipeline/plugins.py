@@ -15,7 +15,9 @@ import msgspec
 
 import doctor
 from doctor.entry_points import points_in
-from doctor.facts import DEPTHS, CheckId, Facts, Finding, Request
+from doctor.facts import Facts, Request
+from doctor.facts.base import DEPTHS
+from doctor.facts.finding import CheckId, Finding
 from doctor.plugin import Check
 from doctor.target import Target
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from doctor.engines.registry import engine_named
-from doctor.facts import Facts, Finding, Plan
+from doctor.facts import Facts, Finding
+from doctor.facts.plan import Plan
 
 # What rests on these was not seen in this deploy, so a dry run may withdraw it.
 WRITTEN = ("rule", "record")

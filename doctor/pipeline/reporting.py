@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from doctor.facts import DEPTHS, Depth, Facts, Finding, Observations, Report, release
+from doctor.facts import Finding
+from doctor.facts.base import DEPTHS, Depth, release
+from doctor.facts.report import Facts, Observations, Report
 from doctor.pipeline.asking import to_ask_engine
 from doctor.pipeline.in_file import placed_in_file
 from doctor.pipeline.judging import fold, verdict_of
@@ -42,7 +44,7 @@ def _not_checked(facts: Facts, reached: Depth) -> Iterator[str]:
             return
         if definition.stays_static_because and facts.plan.engine_installed:
             yield definition.stays_static_because
-    if facts.request.seat and (facts.request.is_idle or not facts.machine.is_seen):
+    if facts.request.assignment and (facts.request.is_idle or not facts.machine.is_seen):
         return
     yield from facts.machine.assumptions
     for stage in (facts.plan, facts.probes, facts.warmup):

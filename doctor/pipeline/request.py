@@ -14,7 +14,8 @@ from doctor.config.settings import PLACES, SETTINGS, flag_of
 from doctor.config.values import Fields, by_main_name, tidied, tidy
 from doctor.engines.registry import command_lines, engine_named, installed_engines, naming_broken_engines
 from doctor.errors import UsageError
-from doctor.facts import DEPTHS, Request
+from doctor.facts import Request
+from doctor.facts.base import DEPTHS
 from doctor.launch.clients import joined
 from doctor.launch.entrypoint import ImageStart
 from doctor.launch.flag import Flag
@@ -24,7 +25,7 @@ from doctor.pipeline.image_start import engine_in, fields_of, image_start, own_s
 from doctor.report.redaction.known_secrets import KnownSecrets
 from doctor.target import Target
 from doctor.workloads.command.servers import read_command
-from doctor.workloads.limits import insist_on_size
+from doctor.workloads.limits import require_size
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
 
@@ -104,7 +105,7 @@ def _read_command(
     secrets: KnownSecrets,
     image: ImageStart | None,
 ) -> Fields:
-    insist_on_size(command, "The launch command")
+    require_size(command, "The launch command")
     secrets.note_command(command)
     lines = command_lines()
     with naming_broken_engines():

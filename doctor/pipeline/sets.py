@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 
-from doctor.facts import DEPTHS, Finding, Member, Report, ReportSet, Verdict
+from doctor.facts import Finding
+from doctor.facts.base import DEPTHS
+from doctor.facts.report import Member, Report, ReportSet, Verdict
 from doctor.pipeline.judging import verdict_of
 from doctor.pipeline.plugins import rank
 from doctor.report.documents import stamp
@@ -35,7 +37,7 @@ def _root_cause(reports: Sequence[Report], findings: Sequence[Finding]) -> str |
 
 
 def _member(report: Report) -> Member:
-    definition, seat = report.request.definition, report.request.seat
-    named = [each for each in (definition, seat) if each]
+    definition, assignment = report.request.definition, report.request.assignment
+    named = [each for each in (definition, assignment) if each]
     fields = {name: getattr(report, name) for name in Report.__struct_fields__}
     return Member(**fields, name=" on ".join(each.name for each in named), source=named[0].source)

@@ -4,23 +4,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from doctor.facts import (
-    Cpu,
-    Depth,
-    Facts,
-    Finding,
-    Fix,
-    Machine,
-    Observations,
-    Ram,
-    Report,
-    Request,
-    Stack,
-    Warmup,
-    skipped,
-    unanswered,
-)
-from doctor.pipeline.fixes.search import mended
+from doctor.facts import Finding, Fix, Request, skipped, unanswered
+from doctor.facts.base import Depth
+from doctor.facts.machine import Cpu, Machine, Ram
+from doctor.facts.report import Facts, Observations, Report
+from doctor.facts.runs import Warmup
+from doctor.facts.stack import Stack
+from doctor.pipeline.fixes.search import with_fixes
 from doctor.pipeline.judging import as_ignored, fold, run_checks, validate_ignores, with_plan
 from doctor.pipeline.memo import Memo
 from doctor.pipeline.observing import observe, target_of, with_image
@@ -95,7 +85,7 @@ def depth_without_running(facts: Facts) -> Depth:
     return "dry-run" if facts.dry_run and facts.dry_run.outcome != "unknown" else "static"
 
 
-def static_findings(facts: Facts, checks: Sequence[Check], seeks_remedies: bool = True) -> list[Finding]:
+def static_findings(facts: Facts, checks: Sequence[Check], seeks_fixes: bool = True) -> list[Finding]:
     findings = [
         Finding(id=f"plugin.{name}", status="error", summary=why) for name, why in facts.observer_crashes.items()
     ]
@@ -106,15 +96,15 @@ def static_findings(facts: Facts, checks: Sequence[Check], seeks_remedies: bool 
     if (definition := facts.request.definition) and definition.unjudged_because:
         fix = GIVE_THE_VALUE if definition.lacks_a_value else MEND_THE_FILE
         return [unanswered(definition.unjudged_because, fix=fix, id="engine.flags")]
-    seat = facts.request.seat
-    if seat and seat.idle_because and not seat.trouble:
-        return [skipped(seat.idle_because, id="cluster.placement", subject=seat.name)]
-    findings += [as_ignored(seat.trouble, facts.request)] if seat and seat.trouble else []
+    assignment = facts.request.assignment
+    if assignment and assignment.idle_because and not assignment.trouble:
+        return [skipped(assignment.idle_because, id="cluster.placement", subject=assignment.name)]
+    findings += [as_ignored(assignment.trouble, facts.request)] if assignment and assignment.trouble else []
     if not facts.machine.is_seen:
         return findings
     findings += run_checks(checks, facts, "static")
     _, cause = fold(findings, checks)
-    return mended(findings, cause, facts, checks) if seeks_remedies else findings
+    return with_fixes(findings, cause, facts, checks) if seeks_fixes else findings
 
 
 def may_go_deeper(findings: Sequence[Finding]) -> bool:

@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from doctor.facts import Depth, Image, Machine, Observations, Plan, RecordUsed, Request
+from doctor.facts import Request
+from doctor.facts.base import Depth
+from doctor.facts.machine import Machine
+from doctor.facts.plan import Plan
+from doctor.facts.report import Observations
+from doctor.facts.stack import Image, RecordUsed
 
 
 class Caveat(NamedTuple):

@@ -4,7 +4,11 @@ import re
 from collections.abc import Iterator
 
 from doctor.engines.registry import engine_named, installed_engines
-from doctor.facts import SCHEMA_VERSION, Fact, Machine, Report, Request, Stack, dotted, release, size
+from doctor.facts import Request
+from doctor.facts.base import Fact, dotted, release, size
+from doctor.facts.machine import Machine
+from doctor.facts.report import SCHEMA_VERSION, Report
+from doctor.facts.stack import Stack
 from doctor.facts.traits import names_of
 from doctor.report.formats.wording import details
 
@@ -42,6 +46,8 @@ NOT_THE_DEPLOY = (
     "gpu",  # it and the driver show as the machine's
     "driver",
     "repeat",
+    "assignment",
+    "has_found_model",
     "python",
 )
 NOTABLE_SHARE = 0.05  # free memory is never twice the same

@@ -9,7 +9,8 @@ import msgspec
 
 import doctor
 from doctor.errors import UsageError
-from doctor.facts import SCHEMA_VERSION, Machine, Report, ReportSet, Snapshot
+from doctor.facts.machine import Machine
+from doctor.facts.report import SCHEMA_VERSION, Report, ReportSet, Snapshot
 from doctor.report.migrations import migrated
 
 T = TypeVar("T")

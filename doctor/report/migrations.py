@@ -2,7 +2,9 @@
 
 from msgspec.structs import replace
 
-from doctor.facts import Library, Report, Requirement
+from doctor.facts import Report
+from doctor.facts.library import Library
+from doctor.facts.stack import Requirement
 
 
 def migrated(report: Report) -> Report:

@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from doctor.facts import Explanation, Fit, Member, Report, ReportSet
+from doctor.facts import Fit
+from doctor.facts.report import Explanation, Member, Report, ReportSet
 
 
 def report_schema() -> str:

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from doctor.facts import MIB
+from doctor.facts.base import MIB
 
 # "spinning" is a busy CPU and nothing else. Arithmetic looks like that, and so does a wait for a GPU or another rank.
 Activity = Literal["working", "spinning", "idle"]

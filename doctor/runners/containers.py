@@ -43,7 +43,7 @@ class Runtime:
 
 
 @dataclass(frozen=True)
-class Inside:
+class ContainerRunner:
     """How the deploy's image is started for one purpose."""
 
     runtime: Runtime
@@ -54,7 +54,7 @@ class Inside:
 
     def given(
         self, *options: str, mounts: Sequence[Mount] = (), env: Mapping[str, str | None] | None = None
-    ) -> "Inside":
+    ) -> "ContainerRunner":
         return replace(
             self,
             options=(*self.options, *options),
@@ -62,7 +62,7 @@ class Inside:
             env=changed_variables(self.env, env or {}),
         )
 
-    def beside_others(self) -> "Inside":
+    def beside_others(self) -> "ContainerRunner":
         """For one of several ranks, which must reach each other's sockets, shared memory and GPU handles."""
         alone = replace(self, options=tuple(each for each in self.options if not each.startswith(("--shm", "--ipc"))))
         return alone.given("--network=host", "--ipc=host", "--pid=host")
@@ -114,7 +114,7 @@ class Inside:
         yield from (f"--env={name}={value}" for name, value in env.items() if "\n" in value)
 
 
-def inside_of(facts: Facts, target: Target) -> Inside | None:
+def inside_of(facts: Facts, target: Target) -> ContainerRunner | None:
     """Gives None for a deploy that is in no image. Raises CannotRun."""
     image = target.image
     if image is None:
@@ -129,8 +129,8 @@ def inside_of(facts: Facts, target: Target) -> Inside | None:
     troubles = []
     for program in _programs(facts, target):
         try:
-            inside = Inside(_runtime(program, facts, target), env, image.folder if has_folder else "/", mounts)
-            _insist_on_start(inside, facts)
+            inside = ContainerRunner(_runtime(program, facts, target), env, image.folder if has_folder else "/", mounts)
+            _require_start(inside, facts)
         except CannotRun as trouble:
             troubles.append(str(trouble))
         else:
@@ -138,11 +138,11 @@ def inside_of(facts: Facts, target: Target) -> Inside | None:
     raise CannotRun(troubles[0] if troubles else NO_RUNTIME)
 
 
-def inside_with_gpus(facts: Facts, target: Target) -> Inside | None:
+def inside_with_gpus(facts: Facts, target: Target) -> ContainerRunner | None:
     """As `inside_of`, with the deploy's devices and limits. A runtime may be unable to hand the GPUs over."""
     if inside := inside_of(facts, target):
         inside = inside.given(*device_options(facts, inside.runtime.is_podman), env=device_variables(facts))
-        _insist_on_start(inside, facts)
+        _require_start(inside, facts)
     return inside
 
 
@@ -177,7 +177,7 @@ def _known_to_docker(program: str, image_id: str, root: Path, env: Mapping[str, 
     return imported
 
 
-def _insist_on_start(inside: Inside, facts: Facts) -> None:
+def _require_start(inside: ContainerRunner, facts: Facts) -> None:
     """Tries the runtime on something trivial, so that its own trouble is never blamed on the deploy."""
     engine = facts.stack.engines.get(facts.plan.engine)
     program = facts.stack.python or (engine and engine.program)

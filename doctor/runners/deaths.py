@@ -6,7 +6,8 @@ import signal
 from collections.abc import Sequence
 
 from doctor.diagnosis.signatures import recognise
-from doctor.facts import Failure, Fix
+from doctor.facts import Fix
+from doctor.facts.runs import Failure
 from doctor.runners.crash_site import CrashSite
 
 WINDOWS_STATUSES = {0xC000001D: "SIGILL", 0xC0000005: "SIGSEGV"}

@@ -10,7 +10,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from doctor.diagnosis.exceptions import from_chain
-from doctor.facts import Checkpoint, Download, Failure, Fix
+from doctor.facts import Fix
+from doctor.facts.model import Checkpoint, Download
+from doctor.facts.runs import Failure
 from doctor.process import Child
 from doctor.progress import Progress
 

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from doctor.facts import Checkpoint, Facts
+from doctor.facts import Facts
+from doctor.facts.model import Checkpoint
 from doctor.hub_settings import hub_settings
 from doctor.small_files import text_of
 from doctor.target import Target

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import psutil
 
-from doctor.facts import Failure, Fix
+from doctor.facts import Fix
+from doctor.facts.runs import Failure
 from doctor.process import Child, Event
 from doctor.runners import deaths
 from doctor.runners.activity import Activity, Sample

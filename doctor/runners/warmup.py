@@ -3,8 +3,11 @@
 import msgspec
 from msgspec.structs import replace
 
-from doctor.engines.registry import speller_for
-from doctor.facts import MIB, Checkpoint, Facts, Failure, Model, Warmup, size
+from doctor.engines.registry import command_builder_for
+from doctor.facts import Facts
+from doctor.facts.base import MIB, size
+from doctor.facts.model import Checkpoint, Model
+from doctor.facts.runs import Failure, Warmup
 from doctor.progress import Progress
 from doctor.runners.download import fetch
 from doctor.runners.loading import loading_job
@@ -24,7 +27,7 @@ def warm_up(facts: Facts, model: Model, worker: Worker, target: Target, progress
         return not_run(f"The download of {size(model.download_bytes)} was declined", "Pass --yes, or --depth probe.")
     stored = sum(length for part in model.parts for length in part.weight_files.values())
     timeout = facts.request.timeout or BASE_SECONDS + (stored + 5 * model.download_bytes) // SLOW_DISK_BYTES_PER_SECOND
-    if speller_for(facts.request).uses_engine_flags:
+    if command_builder_for(facts.request).uses_engine_flags:
         worker.retire()  # its CUDA contexts would count against the engine
         warmup = start_and_question(facts, target, timeout, progress, worker.inside)
     elif model.transcribes:

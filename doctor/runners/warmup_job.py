@@ -3,7 +3,8 @@
 import itertools
 from typing import Any
 
-from doctor.facts import Facts, Failure, Fix, Request, Warmup
+from doctor.facts import Facts, Fix, Request
+from doctor.facts.runs import Failure, Warmup
 
 ONLY_SHORT = "Only short prompts were run. Set --max-total-tokens to try a prefill of that length."
 

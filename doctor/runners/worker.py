@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from doctor.diagnosis.exceptions import from_chain
-from doctor.facts import Failure, KernelResult, Plan
+from doctor.facts.plan import Plan
+from doctor.facts.runs import Failure, KernelResult
 from doctor.machines.local.ram import oom_kills
 from doctor.process import Child
 from doctor.progress import Progress
 from doctor.runners import deaths
-from doctor.runners.containers import Inside
+from doctor.runners.containers import ContainerRunner
 from doctor.runners.crash_site import locate
 from doctor.runners.time_limits import Container, Wait
 
@@ -35,7 +36,9 @@ def torch_devices(plan: Plan) -> list[str]:
 
 
 class Worker:
-    def __init__(self, python: str, env: Mapping[str, str], progress: Progress, inside: Inside | None = None) -> None:
+    def __init__(
+        self, python: str, env: Mapping[str, str], progress: Progress, inside: ContainerRunner | None = None
+    ) -> None:
         """With `inside`, the interpreter is the image's, and `env` serves only what runs on the host."""
         self.inside = inside
         self._python, self.env, self._progress = python, {**env, **QUIET}, progress

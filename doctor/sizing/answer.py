@@ -6,7 +6,9 @@ from msgspec.structs import replace
 
 from doctor.config.settings import flag_of
 from doctor.engines.common.settings import ENGINE_SETTINGS
-from doctor.facts import Fit, FitRow, Plan, Request
+from doctor.facts import Request
+from doctor.facts.fit import Fit, FitRow
+from doctor.facts.plan import Plan
 from doctor.report.documents import stamp
 from doctor.report.formats.readable_fit import ReadableFit
 from doctor.sizing.attempts import MEMORY, Attempt, Load
@@ -60,7 +62,7 @@ def answer(judge: Judge, ladders: Sequence[Ladder], prices: Prices, keeps_precis
 
 
 def _of_several_machines(found: Sequence[Found]) -> list[str]:
-    spreads = [each.attempt.report.plan.spread for each in found if each.attempt.hardware.machines > 1]
+    spreads = [each.attempt.report.plan.topology for each in found if each.attempt.hardware.machines > 1]
     if not spreads:
         return []
     if spreads[0] is None:
@@ -75,7 +77,9 @@ def _of_several_machines(found: Sequence[Found]) -> list[str]:
 
 def _made_at_load(judge: Judge, plan: Plan) -> list[str]:
     """Gives the engine's mildest quantization. One that costs more of the model's quality must be asked for."""
-    methods = [changes["quantize"] for kind in judge.engine.savings for changes in kind if "quantize" in changes]
+    methods = [
+        changes["quantize"] for kind in judge.engine.memory_reductions for changes in kind if "quantize" in changes
+    ]
     return [] if plan.quantization else methods[:1]
 
 

@@ -5,7 +5,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from doctor.engines.engine import Engine
-from doctor.facts import Finding, MemoryBudget, Report, Shortfall, counted, size
+from doctor.facts import Finding, Report
+from doctor.facts.base import counted, size
+from doctor.facts.fit import Shortfall
+from doctor.facts.plan import MemoryBudget
 from doctor.sizing.hardware import Hardware
 
 MEMORY = "memory.vram"

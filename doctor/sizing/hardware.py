@@ -7,7 +7,7 @@ from doctor.data import table
 from doctor.errors import EMPTY, UsageError
 from doctor.facts import GIB
 from doctor.machines.cards import Card, Cards, card_named, known_gpus
-from doctor.machines.what_if import BETWEEN_KINDS, COUNTED, MOST_GPUS, SEVERAL_MACHINES, what_if_machine
+from doctor.machines.what_if import BETWEEN_KINDS, COUNTED, MAX_GPUS, SEVERAL_MACHINES, what_if_machine
 
 COUNTS = (1, 2, 4, 8)
 MACHINES = (2, 4)
@@ -71,8 +71,8 @@ def read_named(text: str) -> Named:
         raise UsageError(EMPTY.format("--gpu"))
     if several := SEVERAL_MACHINES.fullmatch(text):
         one, machines = read_named(several["gpus"]), int(several["count"])
-        if not 1 <= machines <= MOST_GPUS:
-            raise UsageError(f"--gpu: the number of machines must be from 1 to {MOST_GPUS}, not {machines}.")
+        if not 1 <= machines <= MAX_GPUS:
+            raise UsageError(f"--gpu: the number of machines must be from 1 to {MAX_GPUS}, not {machines}.")
         return one._replace(cards=(one.cards or 1) * machines, machines=machines)
     what_if_machine(text, None)  # which refuses what `check` would
     if BETWEEN_KINDS.search(text):

@@ -8,15 +8,20 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from doctor.engines.registry import engine_named, speller_for
-from doctor.facts import Facts, Launch, Model, Observations, Plan, Report, Request, Seat, Source
+from doctor.engines.registry import command_builder_for, engine_named
+from doctor.facts.cluster import RankAssignment
 from doctor.facts.machine import UNNAMED_CARD
+from doctor.facts.model import Model
+from doctor.facts.plan import Plan
+from doctor.facts.report import Facts, Observations, Report
+from doctor.facts.request import Launch, Request
+from doctor.facts.source import Source
 from doctor.launch.spelling import Changes
 from doctor.machines.what_if import what_if_machine
 from doctor.pipeline.judging import with_plan
 from doctor.pipeline.memo import Memo
 from doctor.pipeline.observing import observe, observe_weights
-from doctor.pipeline.placement.ranks import Site, seated
+from doctor.pipeline.placement.ranks import Site, assign_ranks
 from doctor.pipeline.placement.together import about_the_whole
 from doctor.pipeline.plugins import run_observers
 from doctor.pipeline.reporting import report_of
@@ -55,7 +60,7 @@ class Judge:
 
     def plan(self, gpu: str, changes: Changes) -> Plan:
         """Plans the settings themselves, with no command between."""
-        return self._facts(gpu, speller_for(self.request).changed(changes)).plan
+        return self._facts(gpu, command_builder_for(self.request).changed(changes)).plan
 
     def without_hardware(self) -> Report:
         return self._report(self._facts(UNNAMED_CARD, self.request))
@@ -67,10 +72,11 @@ class Judge:
 
     def _across(self, facts: Facts, machines: int) -> Report:
         """Gives one report for them all, with the verdict of their set and the memory of every GPU."""
-        seats = (
-            Seat(name=f"#{n}", source=Source("--gpu", 0), offered_gpus=len(facts.machine.gpus)) for n in range(machines)
+        assignments = (
+            RankAssignment(name=f"#{n}", source=Source("--gpu", 0), offered_gpus=len(facts.machine.gpus))
+            for n in range(machines)
         )
-        sites = seated([Site(facts.request, facts, seat) for seat in seats])
+        sites = assign_ranks([Site(facts.request, facts, assignment) for assignment in assignments])
         reports = [self._report(with_plan(site.seated_request, site.seen)) for site in sites]
         whole = set_of(reports, about_the_whole(reports, self._checks))
         return replace(
@@ -85,7 +91,7 @@ class Judge:
         return with_plan(replace(request, gpu=gpu), replace(self._seen, machine=self._machine(gpu)))
 
     def _report(self, facts: Facts) -> Report:
-        return report_of(facts, self._checks, static_findings(facts, self._checks, seeks_remedies=False), "static")
+        return report_of(facts, self._checks, static_findings(facts, self._checks, seeks_fixes=False), "static")
 
     def _written_and_read(self, changed: tuple[tuple[str, Any], ...]) -> tuple[str, Request]:
         changes = dict(changed)
@@ -93,12 +99,12 @@ class Judge:
         return shlex.join(words), self._read(words)
 
     def _words(self, changes: Changes, implied: Mapping[str, Any]) -> list[str]:
-        line, request = self.engine.command_line, speller_for(self.request).changed(changes)
-        speller = speller_for(replace(request, launch=Launch()) if line.is_optional else request)
-        variables = speller.server_variables(implied)
+        line, request = self.engine.command_line, command_builder_for(self.request).changed(changes)
+        builder = command_builder_for(replace(request, launch=Launch()) if line.is_optional else request)
+        variables = builder.server_variables(implied)
         variables.pop(self.engine.serving.address_variable or "", None)  # this shell's is no part of the answer
         assignments = (f"{name}={value}" for name, value in variables.items())
-        return [*assignments, *line.command.split(), *speller.with_changes(speller.server_arguments(), implied)]
+        return [*assignments, *line.command.split(), *builder.with_changes(builder.server_arguments(), implied)]
 
     def _read(self, words: Sequence[str]) -> Request:
         return make_request({**self.beside_the_command, "gpu": UNNAMED_CARD}, words, host=self._host)

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from doctor.facts import Plan, Report, Shortfall
+from doctor.facts import Report
+from doctor.facts.fit import Shortfall
+from doctor.facts.plan import Plan
 from doctor.launch.spelling import Changes
 from doctor.sizing.attempts import MEMORY, Attempt, Load
 from doctor.sizing.hardware import Hardware, Ladder, candidates

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from doctor.facts import Plan, Shortfall, counted, size
+from doctor.facts.base import counted, size
+from doctor.facts.fit import Shortfall
+from doctor.facts.plan import Plan
 from doctor.sizing.attempts import MEMORY, Attempt
 
 CONTEXT_STEP = 256
-MOST_SEQUENCES = 1 << 16
+MAX_SEQUENCES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class SpillingAttempt(Attempt):
     def sequences(self) -> int:
         if not self._holds(self.load.context, 1):
             return 0
-        return _most(lambda count: self._holds(self.load.context, count), self.load.sequences, MOST_SEQUENCES)
+        return _most(lambda count: self._holds(self.load.context, count), self.load.sequences, MAX_SEQUENCES)
 
     @cached_property
     def max_context(self) -> int:

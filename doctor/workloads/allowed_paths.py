@@ -61,7 +61,7 @@ def _lies_in(root: Path, path: str | Path) -> bool:
     return real.is_relative_to(root) and GIT not in real.relative_to(root).parts
 
 
-def insist_on_reach(path: str | Path, name: str) -> None:
+def require_reach(path: str | Path, name: str) -> None:
     """`name` is what the error calls it."""
     if is_withheld(path):
         raise Withheld(OUTSIDE.format(name))

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from doctor.errors import UsageError
-from doctor.facts import Source
-from doctor.workloads.allowed_paths import OUTSIDE, insist_on_reach, is_withheld
+from doctor.facts.source import Source
+from doctor.workloads.allowed_paths import OUTSIDE, is_withheld, require_reach
 from doctor.workloads.command.scripts import SHEBANG, SHELLS
 from doctor.workloads.command.servers import IsServer, servers_in
 from doctor.workloads.command.wrappers import unwrapped
@@ -41,7 +41,7 @@ def content_of(path: Path, name: str) -> bytes | None:
 
     `name` is what the error calls one that may not be read.
     """
-    insist_on_reach(path, name)
+    require_reach(path, name)
     if not os.path.isfile(path):
         return None
     try:

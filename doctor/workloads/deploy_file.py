@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from doctor.facts import Definition
+from doctor.facts.source import Definition
 from doctor.workloads.command.servers import IsServer
 from doctor.workloads.workload import Workload
 

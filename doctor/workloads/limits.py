@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from doctor.errors import UsageError
 
-MOST_CHARACTERS = 128 * 1024  # what Linux allows one argument
-MOST_WORDS = 2000
-MOST_LEVELS = 64  # of a JSON value
-MOST_COMPANIONS = 1000  # adapters and the like, each of which is looked up
+MAX_CHARACTERS = 128 * 1024  # what Linux allows one argument
+MAX_WORDS = 2000
+MAX_LEVELS = 64  # of a JSON value
+MAX_COMPANIONS = 1000  # adapters and the like, each of which is looked up
 
 
-def insist_on_size(words: Sequence[str], name: str) -> None:
-    if len(words) > MOST_WORDS:
-        raise UsageError(f"{name} has too many words: the limit is {MOST_WORDS:,}.")
-    insist_on_length(words, name)
+def require_size(words: Sequence[str], name: str) -> None:
+    if len(words) > MAX_WORDS:
+        raise UsageError(f"{name} has too many words: the limit is {MAX_WORDS:,}.")
+    require_length(words, name)
 
 
-def insist_on_length(parts: Sequence[str], name: str) -> None:
-    if sum(map(len, parts)) > MOST_CHARACTERS:
-        raise UsageError(f"{name} is too long: the limit is {MOST_CHARACTERS:,} characters.")
+def require_length(parts: Sequence[str], name: str) -> None:
+    if sum(map(len, parts)) > MAX_CHARACTERS:
+        raise UsageError(f"{name} is too long: the limit is {MAX_CHARACTERS:,} characters.")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from doctor.facts import Definition, Source
+from doctor.facts.source import Definition, Source
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
 from doctor.workloads.workload import Workload
 

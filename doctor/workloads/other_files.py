@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from doctor.facts import Form, Source
+from doctor.facts.source import Form, Source
 from doctor.workloads import systemd
 from doctor.workloads.declared import text_of
 from doctor.workloads.deploy_file import DeployFile, Reading, Server

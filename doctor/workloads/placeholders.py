@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 
 from msgspec import structs
 
-from doctor.facts import Container
+from doctor.facts.request import Container
 from doctor.workloads.command.docker import long_name, run_options
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload

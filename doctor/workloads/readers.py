@@ -9,7 +9,7 @@ from typing import BinaryIO, Protocol
 
 from doctor.errors import UsageError
 from doctor.workloads import compose, kubernetes, other_files, systemd
-from doctor.workloads.allowed_paths import insist_on_reach, is_withheld
+from doctor.workloads.allowed_paths import is_withheld, require_reach
 from doctor.workloads.command.scripts import SHEBANG
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
 from doctor.workloads.folders import FolderSearch
@@ -75,7 +75,7 @@ def _files(names: Sequence[str], search: FolderSearch) -> Iterator[tuple[DeployF
             continue
         path = os.path.expanduser(name)
         is_folder = os.path.isdir(path)
-        insist_on_reach(path, f"--file: {name}")
+        require_reach(path, f"--file: {name}")
         for found in search.files_in(path) if is_folder else [path]:
             if (real := os.path.realpath(found)) not in seen:
                 seen.add(real)
@@ -83,7 +83,7 @@ def _files(names: Sequence[str], search: FolderSearch) -> Iterator[tuple[DeployF
 
 
 def _opened(name: str) -> DeployFile:
-    insist_on_reach(name, f"--file: {name}")
+    require_reach(name, f"--file: {name}")
     try:
         with open(name, "rb") as stream:
             return DeployFile(name, _within_limit(stream, name), Path(name))

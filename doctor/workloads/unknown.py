@@ -56,7 +56,7 @@ def derived(text: str, *sources: str | None) -> str:
     return text if unknown is None else Unknown(text or unknown, unknown.problem)
 
 
-def insist_on_known(words: Iterable[str]) -> None:
+def require_known(words: Iterable[str]) -> None:
     flag = ""
     for word in words:
         if isinstance(word, Unknown):

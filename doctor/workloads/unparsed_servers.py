@@ -4,7 +4,7 @@ import os
 import re
 from itertools import islice
 
-from doctor.facts import Definition, Form, Source
+from doctor.facts.source import Definition, Form, Source
 from doctor.workloads.command.programs import mentions_server
 from doctor.workloads.command.servers import IsServer
 from doctor.workloads.deploy_file import Server
@@ -17,7 +17,7 @@ COMMAND = re.compile(r"""(?i)(?<![\w./-])(?:com+ands?|args|entrypoint|run|Exec(?
 COMMENT = re.compile(r"(?<!\S)#.*")
 LIST_MARKS = re.compile(r"[][,]|(?<!\S)-(?!\S)")
 COMMAND_CHARACTERS = 1000
-MOST_KEYS = 200
+MAX_KEYS = 200
 STRAY = "It names an engine at {}, but no server can be read from it: {}."
 
 
@@ -48,7 +48,7 @@ def engine_images(text: str, is_server: IsServer) -> dict[str, int]:
 def _place_of_engine(text: str, is_server: IsServer) -> int | None:
     if images := engine_images(text, is_server):
         return min(images.values())
-    for key in islice(COMMAND.finditer(text), MOST_KEYS):
+    for key in islice(COMMAND.finditer(text), MAX_KEYS):
         if mentions_server(LIST_MARKS.sub(" ", text[key.end() : key.end() + COMMAND_CHARACTERS]), is_server):
             return key.start()
     return None

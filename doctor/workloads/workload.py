@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from doctor.facts import Allocation, Container
+from doctor.facts.request import Allocation, Container
 from doctor.target import changed_variables
 from doctor.workloads.unknown import Unknown, derived
 

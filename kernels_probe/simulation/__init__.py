@@ -1,5 +1,5 @@
-"""Lets an engine's real start-up run with pretended GPUs, hollow weights and no network.
+"""Lets an engine's real start-up run with simulated GPUs, hollow weights and no network.
 
-`driver.py` says what an engine has to supply. Every stand-in class has "Pretended" in its name, which is how `blame`
+`driver.py` says what an engine has to supply. Every stand-in class has "Simulated" in its name, which is how `blame`
 knows an error that speaks of one.
 """

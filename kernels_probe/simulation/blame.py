@@ -1,4 +1,4 @@
-"""Decides whether an error is the deploy's fault or the pretence's. In doubt it is never the deploy's."""
+"""Decides whether an error is the deploy's fault or the simulation's. In doubt it is never the deploy's."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 from kernels_probe.simulation import errors, journal
 from kernels_probe.simulation.journal import CannotTell, progress
 
-# In these stages no tensor or kernel is involved, so the pretence has little chance to matter.
+# In these stages no tensor or kernel is involved, so the simulation has little chance to matter.
 BEFORE_DEVICES = ("arguments", "configuration", "tokenizer")
 
 NO_NETWORK = re.compile(
@@ -24,7 +24,7 @@ NO_NETWORK = re.compile(
     re.IGNORECASE,
 )
 NO_GPU = re.compile(
-    r"Pretended|\bmeta (tensor|device|kernel)|'Meta' backend|device\W+(type\W+)?meta\b|'CPU' backend|"
+    r"Simulated|\bmeta (tensor|device|kernel)|'Meta' backend|device\W+(type\W+)?meta\b|'CPU' backend|"
     r"not implemented for '|CUDA (driver|runtime|error\b)|cuda(Error|GetDevice)|CUDA_ERROR|NVIDIA driver|"
     r"libcuda\.so|libnvidia-|libnvcuvid|active drivers|"
     r"NVML|No CUDA GPUs|not compiled with CUDA|undefined symbol: cu[A-Z]|cuBLAS(Lt)? error|"
@@ -67,11 +67,11 @@ def judge(error: BaseException, engine: str) -> Verdict:
         return Verdict("unknown", str(limit))
     if isinstance(error, UsageError) or type(error).__name__ == "OutOfMemoryError" or error in progress.certain_errors:
         return Verdict("refused")
-    if cause := _cause_in_pretence(chain, engine):
+    if cause := _cause_in_simulation(chain, engine):
         return Verdict("unknown", f"The start-up {cause} ({errors.in_one_line(error)}).")
-    if error in progress.errors_seen_without_pretence:
+    if error in progress.errors_seen_without_simulation:
         return Verdict("refused")
-    doubt = f"The start-up failed in a way that the pretence may have caused ({errors.in_one_line(error)})."
+    doubt = f"The start-up failed in a way that the simulation may have caused ({errors.in_one_line(error)})."
     if any(map(errors.module_being_imported, chain)):
         return Verdict("unknown", doubt, control="import")
     if isinstance(error, ImportError) or _is_about_the_input(chain, engine):
@@ -93,7 +93,7 @@ def skippable(what: str, engine: str | None = None) -> Iterator[None]:
         journal.gap(f"{what} did not finish without a GPU ({detail}).")
 
 
-def _cause_in_pretence(chain: list[BaseException], engine: str) -> str | None:
+def _cause_in_simulation(chain: list[BaseException], engine: str) -> str | None:
     words = "\n".join(f"{type(link).__name__}: {link}" for link in chain)
     if NO_NETWORK.search(words) or progress.stage in progress.stages_that_wanted_network:
         return "needs the network or a file from the Hub, which a dry run does not have"
@@ -181,7 +181,7 @@ def _is_deliberate(error: BaseException, engine: str) -> bool:
 def _control_can_settle(origin: BaseException, engine: str) -> bool:
     """Says whether the arguments are to blame if the plain command gets further.
 
-    They may also have led to code that the pretence does not cover. That shows as a failure outside the engine, or as
+    They may also have led to code that the simulation does not cover. That shows as a failure outside the engine, or as
     one on the None that a stand-in returned.
     """
     frames = errors.frames_of(origin)

@@ -25,8 +25,8 @@ DTYPES = {
 SETTINGS_ELEMENTS = 512
 
 
-class PretendedSlice:
-    def __init__(self, file: PretendedSafetensors, name: str) -> None:
+class SimulatedSlice:
+    def __init__(self, file: SimulatedSafetensors, name: str) -> None:
         self._file, self._name = file, name
 
     def get_shape(self) -> list[int]:
@@ -39,7 +39,7 @@ class PretendedSlice:
         return self._file.get_tensor(self._name)[index]
 
 
-class PretendedSafetensors:
+class SimulatedSafetensors:
     """An open file. The installed safetensors has checked its header and its length."""
 
     def __init__(self, checked: Any, path: Any, device: Any) -> None:
@@ -50,7 +50,7 @@ class PretendedSafetensors:
             self.header = json.loads(file.read(length))
         self._data_start = 8 + length
 
-    def __enter__(self) -> PretendedSafetensors:
+    def __enter__(self) -> SimulatedSafetensors:
         return self
 
     __exit__ = nothing
@@ -58,9 +58,9 @@ class PretendedSafetensors:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._checked, name)
 
-    def get_slice(self, name: str) -> PretendedSlice:
+    def get_slice(self, name: str) -> SimulatedSlice:
         self._checked.get_slice(name)  # raises for a name that the file lacks
-        return PretendedSlice(self, name)
+        return SimulatedSlice(self, name)
 
     def get_tensors(self) -> dict[str, Any]:
         return {name: self.get_tensor(name) for name in self._checked.keys()}  # noqa: SIM118
@@ -105,7 +105,7 @@ def forbid_model_code() -> None:
 
 def _open_safetensors(real: Callable[..., Any], filename: Any, framework: str, device: Any = "cpu", **_: Any) -> Any:
     checked = real(filename, framework="np")  # for torch it would map the whole file as writable memory
-    return PretendedSafetensors(checked, filename, device) if framework in ("pt", "torch") else checked
+    return SimulatedSafetensors(checked, filename, device) if framework in ("pt", "torch") else checked
 
 
 def _load_pickle(real: Callable[..., Any], f: Any, *_: Any, **__: Any) -> Any:

@@ -16,7 +16,7 @@ from kernels_probe.simulation.patching import Name, import_if_present, nothing, 
 COMPILERS = {"ninja", "nvcc", "ptxas", "cmake", "make"}
 
 
-class PretendedTritonDriver:
+class SimulatedTritonDriver:
     get_current_device = get_current_stream = returning(0)
     get_benchmarker = returning(nothing)
 
@@ -34,7 +34,7 @@ class PretendedTritonDriver:
         return {"max_shared_mem": gpus.shared_memory_bytes, "multiprocessor_count": gpus.multiprocessors}
 
 
-class PretendedKernels:
+class SimulatedKernels:
     """Stands in for a module of compiled functions that write into their arguments."""
 
     __call__ = nothing
@@ -45,12 +45,12 @@ class PretendedKernels:
         return nothing
 
 
-def pretend_triton() -> None:
+def simulate_triton() -> None:
     backends = import_if_present("triton.backends")
     if backends is None or "nvidia" not in backends.backends:
         return
     backends.backends["nvidia"].driver.is_active = staticmethod(returning(True))
-    Name("triton.runtime:driver").get().set_active(PretendedTritonDriver())
+    Name("triton.runtime:driver").get().set_active(SimulatedTritonDriver())
     Name("triton.runtime.jit:JITFunction.run").replace(nothing)
     Name("triton.runtime.autotuner:Autotuner.run").replace(nothing)
 
@@ -66,7 +66,7 @@ def forbid_compiling() -> None:
     """Called once the engine is imported, so that its own order of imports is kept."""
     with contextlib.suppress(Exception):  # a FlashInfer that is broken is for the engine to find
         build = Name("flashinfer.jit.core:JitSpec.build_and_load", optional=True)
-        build.replace(returning(PretendedKernels()))
+        build.replace(returning(SimulatedKernels()))
     sys.addaudithook(_stop_compiler)
 
 

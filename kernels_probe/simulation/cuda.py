@@ -1,4 +1,4 @@
-"""Answers what torch.cuda and torch.accelerator are asked about the pretended GPUs."""
+"""Answers what torch.cuda and torch.accelerator are asked about the simulated GPUs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ WITHOUT_EFFECT = (
 )  # fmt: skip
 
 
-class PretendedProperties:
+class SimulatedProperties:
     warp_size = 32
     is_integrated = is_multi_gpu_board = pci_bus_id = pci_device_id = pci_domain_id = 0
     L2_cache_size = 40 * MIB
@@ -37,7 +37,7 @@ class PretendedProperties:
         self.shared_memory_per_multiprocessor = gpus.shared_memory_bytes + 1024
 
 
-class PretendedScope:
+class SimulatedScope:
     """Stands in for the choice of a device, a stream or a memory pool."""
 
     id = (0, 1)
@@ -46,20 +46,20 @@ class PretendedScope:
     def __init__(self, *_: Any, **__: Any) -> None:
         self.device = torch.device("cuda", 0)
 
-    def __enter__(self) -> PretendedScope:
+    def __enter__(self) -> SimulatedScope:
         return self
 
     __exit__ = nothing
 
 
-class PretendedEvent(PretendedScope):
+class SimulatedEvent(SimulatedScope):
     cuda_event = 0
     record = wait = synchronize = nothing
     query = returning(True)
     elapsed_time = returning(0.0)
 
 
-class PretendedStream(PretendedScope):
+class SimulatedStream(SimulatedScope):
     cuda_stream = native_handle = stream_id = device_index = priority = 0
     wait_event = wait_stream = synchronize = nothing
     query = returning(True)
@@ -67,10 +67,10 @@ class PretendedStream(PretendedScope):
     priority_range = staticmethod(returning((0, -1)))
 
     def record_event(self, event: Any = None) -> Any:
-        return event or PretendedEvent()
+        return event or SimulatedEvent()
 
 
-class PretendedGenerator(torch.Generator):  # type: ignore[misc]
+class SimulatedGenerator(torch.Generator):  # type: ignore[misc]
     """A generator on the CPU, whichever device it is asked for."""
 
     def __new__(cls, device: Any = None) -> Any:
@@ -91,8 +91,8 @@ def install() -> None:
         for name, answer in answers.items():
             if hasattr(module, name):
                 setattr(module, name, answer)
-    torch.Stream, torch.Event, torch.Generator = PretendedStream, PretendedEvent, PretendedGenerator
-    torch.cuda.default_generators = (PretendedGenerator(),)
+    torch.Stream, torch.Event, torch.Generator = SimulatedStream, SimulatedEvent, SimulatedGenerator
+    torch.cuda.default_generators = (SimulatedGenerator(),)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = nothing
     torch._C._cuda_getCurrentRawStream = returning(0)
 
@@ -105,29 +105,29 @@ def _devices() -> dict[str, Any]:
         "current_device": returning(0),
         "current_device_index": returning(0),
         "current_accelerator": returning(torch.device("cuda")),
-        "get_device_properties": PretendedProperties,
+        "get_device_properties": SimulatedProperties,
         "get_device_name": lambda device=None: gpus.name,
         "get_device_capability": lambda device=None: gpus.capability,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or gpus.capability >= (8, 0),
         "can_device_access_peer": returning(True),
         "get_rng_state": lambda device=None: torch.get_rng_state(),
-        "device": PretendedScope,
-        "device_index": PretendedScope,
+        "device": SimulatedScope,
+        "device_index": SimulatedScope,
     }
 
 
 def _streams() -> dict[str, Any]:
-    stream = PretendedStream()
+    stream = SimulatedStream()
     return {
-        "Stream": PretendedStream,
-        "ExternalStream": PretendedStream,
-        "Event": PretendedEvent,
-        "stream": PretendedScope,
+        "Stream": SimulatedStream,
+        "ExternalStream": SimulatedStream,
+        "Event": SimulatedEvent,
+        "stream": SimulatedScope,
         "current_stream": returning(stream),
         "default_stream": returning(stream),
         "current_blas_handle": returning(0),
         "is_current_stream_capturing": returning(False),
-        "graph_pool_handle": returning(PretendedScope.id),
+        "graph_pool_handle": returning(SimulatedScope.id),
     }
 
 
@@ -138,8 +138,8 @@ def _memory() -> dict[str, Any]:
         **dict.fromkeys(("mem_get_info", "get_memory_info"), lambda device=None: (gpus.free_bytes, gpus.total_bytes)),
         "reset_peak_memory_stats": lambda device=None: gpus.reset_peak(),
         "memory_stats": _statistics,
-        "MemPool": PretendedScope,
-        "use_mem_pool": PretendedScope,
+        "MemPool": SimulatedScope,
+        "use_mem_pool": SimulatedScope,
     }
 
 

@@ -20,11 +20,11 @@ WITHOUT_EFFECT = (
 )  # fmt: skip
 
 
-class PretendedWork:
+class SimulatedWork:
     wait = is_completed = returning(True)
 
 
-class PretendedPeers:
+class SimulatedPeers:
     """Stands in for a handle on symmetric memory, in which each peer's buffer is this rank's own."""
 
     multicast_ptr = 0
@@ -52,17 +52,17 @@ def install() -> None:
     for name, effect in collectives.items():
         setattr(dist, name, _collective(effect))
     Name(f"{SYMMETRIC_MEMORY}:empty", optional=True).replace(torch.empty)
-    Name(f"{SYMMETRIC_MEMORY}:rendezvous", optional=True).replace(PretendedPeers)
+    Name(f"{SYMMETRIC_MEMORY}:rendezvous", optional=True).replace(SimulatedPeers)
 
 
 def _join_world(real: Callable[..., None], *_: Any, world_size: int = 1, rank: int = 0, **__: Any) -> None:
     real("fake", store=FAKE_STORE.get()(), world_size=max(world_size, 1), rank=max(rank, 0))
 
 
-def _collective(effect: Callable[..., None]) -> Callable[..., PretendedWork | None]:
-    def run(*args: Any, async_op: bool = False, **kwargs: Any) -> PretendedWork | None:
+def _collective(effect: Callable[..., None]) -> Callable[..., SimulatedWork | None]:
+    def run(*args: Any, async_op: bool = False, **kwargs: Any) -> SimulatedWork | None:
         effect(*args, **kwargs)
-        return PretendedWork() if async_op else None
+        return SimulatedWork() if async_op else None
 
     return run
 

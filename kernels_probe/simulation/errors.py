@@ -81,7 +81,7 @@ def frames_of(error: BaseException) -> list[Frame]:
 
 
 def foreign_frames(error: BaseException) -> list[Frame]:
-    """Returns the frames that belong neither to the pretence nor to Python's import system."""
+    """Returns the frames that belong neither to the simulation nor to Python's import system."""
     return [frame for frame in frames_of(error) if frame.package not in (*OWN_PACKAGES, *IMPORT_SYSTEM)]
 
 

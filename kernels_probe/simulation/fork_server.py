@@ -1,4 +1,4 @@
-"""The process that imports the engine once, under the pretence, and forks a copy of itself for each run."""
+"""The process that imports the engine once, under the simulation, and forks a copy of itself for each run."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def serve(job: Job, requests: Iterable[bytes]) -> None:
 
 
 def import_plainly(job: Job, module: str) -> None:
-    """Imports a module in isolation but with nothing pretended, as the control for an import that failed."""
+    """Imports a module in isolation but with nothing simulated, as the control for an import that failed."""
     _isolate(job)
     importlib.import_module(module)
     raise Started
@@ -63,7 +63,7 @@ def _import_engine(driver: Driver, described_gpus: list[dict[str, Any]]) -> None
         nvml.install()
         cuda.install()
         kernels.install()
-        compilers.pretend_triton()
+        compilers.simulate_triton()
     compilers.run_eagerly()
     distributed.install()
     checkpoints.install()
@@ -81,7 +81,7 @@ def _run(driver: Driver, request: Job) -> None:
     blame.keep_usage_errors()
     if not request["trust_remote_code"]:
         checkpoints.forbid_model_code()
-    tensors.pretend()
+    tensors.simulate()
     program, arguments = request["program"], request.get("arguments", [])
     sys.argv = [*program, *arguments]
     driver.start(Launch(program, arguments, request.get("skip_profile", False), request.get("load")))

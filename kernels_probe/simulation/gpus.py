@@ -1,4 +1,4 @@
-"""The pretended GPUs, and the count of what is allocated on the one that this process uses."""
+"""The simulated GPUs, and the count of what is allocated on the one that this process uses."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ OTHER_GENERATIONS = (84, 99)
 
 
 @dataclass
-class PretendedGpus:
+class SimulatedGpus:
     """They are all of one kind, and have as little free memory as the fullest."""
 
     count: int = 0
@@ -58,4 +58,4 @@ class PretendedGpus:
         self.peak_bytes = self.allocated_bytes
 
 
-gpus = PretendedGpus()
+gpus = SimulatedGpus()

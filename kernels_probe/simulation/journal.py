@@ -26,7 +26,7 @@ class Started(BaseException):
 
 
 class CannotTell(BaseException):
-    """The pretence has reached its limit, which the message states as a sentence.
+    """The simulation has reached its limit, which the message states as a sentence.
 
     It is no Exception, so that an engine cannot catch it and fall back to something it would never really choose.
     """
@@ -39,7 +39,7 @@ class Progress:
     stage: str = "imports"
     stages_that_wanted_network: set[str] = field(default_factory=set)
     readers_of_invented_values: set[CodeType] = field(default_factory=set)
-    errors_seen_without_pretence: list[BaseException] = field(default_factory=list)
+    errors_seen_without_simulation: list[BaseException] = field(default_factory=list)
     certain_errors: list[BaseException] = field(default_factory=list)  # the deploy's, whatever their words
     pipe: IO[bytes] | None = None
 

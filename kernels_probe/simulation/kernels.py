@@ -43,13 +43,13 @@ def extension_name(function: Any) -> str | None:
     return None if name.partition("::")[0] in TORCH_NAMESPACES else name
 
 
-def call(operator: Any, name: str, args: Any, kwargs: Any, pretence: Any) -> Any:
-    """Runs Python code under the `pretence`, and falls back to the operator's shapes if that fails."""
+def call(operator: Any, name: str, args: Any, kwargs: Any, simulation: Any) -> Any:
+    """Runs Python code under the `simulation`, and falls back to the operator's shapes if that fails."""
     function = operator_stand_ins.get(name) or written_in_python.get(name)
     if function is None:
         return _shapes(operator, name, args, kwargs)
     try:
-        with pretence:
+        with simulation:
             return function(*args, **kwargs)
     except torch.cuda.OutOfMemoryError:
         raise

@@ -22,7 +22,7 @@ def _look_up(real: Callable[..., Any], library: ctypes.CDLL, name: str) -> Any:
     if "libnvidia-ml" not in str(library._name) or not name.startswith("nvml"):
         return real(library, name)
     if name == "nvmlErrorString":
-        return lambda code: b"not answered by the pretended NVML"
+        return lambda code: b"not answered by the simulated NVML"
     answer = ANSWERS.get(re.sub(r"_v\d$", "", name))
 
     def call(*arguments: Any) -> int:

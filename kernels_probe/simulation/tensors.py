@@ -51,7 +51,7 @@ READS = {
 hollow_on_host: set[str] = set()
 
 
-class PretendedTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+class SimulatedTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Function, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in UNAFFECTED or (func is Tensor.__getitem__ and type(args[1]) in (int, slice)):
@@ -65,15 +65,15 @@ class PretendedTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return method(*args, **kwargs) if method else _call(func, args, dict(kwargs))
 
 
-def pretend() -> None:
-    """Turns the pretence on for good, in this thread and in those that start later."""
-    PretendedTensors().__enter__()
+def simulate() -> None:
+    """Turns the simulation on for good, in this thread and in those that start later."""
+    SimulatedTensors().__enter__()
     wrap(threading.Thread, "start", _start_thread)
 
 
 def _start_thread(real: Function, thread: threading.Thread) -> None:
     def run(work: Function) -> None:
-        with PretendedTensors():
+        with SimulatedTensors():
             work()
 
     wrap(thread, "run", run)

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from checks.gpu.code import runs_on
 from doctor.binaries.elf import Elf
 from doctor.binaries.fatbin import gpu_code
-from doctor.facts import GpuCode, Library, Stack
+from doctor.facts.library import GpuCode, Library
+from doctor.facts.stack import Stack
 from tests.support.deploys import DRIVER, judge, machine, stack
 
 SITE = Path(sysconfig.get_path("platlib"))

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from doctor.binaries.elf import Elf, MalformedElf
 from doctor.binaries.offload import hip_code
-from doctor.facts import GpuCode, Library
+from doctor.facts.library import GpuCode, Library
 from tests.support.compiled import SUFFIX, library, scanned
 from tests.support.deploys import judge
 from tests.support.rocm import (

@@ -162,7 +162,7 @@ def test_runs_may_share_it():
 
 
 def test_it_is_bounded(folder, monkeypatch):
-    monkeypatch.setattr(scan_cache, "MOST_ENTRIES", 8)
+    monkeypatch.setattr(scan_cache, "MAX_ENTRIES", 8)
     monkeypatch.setattr(scan_cache, "WRITES_BETWEEN_TRIMS", 4)
     monkeypatch.setattr(scan_cache, "_writes", itertools.count())
     for number in range(50):

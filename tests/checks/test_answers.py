@@ -7,8 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import doctor
-from doctor.facts import Likelihood, Sample, Warmup
-from doctor.facts.runs import Copying
+from doctor.facts.runs import Copying, Likelihood, Sample, Warmup
 from doctor.pipeline.fixes.trials import run_trials
 from doctor.pipeline.plugins import load_checks
 from doctor.progress import Progress

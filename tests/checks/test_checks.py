@@ -3,7 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from doctor.facts import GIB, Download, Holder, Likelihood, Ram, Sample, Space, Warmup
+from doctor.facts import GIB
+from doctor.facts.machine import Holder, Ram, Space
+from doctor.facts.model import Download
+from doctor.facts.runs import Likelihood, Sample, Warmup
 from tests.support import checkpoints
 from tests.support.deploys import IVY_BRIDGE, facts_of, gpu, judge, judge_facts, machine, stack
 

@@ -4,21 +4,15 @@ import pytest
 from msgspec.structs import replace
 
 import doctor
-from doctor.facts import (
-    DriverError,
-    Interface,
-    KernelResult,
-    Network,
-    Node,
-    Observations,
-    Request,
-    Seat,
-    Source,
-    Traffic,
-    Unreached,
-)
+from doctor.facts import Request
+from doctor.facts.cluster import Node, RankAssignment, Traffic, Unreached
+from doctor.facts.machine import DriverError
+from doctor.facts.network import Interface, Network
+from doctor.facts.report import Observations
+from doctor.facts.runs import KernelResult
+from doctor.facts.source import Source
 from doctor.machines.local.network import observe_network
-from doctor.pipeline.placement.ranks import Site, seated
+from doctor.pipeline.placement.ranks import Site, assign_ranks
 from doctor.pipeline.placement.together import about_the_whole, judged_by_kind
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.sets import set_of
@@ -63,10 +57,12 @@ def cluster(model, flags, *nodes, version="0.35.0", given=None):
         )
         seen = Observations(machine=facts.machine, stack=facts.stack, model=facts.model, node=node)
         request = sites[0].request if sites else replace(facts.request, cluster="auto")
-        sites.append(Site(request, seen, Seat(name=address, source=Source("auto", 0), offered_gpus=node.gpus)))
+        sites.append(
+            Site(request, seen, RankAssignment(name=address, source=Source("auto", 0), offered_gpus=node.gpus))
+        )
     checks = load_checks()
     reports = judged_by_kind(
-        seated(sites), lambda site: judged_from(site.seated_request, site.seen, checks), KnownSecrets()
+        assign_ranks(sites), lambda site: judged_from(site.seated_request, site.seen, checks), KnownSecrets()
     )
     report = set_of(reports, about_the_whole(reports, checks))
     assert not [each for each in report.findings if each.status == "error"]
@@ -80,7 +76,7 @@ def problems(report):
 def test_each_node_is_judged_for_the_stage_that_it_would_hold(llama_70b):
     report = cluster(llama_70b, f"-tp 2 -pp 2 {RAY}", {}, {})
     first, last = report.reports
-    assert (report.verdict, first.request.seat.ranks, last.request.seat.ranks) == (
+    assert (report.verdict, first.request.assignment.ranks, last.request.assignment.ranks) == (
         "pass",
         "ranks 0 to 1",
         "ranks 2 to 3",
@@ -104,13 +100,13 @@ def test_each_node_is_judged_for_the_stage_that_it_would_hold(llama_70b):
 )
 def test_ranks_are_placed_as_the_engine_would(llama_8b, flags, gpus, ranks):
     report = cluster(llama_8b, flags, *({"cards": ["H100"] * count} for count in gpus))
-    assert ["idle" if each.request.is_idle else each.request.seat.ranks for each in report.reports] == ranks
+    assert ["idle" if each.request.is_idle else each.request.assignment.ranks for each in report.reports] == ranks
     assert report.verdict == "pass"
 
 
 def test_a_spare_node_that_ray_may_choose_is_judged_too(llama_70b):
     report = cluster(llama_70b, f"-tp 2 -pp 2 {RAY}", {}, {}, {"cards": ["L4"] * 2})
-    assert (report.root_cause, report.reports[2].request.seat.role) == ("memory.vram", "spare")
+    assert (report.root_cause, report.reports[2].request.assignment.role) == ("memory.vram", "spare")
 
 
 @pytest.mark.parametrize(
@@ -298,13 +294,13 @@ def test_a_wrong_call_is_refused_before_ray_is_asked(settings, says):
 )
 def test_the_node_on_which_the_command_runs_is_judged_though_it_holds_no_rank(llama_8b, own, flags, role, cause):
     report = cluster(llama_8b, flags, {}, {}, own | {"is_own": True})
-    assert (report.reports[2].request.seat.role, report.root_cause) == (role, cause)
+    assert (report.reports[2].request.assignment.role, report.root_cause) == (role, cause)
 
 
 @pytest.mark.parametrize(("version", "ranks"), [("0.19.0", ["rank 1", "rank 0"]), ("0.21.0", ["", "no rank"])])
 def test_an_older_release_puts_its_first_rank_where_it_is_started(llama_8b, version, ranks):
     report = cluster(llama_8b, f"-pp 2 {RAY}", {}, {"cards": ["H100"], "is_own": True}, version=version)
-    assert [each.request.seat.ranks for each in report.reports] == ranks
+    assert [each.request.assignment.ranks for each in report.reports] == ranks
 
 
 @pytest.mark.parametrize(
@@ -331,4 +327,6 @@ def test_a_node_that_was_dead_before_the_check_is_a_warning_of_its_own():
     listed = RayNode(id="a", address="10.0.0.9", is_alive=False, is_own=False, gpus=8, free_gpus=0)
     site = _unseen("10.0.0.9", listed, Request(cluster="auto", depth="probe"), {})
     report = judged_from(site.seated_request, site.seen, load_checks())
-    assert (report.verdict, site.seat.offered_gpus) == ("warn", 0) and "10.0.0.9 is dead" in report.findings[0].summary
+    assert (report.verdict, site.assignment.offered_gpus) == ("warn", 0) and "10.0.0.9 is dead" in report.findings[
+        0
+    ].summary

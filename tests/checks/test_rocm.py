@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 import doctor
 from doctor.engines.common.rocm import methods_in
-from doctor.facts import AmdArchitecture, Stack, TorchBuild
+from doctor.facts.architecture import AmdArchitecture
+from doctor.facts.stack import Stack, TorchBuild
 from doctor.pipeline.explaining import explain
 from tests.support.compiled import SUFFIX, library, scanned
 from tests.support.deploys import PROGRAMS, judge, judged, machine

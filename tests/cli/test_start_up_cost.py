@@ -22,7 +22,7 @@ def test_a_static_check_loads_nothing_that_it_does_not_use(tiny):
 
 
 def test_the_drivers_query_loads_none_of_the_doctor():
-    loaded = imported_by("-c", "import doctor.machines.local.nvidia_query")
+    loaded = imported_by("-c", "import doctor.machines.nvidia_query")
     assert "pynvml" in loaded and not loaded & {"doctor.facts", "psutil"}
 
 

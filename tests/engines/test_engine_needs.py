@@ -3,7 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from doctor.facts import GIB, MIB, Space, Stack, Toolchain
+from doctor.facts.base import GIB, MIB
+from doctor.facts.machine import Space
+from doctor.facts.stack import Stack, Toolchain
 from tests.support import checkpoints
 from tests.support.deploys import engine_stack, facts_of, gpu, judge, machine, served
 

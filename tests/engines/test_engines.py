@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from doctor.engines.registry import engine_named, installed_engines
-from doctor.facts import Stack, TorchBuild, release
+from doctor.facts.base import release
+from doctor.facts.stack import Stack, TorchBuild
 from tests.support import checkpoints
 from tests.support.deploys import engine_stack, facts_of, gpu, judge, machine, served
 

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 import doctor
 from doctor.engines.llama_cpp.options import NEGATABLE, LlamaCommandLine
-from doctor.facts import GIB, Library
+from doctor.facts import GIB
+from doctor.facts.library import Library
 from doctor.launch.flag import SWITCH
 from doctor.models.ggml_types import FILE_TYPES, TENSOR_TYPES
 from doctor.software.installed.help_text import ask_program

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 import doctor
 from doctor.engines.installed import observe_python
-from doctor.facts import InstalledEngine, Toolchain
+from doctor.facts.stack import InstalledEngine, Toolchain
 from doctor.pipeline.judging import with_plan
 from doctor.progress import Progress
 from doctor.runners.dry_run.runner import DryRunner

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 
 import doctor
 from doctor.engines.registry import engine_named
-from doctor.facts import Library, Stack, release
+from doctor.facts.base import release
+from doctor.facts.library import Library
+from doctor.facts.stack import Stack
 from doctor.machines.what_if import what_if_machine
 from doctor.pipeline.judging import with_plan
 from tests.support import checkpoints

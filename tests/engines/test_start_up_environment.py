@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from doctor.engines.registry import engine_named
 from doctor.engines.sglang.environment import is_exempt
-from doctor.facts import DryRun, DryRunTerms, InstalledEngine
+from doctor.facts.dry_run import DryRun, DryRunKey
+from doctor.facts.stack import InstalledEngine
 from doctor.pipeline.reconciling import reconciled
 from tests.support import checkpoints
 from tests.support.deploys import engine_stack, judge, machine
@@ -158,7 +159,7 @@ def test_random_weights_fail_unless_they_are_ignored(started, engine):
 def test_a_dry_run_that_starts_does_not_vouch_for_random_weights(started):
     facts = replace(
         started("vllm 0.35.0", "--load-format dummy").facts,
-        dry_run=DryRun(terms=DryRunTerms(engine="vllm"), outcome="starts"),
+        dry_run=DryRun(terms=DryRunKey(engine="vllm"), outcome="starts"),
     )
     assert facts.dry_run.starts
     assert [finding.status for finding in reconciled([], facts) if finding.rule == "weights-are-real"] == ["fail"]

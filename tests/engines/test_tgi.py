@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from doctor.engines.registry import engine_named
 from doctor.engines.tgi.launcher import LauncherConfig
-from doctor.facts import GIB, Library, Stack, TorchBuild
-from doctor.launch.spelling import Speller
+from doctor.facts import GIB
+from doctor.facts.library import Library
+from doctor.facts.stack import Stack, TorchBuild
+from doctor.launch.spelling import CommandBuilder
 from doctor.pipeline.request import make_request
 from doctor.software.installed.hub_kernels import hub_kernels
 from doctor.target import Target
@@ -192,7 +194,7 @@ def test_what_the_launcher_refuses(tgi, version, env, broken, rule, mended):
 
 def test_a_built_command_gives_sharded_its_value():
     request = replace(make_request({"engine": "tgi", "model_id": "m"}, []), options={"sharded": True})
-    words = shlex.split(Speller(request, engine_named("tgi").command_line).shell_line())
+    words = shlex.split(CommandBuilder(request, engine_named("tgi").command_line).shell_line())
     assert words[-2:] == ["--sharded", "true"]
 
 

@@ -6,7 +6,8 @@ import shlex
 import pytest
 
 from doctor.engines.registry import engine_named
-from doctor.facts import MIB, Space
+from doctor.facts.base import MIB
+from doctor.facts.machine import Space
 from tests.support import startable
 from tests.support.deploys import cli_report, gpu, served
 

@@ -5,7 +5,7 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from doctor.facts import Attention
+from doctor.facts.plan import Attention
 from doctor.progress import Progress
 from doctor.runners.kernels.probes import probes_for
 from doctor.runners.worker import Worker

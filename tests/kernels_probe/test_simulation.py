@@ -144,7 +144,7 @@ def test_an_accidental_error_is_a_refusal_only_if_the_control_gets_further(dry_r
     assert dry_run("divide", "0", control_arguments=control)["outcome"] == outcome
 
 
-def test_errors_of_the_pretence_are_never_refusals(dry_run, tmp_path):
+def test_errors_of_the_simulation_are_never_refusals(dry_run, tmp_path):
     healthy = {"control_arguments": ["divide", "2"]}
     answers = {
         "made up": dry_run("check_scale", checkpoint(tmp_path, scale=("F32", [1])), **healthy),
@@ -168,7 +168,7 @@ def test_a_missing_extra_is_named(dry_run):
         ("import sys\nassert 'kernels_probe.simulation.cuda' not in sys.modules", "unknown"),
     ],
 )
-def test_a_broken_import_is_a_refusal_only_if_it_also_breaks_without_the_pretence(tmp_path, source, outcome):
+def test_a_broken_import_is_a_refusal_only_if_it_also_breaks_without_the_simulation(tmp_path, source, outcome):
     (tmp_path / "brittle.py").write_text(source)
     with DryRuns(tmp_path, {"PYTHONPATH": str(tmp_path), "TOY_IMPORTS": "brittle"}) as dry_run:
         answer = dry_run("parse", gpus=[])

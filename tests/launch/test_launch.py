@@ -5,9 +5,9 @@ import shlex
 import pytest
 
 from doctor.engines.planning import resolve
-from doctor.engines.registry import speller_for
+from doctor.engines.registry import command_builder_for
 from doctor.errors import UsageError
-from doctor.facts import Stack
+from doctor.facts.stack import Stack
 from doctor.pipeline.request import make_request
 from tests.support.deploys import machine
 
@@ -37,7 +37,7 @@ def test_each_spelling_means_the_same(line):
     found = request(line)
     assert (found.model_id, found.num_shard, found.max_total_tokens, found.dtype) == ("acme/m", 2, 8192, "float16")
     assert (found.launch.refused, found.launch.unmodelled) == ((), ())
-    again = make_request({}, ["sh", "-c", speller_for(found).shell_line()])
+    again = make_request({}, ["sh", "-c", command_builder_for(found).shell_line()])
     assert (again.container is None, again.quantize) == (found.container is None, None)
     assert (again.engine, again.model_id, again.num_shard, again.dtype) == (found.engine, "acme/m", 2, "float16")
 
@@ -67,7 +67,7 @@ def test_python_takes_every_spelling_that_the_command_line_does():
 
 def test_a_fix_for_a_container_with_an_entrypoint_names_the_program_once():
     found = request("docker run --entrypoint vllm vllm/vllm-openai serve m")
-    assert speller_for(found).shell_line() == "docker run --entrypoint env vllm/vllm-openai vllm serve m"
+    assert command_builder_for(found).shell_line() == "docker run --entrypoint env vllm/vllm-openai vllm serve m"
 
 
 def test_bitsandbytes_means_what_each_engine_means_by_it():
@@ -170,7 +170,7 @@ def test_a_container_is_described_and_its_paths_are_followed(tmp_path):
 def test_a_command_is_built_in_the_engines_own_flags():
     settings = {"model_id": "acme/m", "quantize": "nf4", "max_total_tokens": 4096, "num_shard": 2}
     built = {
-        engine: " ".join(speller_for(make_request(settings | {"engine": engine})).server_arguments())
+        engine: " ".join(command_builder_for(make_request(settings | {"engine": engine})).server_arguments())
         for engine in ("vllm", "tgi", "sglang")
     }
     assert built == {

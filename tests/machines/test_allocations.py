@@ -2,7 +2,8 @@
 
 import pytest
 
-from doctor.facts import GIB, Allocation, Launch, Request
+from doctor.facts import GIB
+from doctor.facts.request import Allocation, Launch, Request
 from doctor.machines.what_if import what_if_machine
 from doctor.pipeline.observing import as_launched
 

@@ -5,7 +5,7 @@ import pytest
 import doctor
 from doctor.data import table
 from doctor.errors import UsageError
-from doctor.facts import GIB, MIB
+from doctor.facts.base import GIB, MIB
 from doctor.machines.cards import Cards
 from doctor.machines.what_if import what_if_machine
 

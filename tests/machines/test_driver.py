@@ -6,7 +6,7 @@ import shutil
 import psutil
 import pytest
 
-from doctor.facts import MIB
+from doctor.facts.base import MIB
 from doctor.machines.local import ask_driver, observe_machine
 from doctor.target import Target
 from tests.support.deploys import cli_report, finding, judge, stack

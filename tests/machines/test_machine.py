@@ -4,7 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 import doctor
-from doctor.facts import GIB, Cpu, Gpu, NvidiaDriver, Stack, TorchBuild
+from doctor.facts import GIB
+from doctor.facts.machine import Cpu, Gpu, NvidiaDriver
+from doctor.facts.stack import Stack, TorchBuild
 from doctor.machines.local import host
 from doctor.machines.local.amd import amd_gpus
 from doctor.machines.local.apple import apple_gpu

@@ -2,7 +2,7 @@
 
 import pytest
 
-from doctor.facts import MIB
+from doctor.facts.base import MIB
 from tests.support.deploys import facts_of, machine
 
 

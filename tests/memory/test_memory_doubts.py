@@ -5,7 +5,8 @@ import json
 import pytest
 
 import doctor
-from doctor.facts import GIB, Ram
+from doctor.facts import GIB
+from doctor.facts.machine import Ram
 from tests.support import checkpoints
 from tests.support.deploys import gpu, served
 

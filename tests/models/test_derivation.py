@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from doctor.facts import Model
+from doctor.facts.model import Model
 from doctor.models.derivation import derived_weights
 from doctor.models.shape import shape_of
 

@@ -8,7 +8,7 @@ import time
 import httpx2
 import pytest
 
-from doctor.facts import Stack
+from doctor.facts.stack import Stack
 from doctor.models import ModelReader, retrying
 from doctor.progress import Progress
 from doctor.runners.download import fetch

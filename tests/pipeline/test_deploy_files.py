@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 import doctor
-from doctor.facts import Source
+from doctor.facts.source import Source
 from doctor.report.formats import set_wording
 from tests.support import checkpoints
 from tests.support.declared import write
@@ -289,7 +289,10 @@ def test_a_server_that_is_not_judged_is_marked_at_the_line_of_its_reason(check):
 
 @pytest.mark.parametrize(
     ("second", "headline"),
-    [(FITS, "Nothing failed, but 1 file must be rendered or mended first"), (TOO_LONG, "1 of 2 servers will not work")],
+    [
+        (FITS, "Nothing failed, but 1 file must be rendered or mended first"),
+        (TOO_LONG, "1 of 2 servers will not work"),
+    ],
 )
 def test_a_kustomization_is_not_counted_as_a_server(check, second, headline):
     write({"d/a.yaml": deployment(FITS), "d/b.yaml": deployment(second, "b"), "d/kustomization.yaml": "patches: []\n"})

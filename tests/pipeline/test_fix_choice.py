@@ -1,8 +1,9 @@
-"""Other GPUs as a remedy, and the order of remedies."""
+"""Other GPUs as a remedy, and the order of fixes."""
 
 import pytest
 
-from doctor.facts import Health, Stack
+from doctor.facts.machine import Health
+from doctor.facts.stack import Stack
 from doctor.machines.what_if import what_if_machine
 from tests.support import checkpoints
 from tests.support.deploys import engine_stack, gpu, judge, machine

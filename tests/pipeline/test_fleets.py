@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 import doctor
 from doctor.cli.output import RENDERERS
-from doctor.facts import GIB, Ram, Space
+from doctor.facts import GIB
+from doctor.facts.machine import Ram, Space
 from doctor.report.formats.terminal import as_text
 from tests.support.deploys import DRIVER, cli, gpu, machine
 from tests.support.environments import write_snapshot
@@ -160,7 +161,7 @@ def test_a_time_sliced_card_is_one_gpu_and_an_unknown_one_is_no_go(tmp_path, lla
 )
 def test_what_if_machines(llama_70b, gpu, flags, verdict, ranks):
     report = serving(llama_70b, flags, gpu=gpu)
-    assert (report.verdict, [each.request.seat.ranks for each in report.reports]) == (verdict, ranks)
+    assert (report.verdict, [each.request.assignment.ranks for each in report.reports]) == (verdict, ranks)
 
 
 def test_a_warning_about_the_whole_counts_for_fail_on(llama_70b):
@@ -301,7 +302,7 @@ def test_a_group_needs_room_for_all_its_pods(tmp_path, llama_70b, gpus, cause, r
 def test_a_slurm_job_is_judged_across_its_nodes(tmp_path, llama_70b, nodes):
     (tmp_path / "job.sbatch").write_text(f"#!/bin/bash\n#SBATCH -N {nodes} --gres=gpu:h100:2\n{SERVE} -pp 2 {RAY}\n")
     report = doctor.check(llama_70b, file=tmp_path / "job.sbatch")
-    assert (report.verdict, [each.request.seat.ranks for each in report.reports]) == (
+    assert (report.verdict, [each.request.assignment.ranks for each in report.reports]) == (
         "pass",
         ["ranks 0 to 1", "ranks 2 to 3"],
     )

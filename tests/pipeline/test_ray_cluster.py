@@ -84,7 +84,7 @@ def test_nodes_are_seen_while_another_job_holds_every_gpu(cluster, llama_8b, tmp
     assert [[gpu["ordinal"] for gpu in each["facts"]["machine"]["gpus"]] for each in report["reports"]] == [[0]] * 3
     (tmp_path / "set.json").write_text(json.dumps(report))
     idle = doctor.check(replay=tmp_path / "set.json", assume_idle=True)
-    assert (idle.exit_code, [each.request.seat.first_rank for each in idle.reports]) == (0, [0, 1, 2])
+    assert (idle.exit_code, [each.request.assignment.first_rank for each in idle.reports]) == (0, [0, 1, 2])
 
 
 def test_a_cluster_that_refuses_the_token_is_not_judged(cluster):

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 import doctor
-from doctor.facts import Health
+from doctor.facts.machine import Health
 from doctor.report.diff import diff
 from doctor.report.formats.markdown import markdown
 from tests.support.deploys import gpu, machine

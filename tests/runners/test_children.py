@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import doctor
-from doctor.facts import Sample, Used, Warmup
+from doctor.facts.runs import Sample, Used, Warmup
 from tests.support.deploys import LLMDOCTOR, cli_report, facts_of, judge_facts, judged, machine
 from tests.support.faults import python_with
 

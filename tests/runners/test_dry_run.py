@@ -16,7 +16,7 @@ from doctor.pipeline.reporting import report_of
 from doctor.pipeline.stages import depth_without_running, static_findings
 from doctor.progress import Progress
 from doctor.runners.dry_run.false_refusals import excused
-from doctor.runners.dry_run.key import obstacles, terms_of
+from doctor.runners.dry_run.key import key_of, obstacles
 from doctor.runners.dry_run.runner import read_answer
 from doctor.target import Target
 from tests.support.deploys import cli, engine_stack, facts_of, gpu, judge_facts, machine
@@ -54,8 +54,8 @@ def asked(monkeypatch):
                 super().__init__(self)
 
             def ask(self, facts):
-                sent.append(" ".join(terms_of(facts).arguments[1:]))
-                return read_answer(pending.pop(0), terms_of(facts))
+                sent.append(" ".join(key_of(facts).arguments[1:]))
+                return read_answer(pending.pop(0), key_of(facts))
 
         monkeypatch.setattr(dry_running, "DryRunner", Replayer)
         checks = load_checks()
@@ -174,7 +174,7 @@ def test_when_a_warm_up_begins_with_a_dry_run(deploy, asked, arguments, cards, a
         ({"arguments": "{llama} -tp 2 --nnodes 2"}, "several machines"),
     ],
 )
-def test_what_cannot_be_pretended_is_not_asked(deploy, changes, words):
+def test_what_cannot_be_simulated_is_not_asked(deploy, changes, words):
     assert not list(obstacles(deploy()))
     assert words in " ".join(obstacles(deploy(**changes)))
 
@@ -224,7 +224,7 @@ def test_a_replay_keeps_a_refusal_whose_terms_it_would_word_differently(deploy, 
 def test_the_engine_gets_the_command_as_it_was_typed(shelf):
     command = f"VLLM_ATTENTION_BACKEND=FLASH_ATTN vllm serve {shelf['llama']} --ssl-keyfile key.pem"
     facts = facts_of(machine("H100"), software=engine_stack("vllm", "0.11.0"), command=command)
-    assert terms_of(facts).arguments[1:] == ("--ssl-keyfile", "key.pem")
+    assert key_of(facts).arguments[1:] == ("--ssl-keyfile", "key.pem")
 
 
 def test_transformers_withdraws_no_rule_about_what_it_was_not_given(shelf):
@@ -257,4 +257,4 @@ def test_a_refusal_that_need_not_hold_for_the_deploy_cannot_tell(shelf, line, se
     command = shlex.join(["sh", "-c", line.format_map(shelf)])
     facts = facts_of(machine("H100"), software=engine_stack("vllm", "0.11.0"), command=command, **settings)
     refusal = {"outcome": "refused", "stage": "arguments", "error": {"type": "ValueError", "message": message}}
-    assert excused(read_answer(refusal, terms_of(facts)), facts).outcome == outcome
+    assert excused(read_answer(refusal, key_of(facts)), facts).outcome == outcome

@@ -6,7 +6,8 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from doctor.facts import Attention, KernelResult, ProbeResults
+from doctor.facts.plan import Attention
+from doctor.facts.runs import KernelResult, ProbeResults
 from doctor.progress import Progress
 from doctor.runners.kernels.peers import all_reduce
 from doctor.runners.kernels.probes import probe_kernels, probes_for, unprobed

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 import doctor
 from doctor.engines.engine import Serving
 from doctor.engines.registry import engine_named
-from doctor.facts import Sample
+from doctor.facts.runs import Sample
 from doctor.progress import Progress
 from doctor.runners.private_places import free_port
 from doctor.runners.server.started import start_and_question

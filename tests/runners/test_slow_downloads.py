@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from doctor.facts import MIB, Checkpoint, Download, Failure
+from doctor.facts.base import MIB
+from doctor.facts.model import Checkpoint, Download
+from doctor.facts.runs import Failure
 from doctor.progress import Progress
 from doctor.runners.download import fetch
 from doctor.target import Target

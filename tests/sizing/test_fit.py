@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import doctor
 from doctor.cli import app
+from doctor.facts.stack import Stack
 from doctor.machines.cards import known_gpus
 from doctor.machines.fleets import what_if_hosts
 from doctor.pipeline import observing
@@ -27,7 +28,7 @@ CARDS = ["V100", "T4", "L4", "H100", "H100:3g.40gb", "GB10", "MI250"]
 def no_installed_engine(monkeypatch):
     """Reading the packages is most of a check's time, and a CPU build of torch would fail transformers."""
     observed = []
-    monkeypatch.setattr(observing, "observe_software", lambda *_: observed.append(1) or doctor.facts.Stack())
+    monkeypatch.setattr(observing, "observe_software", lambda *_: observed.append(1) or Stack())
     return observed
 
 

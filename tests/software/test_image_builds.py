@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import doctor
-from doctor.facts import Stack
+from doctor.facts.stack import Stack
 from doctor.machines.what_if import what_if_machine
 from tests.support.deploys import cli_report, judge, machine
 from tests.support.environments import write_snapshot

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from doctor.errors import UsageError
-from doctor.facts import GIB, MIB
+from doctor.facts.base import GIB, MIB
 from tests.software.test_image_registry import Watching, needs_registry
 from tests.support import images
 from tests.support.deploys import cli

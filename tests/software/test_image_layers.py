@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from doctor.errors import UsageError
-from doctor.facts import GIB, MIB
+from doctor.facts.base import GIB, MIB
 from tests.support import images
 from tests.support.deploys import cli
 from tests.support.images import entry, image, layer, link, opened

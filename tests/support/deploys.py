@@ -11,20 +11,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from doctor.engines.installed import observe_python
-from doctor.facts import (
-    GIB,
-    MIB,
-    Cpu,
-    Gpu,
-    InstalledEngine,
-    Machine,
-    NvidiaDriver,
-    Observations,
-    Ram,
-    Space,
-    Toolchain,
-    TorchBuild,
-)
+from doctor.facts.base import GIB, MIB
+from doctor.facts.machine import Cpu, Gpu, Machine, NvidiaDriver, Ram, Space
+from doctor.facts.report import Observations
+from doctor.facts.stack import InstalledEngine, Toolchain, TorchBuild
 from doctor.pipeline.judging import fold, run_checks, verdict_of, with_plan
 from doctor.pipeline.memo import Memo
 from doctor.pipeline.observing import as_launched, observe_weights

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from doctor.pipeline.judging import with_plan
-from doctor.runners.dry_run.key import terms_of
+from doctor.runners.dry_run.key import key_of
 from doctor.runners.dry_run.runner import read_answer
 from tests.support.deploys import facts_of, judge_facts, machine
 
@@ -79,7 +79,7 @@ def facts_for(release, case, shelf, software):
 
 
 def with_answer(facts, answer):
-    return with_plan(facts.request, replace(facts, dry_runs=(read_answer(answer, terms_of(facts)),)))
+    return with_plan(facts.request, replace(facts, dry_runs=(read_answer(answer, key_of(facts)),)))
 
 
 def assert_holds(case, facts):

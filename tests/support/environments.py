@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from doctor.facts import Snapshot
+from doctor.facts.report import Snapshot
 from doctor.report.documents import stamp
 
 

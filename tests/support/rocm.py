@@ -7,7 +7,8 @@ import zlib
 
 from msgspec.structs import replace
 
-from doctor.facts import GIB, TorchBuild
+from doctor.facts import GIB
+from doctor.facts.stack import TorchBuild
 from doctor.machines.local.amd import amd_driver, amd_gpus
 from doctor.zstd import zstd
 from tests.support.compiled import library

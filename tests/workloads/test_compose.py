@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from doctor.errors import UsageError
-from doctor.facts import GIB, MIB
+from doctor.facts.base import GIB, MIB
 from doctor.workloads.unknown import Unknown
 from tests.support.declared import servers, write
 from tests.support.deploys import LLMDOCTOR

@@ -3,7 +3,7 @@
 import pytest
 
 import doctor
-from doctor.facts import Stack
+from doctor.facts.stack import Stack
 from tests.support.deploys import gpu, judge, judged, machine
 
 UUIDS = ("GPU-8932f937-d72c-4106-c12f-20bd9faed9f6", "GPU-89aa0c11-0000-4106-c12f-20bd9faed9f6")

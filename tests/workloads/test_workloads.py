@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import doctor
 from doctor.errors import UsageError
-from doctor.facts import Stack
+from doctor.facts.stack import Stack
 from doctor.pipeline.request import make_request
 from doctor.workloads.command.servers import read_command
 from tests.support.deploys import cli, gpu, judge, machine

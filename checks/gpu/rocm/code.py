@@ -3,19 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from doctor.facts import (
-    AmdArchitecture,
-    Facts,
-    Finding,
-    Fix,
-    Gpu,
-    KernelFiles,
-    Library,
-    failed,
-    passed,
-    skipped,
-    warned,
-)
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
+from doctor.facts.architecture import AmdArchitecture
+from doctor.facts.library import KernelFiles, Library
+from doctor.facts.machine import Gpu
 
 from .variables import OVERRIDE, Override, override_for, override_value, variable
 

@@ -3,7 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from doctor.facts import AmdArchitecture, Facts, Finding, Fix, Gpu, Machine, counted, failed, warned
+from doctor.facts import Facts, Finding, Fix, failed, warned
+from doctor.facts.architecture import AmdArchitecture
+from doctor.facts.base import counted
+from doctor.facts.machine import Gpu, Machine
 
 from .driver import start_fault
 from .variables import Override, override_for
@@ -82,16 +85,16 @@ def _longer_inner_mask(facts: Facts) -> Iterator[Finding]:
 
 
 def _override(override: Override, gpu: Gpu, facts: Facts) -> Iterator[Finding]:
-    pretended, real, launch = override.architecture, gpu.architecture, facts.request.launch
+    simulated, real, launch = override.architecture, gpu.architecture, facts.request.launch
     is_inherited = not (launch and override.name in launch.env) and not facts.stack.image
     unset = f"unset {override.name}" if is_inherited else None
-    if pretended is None:
+    if simulated is None:
         fix = Fix("Leave it out altogether, or give three numbers, such as 11.0.0 for gfx1100.", unset)
         yield failed(f"{override} is not valid, so ROCm will not start", fix=fix, subject=override.name).by_rule()
-    elif isinstance(real, AmdArchitecture) and pretended.family != real.family:
-        say = warned if pretended.generation == real.generation else failed
+    elif isinstance(real, AmdArchitecture) and simulated.family != real.family:
+        say = warned if simulated.generation == real.generation else failed
         yield say(
-            f"{override} runs code for {pretended.target} on {gpu.name}, which is {real.target}",
+            f"{override} runs code for {simulated.target} on {gpu.name}, which is {real.target}",
             "Their instructions differ, so kernels fault, hang or compute nonsense.",
             fix=Fix(f"Leave it out, and use builds for {real.target}.", unset),
             subject=override.name,

@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
-from doctor.facts import Facts, Finding, Fix, Level, Machine, counted, dotted, failed, passed, release, skipped, warned
+from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
+from doctor.facts.base import MajorMinor, counted, dotted, release
+from doctor.facts.machine import Machine
 
 
 class Driver(NamedTuple):
-    release: Level
+    release: MajorMinor
     module: tuple[int, int, int]  # as /sys/module/amdgpu/version has it
-    oldest_rocm: Level
-    newest_rocm: Level | None = None  # None where it takes the newest that AMD lists
+    oldest_rocm: MajorMinor
+    newest_rocm: MajorMinor | None = None  # None where it takes the newest that AMD lists
 
 
 # From ROCm's user-kernel-space-compat-matrix.rst, and the versions of AMD's amdgpu-dkms packages.

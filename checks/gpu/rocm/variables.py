@@ -3,7 +3,9 @@
 import re
 from typing import NamedTuple
 
-from doctor.facts import AmdArchitecture, Facts, Gpu
+from doctor.facts import Facts
+from doctor.facts.architecture import AmdArchitecture
+from doctor.facts.machine import Gpu
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 THREE_NUMBERS = re.compile(r"\s*(\d{1,9})\.(\d{1,9})\.(\d{1,9})")

@@ -3,7 +3,10 @@
 from packaging.specifiers import SpecifierSet
 
 from doctor.data import table
-from doctor.facts import BitsandbytesLibrary, CpuBaseline, Fact, Machine, Stack, dotted
+from doctor.facts.base import Fact, dotted
+from doctor.facts.machine import Machine
+from doctor.facts.plan import BitsandbytesLibrary, CpuBaseline
+from doctor.facts.stack import Stack
 
 
 class _Row(Fact, frozen=True):

@@ -3,7 +3,9 @@
 import re
 from typing import NamedTuple
 
-from doctor.facts import BitsandbytesLibrary, Device, Limits, Machine, Stack, TorchBuild
+from doctor.facts.machine import Machine
+from doctor.facts.plan import BitsandbytesLibrary, Device, Limits
+from doctor.facts.stack import Stack, TorchBuild
 
 LIMITS = Limits(min_capability=(6, 0))
 FIRST_WITH_FALLBACK = (0, 50)

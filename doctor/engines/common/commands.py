@@ -8,7 +8,8 @@ from doctor.engines.common.entrypoints import entrypoint_objections
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import caution, refusal
 from doctor.errors import did_you_mean
-from doctor.facts import Basis, Finding, Fix, Launch, unanswered
+from doctor.facts.finding import Basis, Finding, Fix, unanswered
+from doctor.facts.request import Launch
 from doctor.launch.command_line import CommandLine
 from doctor.launch.flag import YAML_FILE
 

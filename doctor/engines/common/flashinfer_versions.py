@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from doctor.engines.common.variables import environment
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import caution, refusal
-from doctor.facts import Finding, Fix, release
+from doctor.facts import Finding, Fix
+from doctor.facts.base import release
 
 MAIN, CUBIN, JIT_CACHE = "flashinfer-python", "flashinfer-cubin", "flashinfer-jit-cache"
 NO_CHECK, OWN_CUBINS = "FLASHINFER_DISABLE_VERSION_CHECK", "FLASHINFER_CUBIN_DIR"  # any text but none sets either

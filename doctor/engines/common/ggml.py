@@ -9,7 +9,9 @@ from pathlib import Path
 
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import approval, refusal
-from doctor.facts import MIB, Finding, Model, Shape, TensorGroup
+from doctor.facts import Finding
+from doctor.facts.base import MIB
+from doctor.facts.model import Model, Shape, TensorGroup
 from doctor.memory import overhead
 
 # For each value in a cache of that type.

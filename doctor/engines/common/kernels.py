@@ -8,18 +8,10 @@ from doctor.engines.common import bitsandbytes
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import caution
 from doctor.engines.parts import Choices, Kernels, Placement, Precision
-from doctor.facts import (
-    AMPERE,
-    BITSANDBYTES_METHODS,
-    HOPPER,
-    Attention,
-    Compiles,
-    Device,
-    Finding,
-    Limits,
-    Requirement,
-    Stack,
-)
+from doctor.facts import Finding
+from doctor.facts.architecture import AMPERE, HOPPER
+from doctor.facts.plan import BITSANDBYTES_METHODS, Attention, Compiles, Device, Limits
+from doctor.facts.stack import Requirement, Stack
 
 GPUS: tuple[Device, ...] = ("cuda", "rocm")
 SIXTEEN_BITS = ("float16", "bfloat16")

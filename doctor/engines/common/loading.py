@@ -7,7 +7,9 @@ from typing import Any, Protocol
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.doubts import Doubt
 from doctor.engines.objections import refusal
-from doctor.facts import FileKind, Finding, Model
+from doctor.facts import Finding
+from doctor.facts.model import Model
+from doctor.facts.plan import FileKind
 from doctor.launch.effect import BUFFERS, Effect, Span
 from doctor.models import ModelReader
 

@@ -6,7 +6,8 @@ from doctor.engines.common.quantization import checkpoint_objections
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import approval, refusal
 from doctor.engines.parts import Lengths
-from doctor.facts import Basis, Finding, Fix, Model, Shape, failed
+from doctor.facts.finding import Basis, Finding, Fix, failed
+from doctor.facts.model import Model, Shape
 from doctor.models.consistency.adapters import adapter_against_base
 
 # vLLM refuses float16 for these (config/model.py, 0.11.0 and 0.35.0): their activations pass its largest value.

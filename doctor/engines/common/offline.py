@@ -1,7 +1,8 @@
 """What a deploy has to rely on when it is told not to ask the Hub."""
 
-from doctor.facts import Machine, Request, Stack
-from doctor.facts.stack import KernelCache
+from doctor.facts import Request
+from doctor.facts.machine import Machine
+from doctor.facts.stack import KernelCache, Stack
 from doctor.hub_settings import TRUE
 from doctor.target import changed_variables
 

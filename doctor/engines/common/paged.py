@@ -10,8 +10,11 @@ from msgspec.structs import replace
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.doubts import Doubt, of_model
 from doctor.engines.parts import Choices, Split
-from doctor.facts import GIB, Finding, Gpu, Model, Quantization, Shape
+from doctor.facts import GIB, Finding
+from doctor.facts.machine import Gpu
+from doctor.facts.model import Model, Shape
 from doctor.facts.occupancy import MAKE_ROOM, NOTABLE_BYTES, in_use
+from doctor.facts.plan import Quantization
 from doctor.launch.effect import MORE_WEIGHTS, SPECULATION, Effect, Span
 from doctor.memory import overhead
 from doctor.memory.budget import free_on, free_ram

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from doctor.engines.probe import Probe
-from doctor.facts import Plan, weakest
+from doctor.facts.machine import weakest
+from doctor.facts.plan import Plan
 
 ATTENTION, QUANTIZATION, LAYERS = "attention.supported", "quant.supported", "gpu.kernels"
 SDPA_BACKENDS = {"flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "cuDNN": "CUDNN_ATTENTION"}

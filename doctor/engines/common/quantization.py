@@ -4,12 +4,15 @@ from collections.abc import Collection, Iterator, Mapping
 
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import caution, refusal
-from doctor.facts import BITSANDBYTES_METHODS, Basis, Finding, Level, Limits, Model, Quantization, Scheme
+from doctor.facts.base import MajorMinor
+from doctor.facts.finding import Basis, Finding
+from doctor.facts.model import Model, Scheme
+from doctor.facts.plan import BITSANDBYTES_METHODS, Limits, Quantization
 from doctor.models.quantization import undeclared_formats
 
 # The least compute capability of each kernel, or False where a release has none. A key is a method, alone or with a
 # scheme: "modelopt nvfp4", "compressed-tensors int4 experts", or with activations, "compressed-tensors int4/fp8".
-Floors = Mapping[str, Level | bool]
+Floors = Mapping[str, MajorMinor | bool]
 
 # They need calibration data, so no release can make them while it loads.
 CALIBRATED = ("awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "exl2")
@@ -46,7 +49,7 @@ def kernel_name(deploy: AnyDeploy) -> str:
     return "modelopt_mixed" if is_mixed else deploy.stored_method or asked
 
 
-def least_capability(deploy: AnyDeploy, floors: Floors) -> Level | None:
+def least_capability(deploy: AnyDeploy, floors: Floors) -> MajorMinor | None:
     """Every scheme in the checkpoint must run, so the most demanding decides."""
     return max((floor for _, floor in _floors(deploy, floors) if isinstance(floor, tuple)), default=None)
 
@@ -63,7 +66,7 @@ def _schemes(deploy: AnyDeploy) -> tuple[Scheme, ...]:
     return deploy.model.quantization.schemes if deploy.model and deploy.model.quantization else ()
 
 
-def _floors(deploy: AnyDeploy, floors: Floors) -> Iterator[tuple[str, Level | bool]]:
+def _floors(deploy: AnyDeploy, floors: Floors) -> Iterator[tuple[str, MajorMinor | bool]]:
     method = kernel_name(deploy)
     keys = [method]
     for scheme in _schemes(deploy):

@@ -6,7 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import approval, caution, refusal
 from doctor.engines.parts import Choices
-from doctor.facts import BITSANDBYTES_METHODS, AmdArchitecture, Finding, Quantization
+from doctor.facts import Finding
+from doctor.facts.architecture import AmdArchitecture
+from doctor.facts.plan import BITSANDBYTES_METHODS, Quantization
 
 AITER_PACKAGES = {"amd-aiter", "aiter"}
 # No list shows whether these load.

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import refusal
 from doctor.engines.parts import Split
-from doctor.facts import Basis, Finding, Shape, StoredQuantization, counted
+from doctor.facts.base import counted
+from doctor.facts.finding import Basis, Finding
+from doctor.facts.model import Shape, StoredQuantization
 
 USUAL_MACHINE_GPUS = 8
 
 
 def meeting_address(deploy: AnyDeploy, *flags: str) -> str | None:
-    """Gives the value of the flag by which a command finds the first machine, as a Spread holds it."""
+    """Gives the value of the flag by which a command finds the first machine, as a Topology holds it."""
     launch, definition = deploy.request.launch, deploy.request.definition
     stated = [use for use in deploy.command_line.uses(launch.arguments if launch else ()) if use.flag in flags]
     if stated:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import caution, refusal
-from doctor.facts import Basis, Finding
+from doctor.facts.finding import Basis, Finding
 from doctor.target import changed_variables
 
 INTEGER, NUMBER, SWITCH = "a whole number", "a number", "true or false"

@@ -12,7 +12,10 @@ from doctor.engines.llama_cpp.inspection import implementation
 from doctor.engines.llama_cpp.options import LlamaCommandLine, LlamaDeploy, Options
 from doctor.engines.parts import Parts
 from doctor.engines.releases import Releases
-from doctor.facts import Fact, Model, Plan, Request, Stack
+from doctor.facts import Fact, Request
+from doctor.facts.model import Model
+from doctor.facts.plan import Plan
+from doctor.facts.stack import Stack
 from doctor.launch.spelling import Changes
 from doctor.models import ModelReader
 
@@ -46,7 +49,7 @@ class LlamaCpp(Engine[Options, Fact]):
         sees_only=("known-model-type", "flash-takes-value", "cache-type-exists"),
     )
     prefers_gguf = is_default_for_gguf = True
-    savings = (
+    memory_reductions = (
         ({"kv_cache_dtype": "q8_0", "value_cache_dtype": "q8_0"},),
         tuple({"gpu_layers": count} for count in (*range(128, 40, -8), *range(40, -1, -2))),
     )

@@ -11,7 +11,9 @@ from doctor.engines.llama_cpp.layout import Layout
 from doctor.engines.llama_cpp.options import LlamaDeploy
 from doctor.engines.objections import caution
 from doctor.engines.parts import Choices, Memory
-from doctor.facts import MIB, Finding, Launch
+from doctor.facts import Finding
+from doctor.facts.base import MIB
+from doctor.facts.request import Launch
 from doctor.launch.effect import UNBOUNDED, Effect, Span
 
 USUAL_MARGIN_MIB = 1024
@@ -34,8 +36,8 @@ def memory(deploy: LlamaDeploy, choices: Choices) -> Memory:
         fitted_lengths=replace(choices.lengths, total=tokens, prompt=min(choices.lengths.prompt, tokens)),
         doubts=(BY_ROWS,) if is_by_rows else (),
         when_short="The weights will be read from disk again and again, very slowly.",
-        host_ram_bytes=PROCESS_BYTES + ram.yielding_bytes if budgets else 0,
-        offloaded_bytes=ram.weights_bytes + ram.kv_bytes - ram.yielding_bytes if budgets else 0,
+        host_ram_bytes=PROCESS_BYTES + ram.reclaimable_bytes if budgets else 0,
+        offloaded_bytes=ram.weights_bytes + ram.kv_bytes - ram.reclaimable_bytes if budgets else 0,
         assumptions=tuple(_assumptions(layout, layers, tokens)),
         objections=tuple(_slowness(layout, layers)),
     )

@@ -7,7 +7,8 @@ from doctor.engines.common.kernels import loaded_by
 from doctor.engines.llama_cpp.inspection import cuda_runtime, is_cuda_build
 from doctor.engines.llama_cpp.options import LlamaDeploy
 from doctor.engines.parts import Choices, Kernels, Lengths, Placement, Precision
-from doctor.facts import Device, Gpu, Quantization
+from doctor.facts.machine import Gpu
+from doctor.facts.plan import Device, Quantization
 
 FALLBACK_CONTEXT = 4096
 

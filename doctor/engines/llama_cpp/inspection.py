@@ -3,7 +3,10 @@
 import re
 
 from doctor.engines.common.ggml import IN_EVERY_BUILD, contents_of, has_string
-from doctor.facts import Implementation, Level, Library, Stack
+from doctor.facts.base import MajorMinor
+from doctor.facts.library import Library
+from doctor.facts.model import Implementation
+from doctor.facts.stack import Stack
 from doctor.target import Target
 
 BACK_ENDS = {"cuda": ("cuda", "vulkan"), "rocm": ("hip", "vulkan")}
@@ -31,7 +34,7 @@ def has_back_end(stack: Stack, device: str) -> bool:
     return not is_split or has_it or device not in BACK_ENDS or is_cuda_build(stack)
 
 
-def cuda_runtime(stack: Stack) -> Level | None:
+def cuda_runtime(stack: Stack) -> MajorMinor | None:
     names = (name for library in stack.libraries for name in library.needs)
     found = next(filter(None, (re.match(r"libcudart\.so\.(\d+)", name) for name in names)), None)
     return (int(found[1]), 0) if found else None

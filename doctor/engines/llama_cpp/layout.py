@@ -11,7 +11,9 @@ from doctor.engines.common.ggml import PROCESS_BYTES, RAM, padded
 from doctor.engines.llama_cpp.defaults import cache_types
 from doctor.engines.llama_cpp.options import LlamaDeploy
 from doctor.engines.parts import Choices
-from doctor.facts import Gpu, MemoryBudget, Shape, TensorGroup
+from doctor.facts.machine import Gpu
+from doctor.facts.model import Shape, TensorGroup
+from doctor.facts.plan import MemoryBudget
 from doctor.memory import overhead
 from doctor.memory.budget import budget, free_on, free_ram
 from doctor.memory.kv_cache import CacheCost, cache_cost

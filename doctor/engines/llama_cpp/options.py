@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from doctor.engines.common.ggml import CACHE_BYTES
 from doctor.engines.deploy import Deploy
-from doctor.facts import Companion, Fact
+from doctor.facts import Fact
+from doctor.facts.request import Companion
 from doctor.launch.command_line import CommandLine, adapters_in, without_empty_length
 from doctor.launch.effect import ANY_CACHE, ANYTHING, BUFFERS, MORE_WEIGHTS, SPECULATION, Effect, Span
 from doctor.launch.flag import COUNT, INTEGER, LIST, SWITCH, TEXT, Flag, Kind

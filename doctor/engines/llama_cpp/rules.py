@@ -10,7 +10,8 @@ from doctor.engines.llama_cpp.options import PREFIX, LlamaDeploy
 from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices, Placement
 from doctor.errors import did_you_mean
-from doctor.facts import Finding, Launch
+from doctor.facts import Finding
+from doctor.facts.request import Launch
 
 
 def objections(deploy: LlamaDeploy, choices: Choices) -> Iterator[Finding]:

@@ -14,7 +14,9 @@ from doctor.engines.ollama.modelfile import FILE_NAMES
 from doctor.engines.ollama.options import PRIVATE_STORE, OllamaCommandLine, OllamaDeploy, Options
 from doctor.engines.parts import Parts
 from doctor.engines.releases import Releases
-from doctor.facts import InstalledEngine, Model, Request, Stack
+from doctor.facts import Request
+from doctor.facts.model import Model
+from doctor.facts.stack import InstalledEngine, Stack
 from doctor.launch.spelling import Changes
 from doctor.models import ModelReader
 from doctor.models.headers import DamagedFile
@@ -50,7 +52,7 @@ class Ollama(Engine[Options, Behaviour]):
     prefers_gguf = True
     spills_to_ram = True
     own_names = rf"\w[\w.-]+:[\w.-]+|(.*/)?(?=[^/]*Modelfile){FILE_NAMES}"
-    savings = (({"kv_cache_dtype": "q8_0", "flash": True},),)
+    memory_reductions = (({"kv_cache_dtype": "q8_0", "flash": True},),)
 
     def plan(self, deploy: OllamaDeploy) -> Parts:
         from doctor.engines.ollama.budget import fitted

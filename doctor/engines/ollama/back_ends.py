@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from doctor.engines.common.kernels import loaded_by
 from doctor.engines.ollama.options import OllamaDeploy
-from doctor.facts import Device, Gpu, Level, dotted
+from doctor.facts.base import MajorMinor, dotted
+from doctor.facts.machine import Gpu
+from doctor.facts.plan import Device
 
 LIBRARIES: dict[Device, str] = {"cuda": "ggml-cuda", "rocm": "ggml-hip"}
 HIP_LIBRARY = "libggml-hip.so"
@@ -56,7 +58,7 @@ def libraries(deploy: OllamaDeploy, device: Device) -> tuple[str, ...]:
     return loaded_by((name for name in roots if needs_hip or name != HIP_LIBRARY), deploy.stack)
 
 
-def cuda_runtime(deploy: OllamaDeploy, gpus: tuple[Gpu, ...]) -> Level | None:
+def cuda_runtime(deploy: OllamaDeploy, gpus: tuple[Gpu, ...]) -> MajorMinor | None:
     """It takes the newest that works."""
     usable = (each for each in _allowed(deploy) if any(_drives(each, gpu, deploy) for gpu in gpus))
     newest = max(filter(None, map(_cuda_of, usable)), default=None)

@@ -10,7 +10,8 @@ from doctor.engines.ollama.back_ends import why_unusable
 from doctor.engines.ollama.layout import Layout
 from doctor.engines.ollama.options import OllamaDeploy
 from doctor.engines.parts import Choices, Memory
-from doctor.facts import Finding, counted
+from doctor.facts import Finding
+from doctor.facts.base import counted
 
 CONTEXT_STEP = 1024
 
@@ -32,8 +33,8 @@ def fitted(deploy: OllamaDeploy, choices: Choices) -> tuple[Choices, Memory]:
     return choices, Memory(
         budgets=tuple(budgets.values()) if placement.gpus else (ram,),
         when_short="The weights will be read from disk again and again, very slowly.",
-        host_ram_bytes=PROCESS_BYTES + ram.yielding_bytes if placement.gpus else 0,
-        offloaded_bytes=ram.weights_bytes + ram.kv_bytes - ram.yielding_bytes if placement.gpus else 0,
+        host_ram_bytes=PROCESS_BYTES + ram.reclaimable_bytes if placement.gpus else 0,
+        offloaded_bytes=ram.weights_bytes + ram.kv_bytes - ram.reclaimable_bytes if placement.gpus else 0,
         assumptions=(f"{layout.gpu_layers} of {layout.layer_count} layers run on the GPU.",) if placement.gpus else (),
         objections=tuple(_fall_back(layout)),
     )

@@ -7,7 +7,8 @@ from doctor.engines.ollama.back_ends import cuda_runtime, libraries
 from doctor.engines.ollama.models import parameters_of
 from doctor.engines.ollama.options import CACHE_TYPES, OllamaDeploy
 from doctor.engines.parts import Choices, Kernels, Lengths, Placement, Precision
-from doctor.facts import GIB, Quantization
+from doctor.facts import GIB
+from doctor.facts.plan import Quantization
 
 Runner = Literal["own", "llama.cpp", "llama-server"]
 

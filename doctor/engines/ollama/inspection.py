@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from doctor.binaries.linkage import Loader
 from doctor.engines.common.ggml import IN_EVERY_BUILD, contents_of, has_string
-from doctor.facts import Implementation, InstalledEngine
+from doctor.facts.model import Implementation
+from doctor.facts.stack import InstalledEngine
 from doctor.software.installed.programs import is_script
 from doctor.target import Target
 

@@ -12,7 +12,10 @@ from doctor.engines.ollama.filling import Filling
 from doctor.engines.ollama.models import Parameters, parameters_of
 from doctor.engines.ollama.options import OllamaDeploy
 from doctor.engines.parts import Choices
-from doctor.facts import MIB, Gpu, MemoryBudget, Model, Shape, TensorGroup
+from doctor.facts.base import MIB
+from doctor.facts.machine import Gpu
+from doctor.facts.model import Model, Shape, TensorGroup
+from doctor.facts.plan import MemoryBudget
 from doctor.memory import overhead
 from doctor.memory.budget import budget, free_on, free_ram
 from doctor.memory.kv_cache import CacheCost, cache_cost

@@ -5,8 +5,7 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from doctor.facts import AccessProblem
-from doctor.facts.model import AccessKind
+from doctor.facts.model import AccessKind, AccessProblem
 from doctor.models.source import AccessError
 
 DEFAULT_HOST = "registry.ollama.ai"

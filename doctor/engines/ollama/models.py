@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from doctor.engines.ollama.manifests import WEIGHTS
 from doctor.engines.ollama.recipes import Recipe
 from doctor.engines.ollama.templates import template_fault
-from doctor.facts import Fact, Model
+from doctor.facts import Fact
+from doctor.facts.model import Model
 from doctor.models.ggml_types import TENSOR_TYPES
 from doctor.models.gguf_model import read_gguf_files
 from doctor.models.source import Source

@@ -14,7 +14,7 @@ from doctor.engines.ollama.manifests import DEFAULT_HOST, SMALL_BYTES, WEIGHTS, 
 from doctor.engines.ollama.modelfile import BadModelfile, Modelfile, parse_modelfile
 from doctor.engines.ollama.options import Options
 from doctor.errors import did_you_mean
-from doctor.facts import Launch, Request
+from doctor.facts.request import Launch, Request
 from doctor.models.source import Source
 from doctor.target import Target
 from doctor.workloads.declared import text_of

@@ -11,7 +11,7 @@ import httpx2
 import msgspec
 
 from doctor.engines.ollama.manifests import SMALL_BYTES, Manifest, Name, problem
-from doctor.facts import Download
+from doctor.facts.model import Download
 from doctor.models.remote_file import RemoteFile, asking_for, range_of
 from doctor.models.retrying import with_retries
 from doctor.models.source import AccessError, Source

@@ -10,7 +10,9 @@ from doctor.engines.ollama.defaults import architecture, asked_cache_type, asked
 from doctor.engines.ollama.models import parameters_of
 from doctor.engines.ollama.options import CACHE_TYPES, PREFIX, OllamaDeploy
 from doctor.engines.parts import Choices, Lengths, Placement
-from doctor.facts import Basis, Finding, Launch, release
+from doctor.facts.base import release
+from doctor.facts.finding import Basis, Finding
+from doctor.facts.request import Launch
 
 # What people set by analogy with a Modelfile, and what they mean.
 INSTEAD = {

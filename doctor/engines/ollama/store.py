@@ -6,7 +6,7 @@ from pathlib import Path
 
 from doctor.engines.ollama.manifests import Name
 from doctor.engines.ollama.options import Options
-from doctor.facts import Launch, Request
+from doctor.facts.request import Launch, Request
 from doctor.target import Target
 from doctor.workloads.command.docker import on_host
 

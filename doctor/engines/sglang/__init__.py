@@ -13,7 +13,9 @@ from doctor.engines.sglang import inspection
 from doctor.engines.sglang.behaviour import Behaviour, SglangDeploy
 from doctor.engines.sglang.environment import environment_objections, with_environment
 from doctor.engines.sglang.options import Options, SglangCommandLine
-from doctor.facts import InstalledEngine, Model, Plan, Shape, Stack
+from doctor.facts.model import Model, Shape
+from doctor.facts.plan import Plan
+from doctor.facts.stack import InstalledEngine, Stack
 from doctor.launch.spelling import Changes
 from doctor.models import ModelReader
 
@@ -52,7 +54,7 @@ class Sglang(Engine[Options, Behaviour]):
         repository_options=("tokenizer",),
     )
     plain_attention = ("triton", "sdpa")
-    savings = (
+    memory_reductions = (
         tuple({"gpu_memory_utilization": share} for share in (0.7, 0.8, 0.85, 0.9)),
         paged.FP8_CACHE,
         ({"quantize": "fp8"},),

@@ -2,7 +2,7 @@
 
 from doctor.engines.deploy import Deploy
 from doctor.engines.sglang.options import Options
-from doctor.facts import Fact, Level
+from doctor.facts.base import Fact, MajorMinor
 
 
 class Steps(Fact, frozen=True, array_like=True):
@@ -17,7 +17,7 @@ class Steps(Fact, frozen=True, array_like=True):
 class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     prefers_flash_attention_3: bool  # on Hopper
     prefers_trtllm: bool  # on Blackwell
-    oldest_gpu: Level
+    oldest_gpu: MajorMinor
 
     steps: tuple[Steps, ...]
     captures_prefills: bool  # in CUDA graphs
@@ -26,7 +26,7 @@ class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     sliding_pools: tuple[str, ...]  # globs for the model types whose sliding layers get a smaller pool
     shares_memory_with_states: bool  # recurrent states take a fixed share of what the weights leave
 
-    floors: dict[str, Level | bool]  # as common/quantization.py describes them
+    floors: dict[str, MajorMinor | bool]  # as common/quantization.py describes them
     also_made_at_load: tuple[str, ...]
     methods_that_set_cache: tuple[str, ...]
     has_plain_gptq: bool  # on NVIDIA's GPUs

@@ -10,7 +10,9 @@ from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices, Memory, Placement
 from doctor.engines.sglang.behaviour import SglangDeploy
 from doctor.engines.sglang.reserve import static_fraction
-from doctor.facts import GIB, Finding, MemoryBudget, size
+from doctor.facts import Finding
+from doctor.facts.base import GIB, size
+from doctor.facts.plan import MemoryBudget
 from doctor.memory import overhead
 from doctor.memory.budget import budget
 

@@ -10,7 +10,10 @@ from doctor.engines.parts import Choices, Placement, Precision, Split
 from doctor.engines.sglang.behaviour import SglangDeploy
 from doctor.engines.sglang.kernels import kernels
 from doctor.engines.sglang.options import AT_LOAD
-from doctor.facts import AMPERE, Fix, Limits, Quantization, Spread
+from doctor.facts import Fix
+from doctor.facts.architecture import AMPERE
+from doctor.facts.cluster import Topology
+from doctor.facts.plan import Limits, Quantization
 
 FALLBACK_CONTEXT = 2048
 MEETING_FLAGS = ("--dist-init-addr", "--nccl-init-addr")
@@ -40,17 +43,17 @@ def _placement(deploy: SglangDeploy) -> Placement:
         pipeline=options.pipeline,
         first_rank=options.node_rank * needed,
         spans_machines=options.nodes > 1,
-        spread=_spread(deploy, world),
+        topology=_spread(deploy, world),
     )
     return deploy.placed(deploy.device(serves_on_cpu=False), needed, split)
 
 
-def _spread(deploy: SglangDeploy, gpus: int) -> Spread:
+def _spread(deploy: SglangDeploy, gpus: int) -> Topology:
     nodes, rank = deploy.options.nodes, deploy.options.node_rank
     if nodes > 1:
         address = meeting_address(deploy, *MEETING_FLAGS)
-        return Spread(gpus=gpus, nodes=nodes, node_rank=rank, meeting_flag=MEETING_FLAGS[0], meets_at=address)
-    return Spread(gpus=gpus, lacks=ONE_ON_EACH if deploy.request.launch else None)
+        return Topology(gpus=gpus, nodes=nodes, node_rank=rank, meeting_flag=MEETING_FLAGS[0], meets_at=address)
+    return Topology(gpus=gpus, lacks=ONE_ON_EACH if deploy.request.launch else None)
 
 
 def _dtype(deploy: SglangDeploy, placement: Placement) -> str:

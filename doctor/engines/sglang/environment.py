@@ -12,7 +12,8 @@ from doctor.engines.common.variables import INTEGER, NUMBER, SWITCH, environment
 from doctor.engines.objections import caution
 from doctor.engines.parts import Choices
 from doctor.engines.sglang.behaviour import SglangDeploy
-from doctor.facts import Finding, InstalledEngine
+from doctor.facts import Finding
+from doctor.facts.stack import InstalledEngine
 from doctor.small_files import text_of
 
 DECLARATION = re.compile(r"^    (SGL\w+) = Env(Int|Float|Bool)\w*\(", re.M)

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from doctor.engines.common.kernels import FLASH, SIXTEEN_BITS, torch_kernels
 from doctor.engines.parts import Kernels, Placement, Precision
 from doctor.engines.sglang.behaviour import SglangDeploy
-from doctor.facts import TURING, Attention, Compiles, Limits, Shape
+from doctor.facts.architecture import TURING
+from doctor.facts.model import Shape
+from doctor.facts.plan import Attention, Compiles, Limits
 
 ATTENTION = {
     "flash_attention_3": replace(FLASH, devices=("cuda",), min_capability=None, generations=(8, 9)),

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from doctor.facts import Companion, Fact
+from doctor.facts import Fact
+from doctor.facts.request import Companion
 from doctor.launch.command_line import CommandLine, adapters_in, without_empty_length
 from doctor.launch.effect import BUFFERS, LESS_CACHE, Effect, Span
 from doctor.launch.flag import (

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from doctor.engines.common.probes import LAYERS, attention_name, attention_probe, has_datacentre_blackwell, launches
 from doctor.engines.probe import Probe
-from doctor.facts import Plan, Shape
+from doctor.facts.model import Shape
+from doctor.facts.plan import Plan
 
 # Each list has the newest home first.
 FLASH_ATTENTION_3 = [

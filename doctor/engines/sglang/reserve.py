@@ -4,7 +4,7 @@ import math
 
 from doctor.engines.parts import Placement
 from doctor.engines.sglang.behaviour import SglangDeploy, Steps
-from doctor.facts import GIB, MIB
+from doctor.facts.base import GIB, MIB
 
 # What it keeps out of the fraction, in MiB.
 BASE, PER_TOKEN, PER_GRAPH, PER_GPU = 512, 1.5, 2, 128

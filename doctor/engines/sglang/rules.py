@@ -12,7 +12,9 @@ from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices
 from doctor.engines.sglang.behaviour import SglangDeploy
 from doctor.engines.sglang.defaults import made_at_load
-from doctor.facts import CudaArchitecture, Finding, dotted
+from doctor.facts import Finding
+from doctor.facts.architecture import CudaArchitecture
+from doctor.facts.base import dotted
 from doctor.launch.flag import SCALED
 
 OWN_MODEL_TYPES = ("chatglm", "dbrx", "exaone", "deepseek_vl_v2", "kimi_vl", "internvl_chat")

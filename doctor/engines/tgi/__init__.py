@@ -11,7 +11,8 @@ from doctor.engines.probe import Probe
 from doctor.engines.releases import Releases
 from doctor.engines.tgi.behaviour import Behaviour, TgiDeploy
 from doctor.engines.tgi.options import Options, TgiCommandLine
-from doctor.facts import Plan, Shape
+from doctor.facts.model import Shape
+from doctor.facts.plan import Plan
 
 
 class Tgi(Engine[Options, Behaviour]):
@@ -37,7 +38,7 @@ class Tgi(Engine[Options, Behaviour]):
         # As variables, because a release ignores those that it lacks. DISABLE_USAGE_STATS is 2.2's.
         variables={"PROMETHEUS_PORT": "{port}", "USAGE_STATS": "off", "DISABLE_USAGE_STATS": "true", "NGROK": None},
     )
-    savings = (paged.FP8_CACHE, tuple({"quantize": method} for method in ("fp8", "int8", "nf4")))
+    memory_reductions = (paged.FP8_CACHE, tuple({"quantize": method} for method in ("fp8", "int8", "nf4")))
 
     def plan(self, deploy: TgiDeploy) -> Parts:
         from doctor.engines.tgi.budget import memory

@@ -11,7 +11,9 @@ from doctor.engines.parts import Choices, Memory
 from doctor.engines.tgi.behaviour import TgiDeploy
 from doctor.engines.tgi.launcher import stated_wiggle_room
 from doctor.engines.tgi.lengths import prefill_tokens, warm_up_batch
-from doctor.facts import GIB, Finding, MemoryBudget, Shape
+from doctor.facts import GIB, Finding
+from doctor.facts.model import Shape
+from doctor.facts.plan import MemoryBudget
 from doctor.memory import overhead
 from doctor.memory.budget import budget
 from doctor.memory.weights import DTYPE_BYTES

@@ -10,7 +10,8 @@ from doctor.engines.tgi.kernels import kernels
 from doctor.engines.tgi.lengths import lengths
 from doctor.engines.tgi.options import AT_LOAD, PACKED
 from doctor.engines.tgi.quantization import ignores_method
-from doctor.facts import AMPERE, Device, Limits
+from doctor.facts.architecture import AMPERE
+from doctor.facts.plan import Device, Limits
 
 NEED_AMPERE = ("marlin", "exl2", "fp8", "fbgemm_fp8")
 

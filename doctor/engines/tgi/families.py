@@ -2,7 +2,7 @@
 
 from doctor.engines.parts import Placement
 from doctor.engines.tgi.behaviour import TgiDeploy
-from doctor.facts import TURING
+from doctor.facts.architecture import TURING
 
 # Its own code for these pads each batch, and uses no flash attention and no paged cache.
 PADDED_TYPES = ("bloom", "opt", "t5", "mpt", "idefics", "mamba", "ssm")

@@ -8,7 +8,8 @@ from doctor.engines.parts import Choices, Kernels, Placement, Precision
 from doctor.engines.tgi.behaviour import TgiDeploy
 from doctor.engines.tgi.families import can_flash, model_type, suits_flash
 from doctor.engines.tgi.launcher import launcher_config
-from doctor.facts import AMPERE, TURING, Architecture, Attention, Compiles, Limits
+from doctor.facts.architecture import AMPERE, TURING, Architecture
+from doctor.facts.plan import Attention, Compiles, Limits
 from doctor.software.installed import hub_kernels
 
 FLASHINFER_HEAD_DIMS = (64, 128, 256)

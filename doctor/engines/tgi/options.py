@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from doctor.facts import BITSANDBYTES_METHODS, Companion, Fact
+from doctor.facts import Fact
+from doctor.facts.plan import BITSANDBYTES_METHODS
+from doctor.facts.request import Companion
 from doctor.launch.command_line import CommandLine, adapters_in
 from doctor.launch.effect import BUFFERS, UNBOUNDED, Effect, Span
 from doctor.launch.flag import COUNT, GPU_COUNT, INTEGER, LIST, SHARE, SWITCH, TEXT, Flag, Kind, Variable

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from doctor.engines.common.probes import LAYERS, attention_name, attention_probe, launches
 from doctor.engines.probe import Probe
-from doctor.facts import Plan
+from doctor.facts.plan import Plan
 
 FLASHDECODING_PAGE_TOKENS = 256
 

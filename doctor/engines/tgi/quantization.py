@@ -8,7 +8,8 @@ from doctor.engines.tgi.behaviour import TgiDeploy
 from doctor.engines.tgi.families import is_implemented, is_loaded_by_transformers, model_type
 from doctor.engines.tgi.launcher import forwarded_method
 from doctor.engines.tgi.options import AT_LOAD, METHODS, PACKED
-from doctor.facts import BITSANDBYTES_METHODS, Finding
+from doctor.facts import Finding
+from doctor.facts.plan import BITSANDBYTES_METHODS
 
 # get_model ends by refusing these for a model that it has no code for.
 NOT_FOR_AUTO_MODELS = ("gptq", "awq", "nf4", "fp4", "eetq", "exl2")

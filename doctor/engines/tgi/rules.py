@@ -15,7 +15,9 @@ from doctor.engines.tgi.launcher import stated_wiggle_room
 from doctor.engines.tgi.lengths import has_input_limit, infers_lengths, prefill_tokens, why_prompts_stay_whole
 from doctor.engines.tgi.options import AT_LOAD, CACHE_DTYPES, DTYPES
 from doctor.engines.tgi.quantization import quantization_objections, reads_as_asked
-from doctor.facts import AMPERE, Basis, Finding, Shape
+from doctor.facts.architecture import AMPERE
+from doctor.facts.finding import Basis, Finding
+from doctor.facts.model import Shape
 
 # Beside the padded types, these have a sharded form that needs no flash attention.
 SHARDS_WITHOUT_FLASH = ("gpt_neox",)

@@ -9,7 +9,8 @@ from doctor.engines.probe import Probe
 from doctor.engines.releases import Releases
 from doctor.engines.transformers.behaviour import Behaviour, TransformersDeploy
 from doctor.engines.transformers.options import Options, TransformersCommandLine
-from doctor.facts import Plan, Shape
+from doctor.facts.model import Shape
+from doctor.facts.plan import Plan
 
 
 class Transformers(Engine[Options, Behaviour]):
@@ -33,7 +34,7 @@ class Transformers(Engine[Options, Behaviour]):
     )
     can_rehearse = True
     plain_attention = ("eager",)
-    savings = (({"quantize": "int8"}, {"quantize": "nf4"}),)
+    memory_reductions = (({"quantize": "int8"}, {"quantize": "nf4"}),)
     grows_with_load = ("activations",)
 
     def plan(self, deploy: TransformersDeploy) -> Parts:

@@ -7,7 +7,10 @@ from doctor.engines.doubts import of_model
 from doctor.engines.parts import Choices, Memory, Placement
 from doctor.engines.transformers.behaviour import TransformersDeploy
 from doctor.engines.transformers.defaults import fuses_experts
-from doctor.facts import GIB, MIB, Gpu, Implementation, MemoryBudget, Model, Shape, counted
+from doctor.facts.base import GIB, MIB, counted
+from doctor.facts.machine import Gpu
+from doctor.facts.model import Implementation, Model, Shape
+from doctor.facts.plan import MemoryBudget
 from doctor.memory.budget import budget, free_on, free_ram
 from doctor.memory.kv_cache import cache_cost
 from doctor.memory.weights import DTYPE_BYTES, Held, Holding, Role, held_weights, total_bytes
@@ -18,7 +21,7 @@ GPU_PROCESS_BYTES = 2 * GIB
 # On the CPU, bitsandbytes quantizes through several float32 copies of a matrix, and malloc keeps much of what they
 # leave. Measured with 0.50 on Llamas of 135M to 370M parameters, in nf4 and int8: up to 550 MiB for the two together.
 COPIES_BYTES_PER_ELEMENT = 16
-KEPT_BYTES_PER_ELEMENT, MOST_KEPT_BYTES = 4, 400 * MIB
+KEPT_BYTES_PER_ELEMENT, MAX_KEPT_BYTES = 4, 400 * MIB
 
 
 def memory(deploy: TransformersDeploy, choices: Choices) -> Memory:
@@ -84,7 +87,7 @@ def _loading(choices: Choices, held: list[Held]) -> dict[str, float]:
     matrices = [item for item in held if item.role is Role.LINEAR]
     copies = COPIES_BYTES_PER_ELEMENT * max((item.group.elements for item in matrices), default=0)
     kept = KEPT_BYTES_PER_ELEMENT * sum(item.group.elements * item.count for item in matrices)
-    return {"quantizing": copies + min(kept, MOST_KEPT_BYTES)}
+    return {"quantizing": copies + min(kept, MAX_KEPT_BYTES)}
 
 
 def _rooms(deploy: TransformersDeploy, placement: Placement) -> list[tuple[Gpu | None, int]]:

@@ -10,7 +10,9 @@ from doctor.engines.common.models import lengths_of, scaled_context
 from doctor.engines.parts import Choices, Lengths, Placement, Precision
 from doctor.engines.transformers.behaviour import TransformersDeploy
 from doctor.engines.transformers.hub_kernels import fetched_triton_kernels
-from doctor.facts import ADA, BITSANDBYTES_METHODS, HOPPER, TURING, Attention, Compiles, Limits, Model, Quantization
+from doctor.facts.architecture import ADA, HOPPER, TURING
+from doctor.facts.model import Model
+from doctor.facts.plan import BITSANDBYTES_METHODS, Attention, Compiles, Limits, Quantization
 
 USUAL_TOKENS = 2048
 AT_LOAD = (*BITSANDBYTES_METHODS, "fp8", "mxfp4")

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from doctor.engines.common.offline import is_offline, offline_kernel_cache
 from doctor.engines.objections import caution, refusal
 from doctor.engines.transformers.behaviour import TransformersDeploy
-from doctor.facts import Device, Finding, Fix, Stack
+from doctor.facts import Finding, Fix
+from doctor.facts.plan import Device
+from doctor.facts.stack import Stack
 from doctor.models.figures import text_section
 
 ON = ("true", "1", "y", "yes", "on")

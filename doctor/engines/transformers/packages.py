@@ -6,7 +6,9 @@ from doctor.engines.common.kernels import needed_by_transformers
 from doctor.engines.parts import Choices
 from doctor.engines.transformers.behaviour import TransformersDeploy
 from doctor.engines.transformers.hub_kernels import uses_hub_kernels
-from doctor.facts import BITSANDBYTES_METHODS, Model, Quantization, Requirement
+from doctor.facts.model import Model
+from doctor.facts.plan import BITSANDBYTES_METHODS, Quantization
+from doctor.facts.stack import Requirement
 
 FLASH_PACKAGES = {
     "flash_attention_2": "flash-attn",

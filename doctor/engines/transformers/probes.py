@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from doctor.engines.common.probes import QUANTIZATION, attention_name, attention_probe, launches, packed_method
 from doctor.engines.probe import Probe
-from doctor.facts import Plan
+from doctor.facts.plan import Plan
 
 FLASH_MODULES = {"flash_attention_2": "flash_attn", "flash_attention_3": "flash_attn_interface"}
 

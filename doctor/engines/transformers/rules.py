@@ -10,7 +10,9 @@ from doctor.engines.transformers.behaviour import TransformersDeploy
 from doctor.engines.transformers.defaults import AT_LOAD, ATTENTION, fuses_experts
 from doctor.engines.transformers.hub_kernels import offline_objections
 from doctor.engines.transformers.packages import FLASH_PACKAGES, uses_hub_kernel
-from doctor.facts import BITSANDBYTES_METHODS, Finding, Fix, Model, Quantization
+from doctor.facts import Finding, Fix
+from doctor.facts.model import Model
+from doctor.facts.plan import BITSANDBYTES_METHODS, Quantization
 
 OTHER_KERNEL = "Choose another kernel with --attention."
 

@@ -13,7 +13,10 @@ from doctor.engines.vllm import inspection
 from doctor.engines.vllm.behaviour import Behaviour, VllmDeploy
 from doctor.engines.vllm.environment import environment_objections, with_environment
 from doctor.engines.vllm.options import Options, VllmCommandLine
-from doctor.facts import InstalledEngine, Model, Plan, Shape, Stack, release
+from doctor.facts.base import release
+from doctor.facts.model import Model, Shape
+from doctor.facts.plan import Plan
+from doctor.facts.stack import InstalledEngine, Stack
 from doctor.launch.spelling import Changes
 from doctor.models import ModelReader
 
@@ -60,7 +63,7 @@ class Vllm(Engine[Options, Behaviour]):
         repository_options=("tokenizer",),
     )
     plain_attention = ("triton", "flex_attention")
-    savings = (
+    memory_reductions = (
         paged.FP8_CACHE,
         tuple({"gpu_memory_utilization": percent / 100} for percent in (95, *range(85, 0, -5))),
         ({"quantize": "fp8"}, {"quantize": "nf4"}),

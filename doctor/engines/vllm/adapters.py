@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from doctor.engines.vllm.behaviour import VllmDeploy
-from doctor.facts import Finding, Fix, TensorGroup, failed
+from doctor.facts import Finding, Fix, failed
+from doctor.facts.model import TensorGroup
 
 PEFT_PREFIX, TEXT_LAYERS = "base_model.model.", "model.layers.*."
 FIX = Fix("Serve the model that the adapter was trained on, or rename its tensors after this model's.")

@@ -2,7 +2,7 @@
 
 from doctor.engines.deploy import Deploy
 from doctor.engines.vllm.options import Options
-from doctor.facts import Fact, Level
+from doctor.facts.base import Fact, MajorMinor
 
 
 class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -57,7 +57,7 @@ class Behaviour(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     keeps_latents: bool
     sampler_bytes_per_logit: int
 
-    floors: dict[str, Level | bool]  # as common/quantization.py describes them
+    floors: dict[str, MajorMinor | bool]  # as common/quantization.py describes them
     finds_modelopt_file: bool  # without --quantization
     methods_that_replace_flag: tuple[str, ...]  # a checkpoint in one is loaded whatever --quantization says
     methods_that_set_cache: tuple[str, ...]

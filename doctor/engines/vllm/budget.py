@@ -13,7 +13,10 @@ from doctor.engines.vllm.behaviour import VllmDeploy
 from doctor.engines.vllm.extensible import doubt_about, is_extensible
 from doctor.engines.vllm.options import UNCOUNTED_AT_LOAD, Options
 from doctor.engines.vllm.scheduling import is_pooling, is_v1, step_of
-from doctor.facts import GIB, MIB, Finding, MemoryBudget, Shape, counted, size
+from doctor.facts import Finding
+from doctor.facts.base import GIB, MIB, counted, size
+from doctor.facts.model import Shape
+from doctor.facts.plan import MemoryBudget
 from doctor.launch.effect import Effect, Span
 from doctor.memory import overhead
 from doctor.memory.budget import budget

@@ -12,8 +12,9 @@ from doctor.engines.vllm.environment import within_sentence_limit
 from doctor.engines.vllm.kernels import kernels
 from doctor.engines.vllm.options import AT_LOAD, UNCOUNTED_AT_LOAD, Options
 from doctor.engines.vllm.scheduling import is_pooling
-from doctor.engines.vllm.spreading import spread
-from doctor.facts import AMPERE, Architecture, Limits, Quantization
+from doctor.engines.vllm.spreading import topology
+from doctor.facts.architecture import AMPERE, Architecture
+from doctor.facts.plan import Limits, Quantization
 
 FALLBACK_CONTEXT = 2048
 
@@ -45,7 +46,7 @@ def _placement(deploy: VllmDeploy) -> Placement:
         pipeline=options.pipeline,
         first_rank=options.node_rank * needed,
         spans_machines=options.nodes > 1 or uses_cluster or replicas < options.replicas,
-        spread=spread(deploy),
+        topology=topology(deploy),
     )
     return deploy.placed("cpu" if device == "mps" else device, at_hand if uses_cluster else needed, split)
 

@@ -8,7 +8,8 @@ from doctor.engines.doubts import Doubt
 from doctor.engines.parts import Choices
 from doctor.engines.vllm.behaviour import VllmDeploy
 from doctor.engines.vllm.scheduling import step_of
-from doctor.facts import GIB, Shape
+from doctor.facts import GIB
+from doctor.facts.model import Shape
 from doctor.launch.effect import Effect, Span
 from doctor.memory import overhead
 from doctor.memory.weights import DTYPE_BYTES

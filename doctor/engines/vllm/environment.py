@@ -11,7 +11,8 @@ from doctor.engines.common import flashinfer_versions, loading
 from doctor.engines.common.variables import INTEGER, NUMBER, environment, malformed, variable_objection
 from doctor.engines.parts import Choices, Lengths
 from doctor.engines.vllm.behaviour import VllmDeploy
-from doctor.facts import Finding, InstalledEngine
+from doctor.facts import Finding
+from doctor.facts.stack import InstalledEngine
 from doctor.software.installed.python_source import Module, entries, literal
 
 CONVERTERS = {"int": INTEGER, "maybe_convert_int": INTEGER, "maybe_convert_bool": INTEGER, "float": NUMBER}

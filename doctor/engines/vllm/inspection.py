@@ -5,7 +5,7 @@ from pathlib import Path
 from doctor.engines.common.argparse_source import ParserSource
 from doctor.engines.common.rocm import methods_in
 from doctor.engines.vllm.options import paired_switch
-from doctor.facts import InstalledEngine
+from doctor.facts.stack import InstalledEngine
 from doctor.small_files import text_of
 from doctor.software.installed.python_source import Module, attributes
 

@@ -6,7 +6,9 @@ from doctor.engines.common.kernels import FLASH, GPUS, SIXTEEN_BITS, torch_kerne
 from doctor.engines.parts import Kernels, Placement, Precision
 from doctor.engines.vllm.behaviour import VllmDeploy
 from doctor.engines.vllm.scheduling import is_v1
-from doctor.facts import AMPERE, TURING, Attention, Compiles, Limits, Shape
+from doctor.facts.architecture import AMPERE, TURING
+from doctor.facts.model import Shape
+from doctor.facts.plan import Attention, Compiles, Limits
 
 ATTENTION = {
     "flash_attention_2": FLASH,

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 from doctor.engines.vllm.connectors import Access, cache_access
-from doctor.facts import Companion, Fact
+from doctor.facts import Fact
+from doctor.facts.request import Companion
 from doctor.launch.command_line import CommandLine, adapters_in
 from doctor.launch.effect import ANY_CACHE, BUFFERS, LESS_CACHE, MORE_WEIGHTS, SPECULATION, Effect, Span
 from doctor.launch.flag import (

@@ -13,7 +13,9 @@ from doctor.engines.common.probes import (
 )
 from doctor.engines.probe import Probe
 from doctor.engines.vllm.behaviour import Behaviour
-from doctor.facts import Plan, Shape, weakest
+from doctor.facts.machine import weakest
+from doctor.facts.model import Shape
+from doctor.facts.plan import Plan
 
 OPERATORS = "vllm._custom_ops"
 PAGE_TOKENS = 16

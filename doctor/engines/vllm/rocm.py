@@ -6,7 +6,8 @@ from doctor.engines.common import rocm
 from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices
 from doctor.engines.vllm.behaviour import VllmDeploy
-from doctor.facts import Finding, Quantization
+from doctor.facts import Finding
+from doctor.facts.plan import Quantization
 
 ALIASES = {"auto-round": ("inc",), "modelopt": ("modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed")}
 INSTINCT = ("gfx90a", "gfx942", "gfx950")  # its on_gfx9

@@ -18,7 +18,10 @@ from doctor.engines.vllm.kernels import COMPILED_ATTENTION
 from doctor.engines.vllm.rocm import rocm_objections
 from doctor.engines.vllm.scheduling import is_pooling, step_of
 from doctor.engines.vllm.spreading import starter_objections
-from doctor.facts import ADA, BITSANDBYTES_METHODS, Finding, counted
+from doctor.facts import Finding
+from doctor.facts.architecture import ADA
+from doctor.facts.base import counted
+from doctor.facts.plan import BITSANDBYTES_METHODS
 
 # Configs that it reads by itself, for when its own list cannot be read.
 OWN_MODEL_TYPES = ("chatglm", "dbrx", "deepseek_v3", "deepseek_vl_v2", "internvl_chat", "jais", "kimi_vl", "RefinedWeb")

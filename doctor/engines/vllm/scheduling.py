@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from doctor.engines.parts import Choices, Placement, Precision
 from doctor.engines.vllm.behaviour import VllmDeploy
-from doctor.facts import AMPERE, GIB, Gpu
+from doctor.facts import GIB
+from doctor.facts.architecture import AMPERE
+from doctor.facts.machine import Gpu
 
 LARGE_GPU_BYTES, LARGEST_GPU_BYTES = 70 * GIB, 160 * GIB
 LONG_CONTEXT = 32768

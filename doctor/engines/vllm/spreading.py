@@ -5,20 +5,21 @@ from collections.abc import Iterator
 from doctor.engines.common.splitting import meeting_address
 from doctor.engines.objections import refusal
 from doctor.engines.vllm.behaviour import VllmDeploy
-from doctor.facts import Finding, Fix, Spread
+from doctor.facts import Finding, Fix
+from doctor.facts.cluster import Topology
 
 MEETING_FLAG = "--master-addr"
 ASK_FOR_RAY = Fix("Add `--distributed-executor-backend ray`, or start a command on each machine with --nnodes.")
 REPLICAS_BY_RAY = Fix("Add `--data-parallel-backend ray`, or start a command on each machine with --nnodes.")
 
 
-def spread(deploy: VllmDeploy) -> Spread | None:
+def topology(deploy: VllmDeploy) -> Topology | None:
     """Gives None where the command does not say how many others there are."""
     options, behaviour = deploy.options, deploy.behaviour
     gpus = (deploy.request.num_shard or 1) * options.pipeline * options.replicas
     if options.nodes > 1:
         address = meeting_address(deploy, MEETING_FLAG)
-        return Spread(
+        return Topology(
             gpus=gpus, nodes=options.nodes, node_rank=options.node_rank, meeting_flag=MEETING_FLAG, meets_at=address
         )
     if options.replica_executor != "ray":
@@ -26,8 +27,8 @@ def spread(deploy: VllmDeploy) -> Spread | None:
         if options.replica_rank is not None or local <= 0 or options.replicas % local:
             return None
         if local < options.replicas:
-            return Spread(gpus=gpus, nodes=options.replicas // local)
-    return Spread(
+            return Topology(gpus=gpus, nodes=options.replicas // local)
+    return Topology(
         gpus=gpus,
         lacks=_lacked(deploy),
         starter_holds_a_rank=behaviour.ray_driver_holds_a_rank,
@@ -48,8 +49,8 @@ def _lacked(deploy: VllmDeploy) -> Fix | None:
 
 def starter_objections(deploy: VllmDeploy) -> Iterator[Finding]:
     """vLLM learns its platform from the GPUs of the machine on which its command runs."""
-    seat = deploy.request.seat
-    if seat and seat.role == "starter" and not deploy.machine.gpus:
+    assignment = deploy.request.assignment
+    if assignment and assignment.role == "starter" and not deploy.machine.gpus:
         summary = "vLLM cannot be started on this node, which has no GPU"
         yield refusal(
             "gpu.visible", "starter-has-a-gpu", summary, fix="Run the server, and this check, on a node with a GPU."

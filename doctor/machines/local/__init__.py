@@ -1,6 +1,6 @@
 """The hardware, its drivers and its limits."""
 
-from doctor.facts import Machine
+from doctor.facts.machine import Machine
 from doctor.hub_settings import hub_settings
 from doctor.machines.local import host
 from doctor.machines.local.amd import HSA_VARIABLES, amd_driver, amd_gpus
@@ -25,7 +25,7 @@ DRIVER_SECONDS = 30.0
 
 def ask_driver(target: Target) -> Child:
     """Starts the query. Call it first, so that the driver wakes up while everything else is being read."""
-    return Child.of_module("doctor.machines.local.nvidia_query", {}, target.env)
+    return Child.of_module("doctor.machines.nvidia_query", {}, target.env)
 
 
 def observe_machine(driver: Child, target: Target, timeout: float = DRIVER_SECONDS) -> Machine:

@@ -4,7 +4,9 @@ import os
 import stat
 from pathlib import Path
 
-from doctor.facts import GIB, AmdArchitecture, AmdDriver, ClosedDevice, Gpu
+from doctor.facts import GIB
+from doctor.facts.architecture import AmdArchitecture
+from doctor.facts.machine import AmdDriver, ClosedDevice, Gpu
 from doctor.machines.local.host import DISPLAY_CLASS, pci_classes
 from doctor.machines.local.visibility import under_masks
 from doctor.small_files import counters_in, number_in, text_of

@@ -1,6 +1,6 @@
 """Apple's GPU: enough for the memory checks and for choosing a device."""
 
-from doctor.facts import Cpu, Gpu, Ram
+from doctor.facts.machine import Cpu, Gpu, Ram
 
 # Metal lets one process use about three quarters of the RAM.
 METAL_SHARE = 0.75

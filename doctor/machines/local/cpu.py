@@ -5,7 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from doctor.facts import Cpu
+from doctor.facts.machine import Cpu
 from doctor.small_files import text_of
 from doctor.target import Platform
 

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from doctor.facts import Space
+from doctor.facts.machine import Space
 from doctor.small_files import text_of
 
 DISPLAY_CLASS = "0x03"

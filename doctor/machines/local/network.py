@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from doctor.facts import Interface, Network
+from doctor.facts.network import Interface, Network
 from doctor.small_files import text_of
 from doctor.target import Target
 

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 import psutil
 
-from doctor.facts import DriverError, Gpu, Level, NvidiaDriver
+from doctor.facts.base import MajorMinor
+from doctor.facts.machine import DriverError, Gpu, NvidiaDriver
 from doctor.machines.local.host import DISPLAY_CLASS, pci_classes
 from doctor.machines.local.ram import holder
 from doctor.process import Child
@@ -47,7 +48,7 @@ def _crash(query: Child, answers: dict[str, Any]) -> str:
     return f"exit status {query.returncode}"
 
 
-def _level(encoded: int | None) -> Level | None:
+def _level(encoded: int | None) -> MajorMinor | None:
     return (encoded // 1000, encoded % 1000 // 10) if encoded else None
 
 

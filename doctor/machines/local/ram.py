@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from doctor.facts import MIB, Holder, Ram
+from doctor.facts.base import MIB
+from doctor.facts.machine import Holder, Ram
 from doctor.small_files import counters_in, number_in, text_of
 
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from doctor.facts import Allocation, Container, Gpu, Machine, NvidiaDriver, Ram, Space, masked, numbered
-from doctor.facts.machine import with_uuid
+from doctor.facts.machine import Gpu, Machine, NvidiaDriver, Ram, Space, masked, numbered, with_uuid
+from doctor.facts.request import Allocation, Container
 
 GPU_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 AMD_DEVICE_WITHHELD = "the container needs both /dev/kfd and /dev/dri"

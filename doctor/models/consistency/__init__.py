@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from doctor.facts import FileProblem, Model, Shape
+from doctor.facts.model import FileProblem, Model, Shape
 from doctor.models import keys
 from doctor.models.consistency import depth
 from doctor.models.consistency.declared import Declared

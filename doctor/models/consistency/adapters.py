@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import TensorGroup
+from doctor.facts.model import TensorGroup
 from doctor.models.headers import FLOATS
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from doctor.facts import Model
+from doctor.facts.model import Model
 from doctor.models.figures import Config, Figures
 from doctor.models.quantization import declared_quantization
 from doctor.models.stated import is_size

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from doctor.facts import FileProblem
+from doctor.facts.model import FileProblem
 from doctor.models import keys
 from doctor.models.consistency.findings import absent, contradicted
 from doctor.models.consistency.inventory import LAYER_NUMBER, OTHER_PART, Inventory, Stack

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from doctor.facts import FileProblem
+from doctor.facts.model import FileProblem
 from doctor.models.consistency.findings import absent
 from doctor.models.consistency.inventory import OTHER_PART, Stack
 from doctor.models.consistency.modules import OPTIONAL, Forms, count, unmarked

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from doctor.facts import FileProblem, Shape
+from doctor.facts.model import FileProblem, Shape
 from doctor.models import keys
 from doctor.models.consistency.findings import absent, contradicted
 from doctor.models.consistency.inventory import OTHER_PART, Inventory, Stack
@@ -17,7 +17,7 @@ HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output_layer|head|output)\.\w+$")
 OTHER_HEAD = re.compile(r"(^|\.)(score|classifier|v_head)\.")
 LAYER_NORM = re.compile(r"[0-9]\.(input_layernorm|post_attention_layernorm|ln_1|norm)\.weight$")
 TIED = "tie_word_embeddings"
-MOST_PADDING, PADDED_TO = 1024, 64
+MAX_PADDING, PADDED_TO = 1024, 64
 
 
 class Ends:
@@ -57,7 +57,7 @@ class Ends:
         table = (short or largest)[0]
         rows = table.shape[0]
         is_round = rows % PADDED_TO == 0 or "auto_map" in self._stated.config  # its own code may pad as it likes
-        may_be_padding = 0 < rows - vocabulary.value < MOST_PADDING and is_round
+        may_be_padding = 0 < rows - vocabulary.value < MAX_PADDING and is_round
         if short or not self._stated.has_key_like(r"pad_vocab|vocab.*(multiple|divisible)"):
             yield contradicted(f"{vocabulary}, and the weights have {rows:,}: {table.name}", not may_be_padding)
 

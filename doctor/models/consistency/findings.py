@@ -1,6 +1,6 @@
 """The two things that can be wrong with whole files."""
 
-from doctor.facts import FileProblem
+from doctor.facts.model import FileProblem
 
 
 def absent(tensor: str, why: str, certain: bool = True) -> FileProblem:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from doctor.facts import FileProblem
+from doctor.facts.model import FileProblem
 from doctor.models.consistency.declared import Declared, Packing
 from doctor.models.consistency.findings import contradicted
 from doctor.models.consistency.inventory import Member, Stack

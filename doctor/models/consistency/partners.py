@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import FileProblem
+from doctor.facts.model import FileProblem
 from doctor.models.consistency.findings import absent
 from doctor.models.consistency.inventory import Stack
 from doctor.models.consistency.modules import Forms, Parts, count, unmarked

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from doctor.facts import FileProblem
+from doctor.facts.model import FileProblem
 from doctor.models.consistency.declared import Declared
 from doctor.models.consistency.findings import absent
 from doctor.models.consistency.inventory import Stack

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from doctor.facts import FileProblem, counted
+from doctor.facts.base import counted
+from doctor.facts.model import FileProblem
 from doctor.models.consistency.findings import absent
 from doctor.models.consistency.inventory import Stack
 from doctor.models.consistency.modules import Forms, Parts, Place, count, layers_of, unmarked

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from doctor.facts import FileProblem, Shape
+from doctor.facts.model import FileProblem, Shape
 from doctor.models import keys
 from doctor.models.consistency.findings import contradicted
 from doctor.models.consistency.inventory import Member, Stack
@@ -20,7 +20,7 @@ EXPERT = r"(\w+\.)?experts\.0\."
 COMPUTED_WIDTH = r"multiple_of|ffn_mult|auto_adjust|block_configs|bottleneck"
 INTO_HIDDEN = re.compile(r"((o|down)_proj|wo|\.o|4h_to_h)$")
 VALUES_IN_AN_ELEMENT = {"I8": (1, 2), "U8": (2,), "I32": (4, 8), "U32": (4, 8)}
-MOST_VARIANTS = 64
+MAX_VARIANTS = 64
 
 
 class Rule(NamedTuple):
@@ -107,7 +107,7 @@ def _against(rule: Rule, projections: list[Projection], stack: Stack, variation:
 def _products(*factors: set[int]) -> set[int]:
     products = {1}
     for choices in factors:
-        products = {product * choice for product in products for choice in sorted(choices)[:MOST_VARIANTS]}
+        products = {product * choice for product in products for choice in sorted(choices)[:MAX_VARIANTS]}
     return products
 
 

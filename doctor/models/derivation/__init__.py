@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from doctor.facts import Model, Shape, SizeDoubt, TensorGroup
+from doctor.facts.model import Model, Shape, SizeDoubt, TensorGroup
 from doctor.models.derivation import feed_forward, gaps, mixers, towers
 from doctor.models.derivation.packings import packings
 from doctor.models.derivation.storage import Shapes, Weights, is_quantizable, prefixed
@@ -56,7 +56,7 @@ def _parts(stated: Stated, shape: Shape) -> Iterator[Shapes]:
         block = mixers.attention(stated, shape, depth - 1) | feed_forward.block(stated, shape, depth - 1)
         yield prefixed(f"model.layers.{depth + extra}", joint | block)
     if shape.task == "encoder-decoder":
-        for layer in range(min(stated.number("encoder_layers", "num_layers") or depth, towers.MOST_LAYERS)):
+        for layer in range(min(stated.number("encoder_layers", "num_layers") or depth, towers.MAX_LAYERS)):
             block = mixers.attention(stated, shape, 0) | feed_forward.block(stated, shape, 0)
             yield prefixed(f"model.encoder.layers.{layer}", block)
     yield from towers.towers(stated.config, shape.hidden)

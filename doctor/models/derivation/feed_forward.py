@@ -2,7 +2,7 @@
 
 import re
 
-from doctor.facts import Shape
+from doctor.facts.model import Shape
 from doctor.models import keys
 from doctor.models.derivation.storage import Shapes, prefixed
 from doctor.models.stated import Stated, by_layer

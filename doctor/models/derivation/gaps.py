@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from doctor.facts import Shape, SizeDoubt
+from doctor.facts.model import Shape, SizeDoubt
 from doctor.models.derivation import feed_forward, towers
 from doctor.models.derivation.packings import Unplaced
 from doctor.models.derivation.storage import Weights

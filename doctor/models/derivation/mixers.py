@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import astuple
 
-from doctor.facts import Shape
+from doctor.facts.model import Shape
 from doctor.models.derivation.storage import Shapes, prefixed
 from doctor.models.stated import Stated, by_layer
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from doctor.facts import TensorGroup
+from doctor.facts.model import TensorGroup
 from doctor.models.derivation.packings import Packing
 from doctor.models.headers import BITS, Tensor, grouped
 

@@ -8,7 +8,7 @@ from doctor.models.figures import Config
 from doctor.models.stated import Stated
 
 SECTIONS = {"vision_config": "vision_tower", "audio_config": "audio_tower"}
-MOST_LAYERS = 1000
+MAX_LAYERS = 1000
 
 
 def towers(config: Config, text_hidden: int) -> Iterator[Shapes]:
@@ -29,7 +29,7 @@ def _tower(stated: Stated, text_hidden: int) -> Iterator[Shapes]:
         "fc1": (2 * width if is_gated else width, hidden),
         "fc2": (hidden, width),
     }
-    for layer in range(min(number("depth", "encoder_layers", *keys.LAYERS), MOST_LAYERS)):
+    for layer in range(min(number("depth", "encoder_layers", *keys.LAYERS), MAX_LAYERS)):
         yield prefixed(f"layers.{layer}", block)
     merged = hidden * (number("spatial_merge_size") or 1) ** 2
     yield {"merger.fc1": (merged, merged), "merger.fc2": (text_hidden, merged)}

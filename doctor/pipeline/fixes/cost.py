@@ -17,7 +17,7 @@ ENGINES_OWN = 4.0  # such as layers that are left on the CPU
 LENGTHS = ("max_total_tokens", "max_input_tokens")
 
 
-def sacrifice(changes: Changes, facts: Facts) -> float:
+def fix_cost(changes: Changes, facts: Facts) -> float:
     return lost_context(changes, facts) + _price({k: v for k, v in changes.items() if k not in LENGTHS}, facts)
 
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from doctor.engines.registry import speller_for
-from doctor.facts import GIB, Facts, Fix, Gpu, Request
+from doctor.engines.registry import command_builder_for
+from doctor.facts import GIB, Facts, Fix, Request
+from doctor.facts.machine import Gpu
 from doctor.machines.local.visibility import with_masks
 from doctor.pipeline.judging import with_plan
 from doctor.workloads.command.hpc_containers import NOT_LIKE_DOCKER
 
-MOST_TRIED = 24
+MAX_TRIED = 24
 Masks = Mapping[str, str]
 
 
@@ -25,7 +26,7 @@ def with_other_gpus(fix: Fix, facts: Facts, masks: Masks) -> Fix:
 
 def passing_masks(facts: Facts, passes: Callable[[Facts], bool]) -> Masks | None:
     """Finds variables that choose other GPUs, with which the same request passes."""
-    for group in itertools.islice(_groups(facts), MOST_TRIED):
+    for group in itertools.islice(_groups(facts), MAX_TRIED):
         masks = _masks_for(group, facts)
         trial = with_plan(facts.request, replace(facts, machine=with_masks(facts.machine, masks)))
         if [gpu.id for gpu in trial.plan.gpus] == [gpu.id for gpu in group] and passes(trial):
@@ -81,10 +82,10 @@ def _assignments(masks: Masks) -> str:
 
 
 def _command(request: Request, masks: Masks) -> str | None:
-    launch, speller = request.launch, speller_for(request)
+    launch, builder = request.launch, command_builder_for(request)
     if launch is None:
-        is_ignored = not speller.uses_engine_flags and (request.gpu or request.machine)  # as the doctor's own masks are
-        return None if is_ignored else f"{_assignments(masks)} {speller.shell_line()}"
+        is_ignored = not builder.uses_engine_flags and (request.gpu or request.machine)  # as the doctor's own masks are
+        return None if is_ignored else f"{_assignments(masks)} {builder.shell_line()}"
     prefix = list(launch.prefix)
     if launch.container:
         if launch.container.image not in prefix or launch.container.runtime in NOT_LIKE_DOCKER:
@@ -94,4 +95,4 @@ def _command(request: Request, masks: Masks) -> str | None:
             return None  # the container's own command would overrule them
         prefix[image:image] = [word for name, value in masks.items() for word in ("-e", f"{name}={value}")]
     launch = replace(launch, env={**launch.env, **masks}, prefix=tuple(prefix))
-    return speller_for(replace(request, launch=launch)).shell_line()
+    return command_builder_for(replace(request, launch=launch)).shell_line()

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from doctor.engines.registry import engine_named, speller_for
-from doctor.facts import DryRun, Facts, Finding, Fix
+from doctor.engines.registry import command_builder_for, engine_named
+from doctor.facts import Facts, Finding, Fix
+from doctor.facts.dry_run import DryRun
 from doctor.launch.spelling import Changes
-from doctor.pipeline.fixes.cost import lost_context, sacrifice
+from doctor.pipeline.fixes.cost import fix_cost, lost_context
 from doctor.pipeline.fixes.gpu_choice import passing_masks, with_other_gpus
 from doctor.pipeline.judging import run_checks, with_plan
 from doctor.plugin import Check
@@ -28,21 +29,21 @@ REMEDIES: dict[str, list[Changes]] = {
 }
 
 
-def remedies_for(cause: str | None, facts: Facts, findings: list[Finding], checks: Sequence[Check]) -> list[Changes]:
-    return _Search(facts, findings, checks).remedies(cause) if cause else []
+def fixes_for(cause: str | None, facts: Facts, findings: list[Finding], checks: Sequence[Check]) -> list[Changes]:
+    return _Search(facts, findings, checks).fixes(cause) if cause else []
 
 
-def mended(findings: list[Finding], cause: str | None, facts: Facts, checks: Sequence[Check]) -> list[Finding]:
+def with_fixes(findings: list[Finding], cause: str | None, facts: Facts, checks: Sequence[Check]) -> list[Finding]:
     """Writes what was tried into the fix of the root cause: the engine's refusal, or else each finding of that id."""
     definition = facts.request.definition
-    if cause is None or (definition and not definition.seeks_remedies):
+    if cause is None or (definition and not definition.seeks_fixes):
         return findings
     search, is_foreseen = _Search(facts, findings, checks), _rules_foresee(cause, facts, checks)
-    remedies = [changes for changes in search.remedies(cause) if is_foreseen or _starts(changes, facts)]
+    fixes = [changes for changes in search.fixes(cause) if is_foreseen or _starts(changes, facts)]
     masks = passing_masks(facts, search.is_sound) if is_foreseen else None
 
     def with_trials(fix: Fix) -> Fix:
-        fix = _with_remedies(fix, cause, remedies, facts) if remedies else fix
+        fix = _with_changes_tried(fix, cause, fixes, facts) if fixes else fix
         return with_other_gpus(fix, facts, masks) if masks else fix
 
     causes = [each for each in findings if each.blocks and each.id == cause]
@@ -59,7 +60,7 @@ def _rules_foresee(cause: str, facts: Facts, checks: Sequence[Check]) -> bool:
 
 
 def _dry_run_with(changes: Changes, facts: Facts) -> DryRun | None:
-    return with_plan(speller_for(facts.request).changed(changes), facts).dry_run if facts.dry_runs else None
+    return with_plan(command_builder_for(facts.request).changed(changes), facts).dry_run if facts.dry_runs else None
 
 
 def _starts(changes: Changes, facts: Facts) -> bool:
@@ -67,12 +68,12 @@ def _starts(changes: Changes, facts: Facts) -> bool:
     return run is not None and run.starts
 
 
-def _with_remedies(fix: Fix, cause: str, remedies: list[Changes], facts: Facts) -> Fix:
-    speller = speller_for(facts.request)
-    command = speller_for(speller.changed(remedies[0])).shell_line()
+def _with_changes_tried(fix: Fix, cause: str, fixes: list[Changes], facts: Facts) -> Fix:
+    builder = command_builder_for(facts.request)
+    command = command_builder_for(builder.changed(fixes[0])).shell_line()
     # Leaving a flag out cannot be written as one, so only the whole command shows it.
-    tried = tuple(shlex.join(speller.words(each)) for each in remedies if not {None, "auto"} & set(each.values()))
-    run = _dry_run_with(remedies[0], facts)
+    tried = tuple(shlex.join(builder.words(each)) for each in fixes if not {None, "auto"} & set(each.values()))
+    run = _dry_run_with(fixes[0], facts)
     starts = bool(run and run.starts and (run.ranks or cause not in MEMORY))  # it must have counted what was short
     return Fix(fix.text, command, tried, starts)
 
@@ -80,16 +81,16 @@ def _with_remedies(fix: Fix, cause: str, remedies: list[Changes], facts: Facts) 
 class _Search:
     def __init__(self, facts: Facts, findings: list[Finding], checks: Sequence[Check]) -> None:
         self._facts, self._request, self._plan, self._checks = facts, facts.request, facts.plan, checks
-        self._engine, self._speller = engine_named(facts.request.engine), speller_for(facts.request)
+        self._engine, self._builder = engine_named(facts.request.engine), command_builder_for(facts.request)
         blocked = {finding.id for finding in findings if finding.blocks}
         warned_already = {finding.id for finding in findings if finding.status == "warn"}
         # A fix that only just fits, or that brings a warning of its own, is no fix.
         self._must_not_warn = {*MEMORY} | ({*blocked, "quant.supported"} - warned_already)
 
-    def remedies(self, cause: str) -> list[Changes]:
+    def fixes(self, cause: str) -> list[Changes]:
         """Lists a few, from the one that gives up least."""
         if cause in MEMORY:
-            return sorted(self._for_memory(), key=self._sacrifice)[:OFFERED]
+            return sorted(self._for_memory(), key=self._cost)[:OFFERED]
         found = itertools.islice(self._each_that_can_pass(self._usable(self._candidates(cause))), OFFERED)
         return sorted(found, key=lambda changes: lost_context(changes, self._facts))
 
@@ -98,8 +99,8 @@ class _Search:
         warned = {each.id for each in found if each.status == "warn" and not each.ignored}
         return not any(each.blocks for each in found) and not warned & self._must_not_warn
 
-    def _sacrifice(self, changes: Changes) -> float:
-        return sacrifice(changes, self._facts)
+    def _cost(self, changes: Changes) -> float:
+        return fix_cost(changes, self._facts)
 
     def _candidates(self, cause: str) -> list[Changes]:
         if cause == "parallel.shape":
@@ -113,13 +114,13 @@ class _Search:
 
     def _for_memory(self) -> Iterator[Changes]:
         """Offers each kind of saving once: alone and at its mildest, or else with a shorter context."""
-        kinds = [self._usable(kind) for kind in self._savings()]
+        kinds = [self._usable(kind) for kind in self._memory_reductions()]
         shorter = self._shortened({})
         enough = [next(filter(self._passes, kind), None) for kind in kinds]
         yield from filter(None, [shorter, *enough])
         for kind in (kind for kind, found in zip(kinds, enough, strict=True) if not found):
             both = self._best_shortened(kind)
-            if both and not (shorter and self._sacrifice(shorter) <= self._sacrifice(both)):
+            if both and not (shorter and self._cost(shorter) <= self._cost(both)):
                 yield both
         if not (shorter or any(enough)):
             yield from self._each_that_can_pass(_quantized_on_most_gpus(kinds))
@@ -128,13 +129,13 @@ class _Search:
         """Compares the mildest of a kind that can pass with the strongest, which may keep far more of the context."""
         mildest = next(filter(None, map(self._shortened, kind)), None)
         strongest = self._shortened(kind[-1]) if mildest and len(kind) > 1 else None
-        return min(filter(None, (mildest, strongest)), key=self._sacrifice, default=None)
+        return min(filter(None, (mildest, strongest)), key=self._cost, default=None)
 
-    def _savings(self) -> list[list[Changes]]:
+    def _memory_reductions(self) -> list[list[Changes]]:
         """Lists them by kind, with more GPUs first."""
         plan = self._plan
         is_stored = plan.quantization is not None and not plan.quantization.at_load
-        own = [list(kind) for kind in self._engine.savings if not (is_stored and "quantize" in kind[0])]
+        own = [list(kind) for kind in self._engine.memory_reductions if not (is_stored and "quantize" in kind[0])]
         halved: list[Changes] = [{"batch_size": plan.batch_size >> n} for n in range(1, plan.batch_size.bit_length())]
         return [self._more_shards(), *own, halved]
 
@@ -145,13 +146,13 @@ class _Search:
         return [{"num_shard": count} for count in range(plan.gpus_needed // per_shard + 1, at_hand // per_shard + 1)]
 
     def _usable(self, candidates: Iterable[Changes]) -> list[Changes]:
-        spelled = (changes for changes in candidates if all(map(self._speller.can_spell, changes)))
+        spelled = (changes for changes in candidates if all(map(self._builder.can_spell, changes)))
         if self._plan.spans_machines:  # another number of ranks would be placed otherwise, which was not tried
             spelled = (changes for changes in spelled if "num_shard" not in changes)
-        return [changes for changes in spelled if self._speller.changed(changes) != self._request]
+        return [changes for changes in spelled if self._builder.changed(changes) != self._request]
 
     def _passes(self, changes: Changes) -> bool:
-        facts = with_plan(self._speller.changed(changes), self._facts)
+        facts = with_plan(self._builder.changed(changes), self._facts)
         is_plainly_short = not self._request.ignore and any(budget.cannot_fit for budget in facts.plan.memory)
         return not is_plainly_short and self.is_sound(facts)
 
@@ -180,7 +181,7 @@ class _Search:
         def fails(tokens: int) -> bool:
             return not self._passes({**changes, **self._length(tokens)})
 
-        if not lengths or not self._speller.can_spell("max_total_tokens") or fails(lengths[0]):
+        if not lengths or not self._builder.can_spell("max_total_tokens") or fails(lengths[0]):
             return None
         return {**changes, **self._length(lengths[bisect.bisect(lengths, False, key=fails) - 1])}
 

@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from doctor.engines.registry import engine_named, speller_for
-from doctor.facts import CheckId, Facts, Finding, Plan, Trial, Warmup, weakest
-from doctor.facts.runs import CHAT_TEMPLATE
+from doctor.engines.registry import command_builder_for, engine_named
+from doctor.facts import Facts
+from doctor.facts.finding import CheckId, Finding
+from doctor.facts.machine import weakest
+from doctor.facts.plan import Plan
+from doctor.facts.runs import CHAT_TEMPLATE, Trial, Warmup
 from doctor.launch.spelling import Changes
 from doctor.pipeline.judging import run_checks, with_plan
 from doctor.plugin import Check
@@ -31,18 +34,18 @@ def run_trials(
     facts: Facts, findings: list[Finding], checks: Sequence[Check], warm_up: Callable[[Facts], Warmup]
 ) -> Iterator[Trial]:
     """Stops at the first change that passes, and passes over one that fails a static check."""
-    speller = speller_for(facts.request)
+    builder = command_builder_for(facts.request)
     causes = [finding.id for finding in findings if finding.blocks and finding.subject != CHAT_TEMPLATE]
     for changes in _changes(facts, causes):
-        if not all(map(speller.can_spell, changes)):
+        if not all(map(builder.can_spell, changes)):
             continue
-        variant = with_plan(speller.changed(changes), facts)
+        variant = with_plan(builder.changed(changes), facts)
         if any(each.blocks for each in run_checks(checks, variant, "static")):
             continue
         results = run_checks(checks, replace(variant, warmup=warm_up(variant)), "warmup")
-        change = shlex.join(speller.words(changes)) or "no quantization"
+        change = shlex.join(builder.words(changes)) or "no quantization"
         if not any(finding.blocks or finding.leaves_open for finding in results):
-            yield Trial(change, cured=True, command=speller_for(variant.request).shell_line())
+            yield Trial(change, cured=True, command=command_builder_for(variant.request).shell_line())
             return
         yield Trial(change, cured=False)
 

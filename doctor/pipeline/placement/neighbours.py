@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from doctor.facts import Gpu, Holder, Machine, Observations, Report, Request
+from doctor.facts import Request
+from doctor.facts.machine import Gpu, Holder, Machine
+from doctor.facts.report import Observations, Report
 from doctor.memory.budget import free_on, free_ram
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.stages import judged_from
@@ -29,7 +31,7 @@ def sharing_machines(reports: Sequence[Report], judge: Judge = _from_recorded) -
 
 
 def _place(report: Report) -> tuple[str | None, str | None]:
-    return report.request.gpu, report.request.seat.name if report.request.seat else None
+    return report.request.gpu, report.request.assignment.name if report.request.assignment else None
 
 
 def _labels(report: Report) -> tuple[str, ...]:
@@ -51,7 +53,7 @@ def _competes(report: Report, earlier: Sequence[Report]) -> bool:
 
 def _after(earlier: Sequence[Report], report: Report, judge: Judge) -> Report:
     machine = _less_theirs(report.facts.machine, earlier, report.request.assume_idle)
-    definition = report.request.definition and replace(report.request.definition, seeks_remedies=True)
+    definition = report.request.definition and replace(report.request.definition, seeks_fixes=True)
     request = replace(report.request, assume_idle=False, definition=definition)
     again = judge(request, replace(report.facts, machine=machine))
     if report.verdict == "fail" and again.verdict != "fail":

@@ -9,16 +9,21 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from doctor.errors import UsageError
-from doctor.facts import Fix, Machine, Observations, Request, Seat, Stack, counted, failed
+from doctor.facts import Fix, Request, failed
+from doctor.facts.base import counted
+from doctor.facts.cluster import RankAssignment
+from doctor.facts.machine import Machine
+from doctor.facts.report import Observations
+from doctor.facts.stack import Stack
 from doctor.machines.host import Host
 from doctor.machines.what_if import what_if_machine
-from doctor.pipeline.placement.ranks import Site, seated
+from doctor.pipeline.placement.ranks import Site, assign_ranks
 from doctor.pipeline.sources.fleet import Surveyor
 from doctor.pipeline.stages import NOWHERE, observed
 from doctor.report.documents import read_machine
 from doctor.workloads.deploy_file import Server
 
-MOST_REASONS = 6
+MAX_REASONS = 6
 MAKE_IT_LAND = Fix("Correct its selectors, tolerations or number of GPUs, or add a node that suits them.")
 
 
@@ -30,10 +35,10 @@ class Command(NamedTuple):
     fleet: Sequence[Host] = ()  # the machines that it may land on, where the call names several
 
     @property
-    def team(self) -> str | None:
+    def pod_group(self) -> str | None:
         """Gives None for one that cannot be judged, too."""
         definition = self.request.definition
-        return definition.team if definition and not definition.unjudged_because else None
+        return definition.pod_group if definition and not definition.unjudged_because else None
 
     @property
     def is_on_several(self) -> bool:
@@ -57,41 +62,43 @@ def selects_other_cards(server: Server, settings: Mapping[str, Any], fleet: Sequ
     return all(each.gpus and not any(_is_one_of(card, each) for card in server.cards) for each in machines)
 
 
-def without_broken_teams(commands: Sequence[Command]) -> list[Command]:
+def without_broken_groups(commands: Sequence[Command]) -> list[Command]:
     """A command whose partner could not be read, or selects other cards, is judged for its own machine alone."""
-    sizes = Counter(each.team for each in commands)
+    sizes = Counter(each.pod_group for each in commands)
     return [
-        each._replace(server=dataclasses.replace(each.server, pods=())) if each.team and sizes[each.team] < 2 else each
+        each._replace(server=dataclasses.replace(each.server, pods=()))
+        if each.pod_group and sizes[each.pod_group] < 2
+        else each
         for each in commands
     ]
 
 
-def teams_of(commands: Sequence[Command]) -> list[list[Command]]:
+def pod_groups_of(commands: Sequence[Command]) -> list[list[Command]]:
     """Groups the commands that are one deploy."""
-    teams: dict[object, list[Command]] = {}
+    pod_groups: dict[object, list[Command]] = {}
     for number, each in enumerate(commands):
-        teams.setdefault(each.team or number, []).append(each)
-    return list(teams.values())
+        pod_groups.setdefault(each.pod_group or number, []).append(each)
+    return list(pod_groups.values())
 
 
-def sites_of(team: Sequence[Command], surveyor: Surveyor) -> list[Site]:
+def sites_of(pod_group: Sequence[Command], surveyor: Surveyor) -> list[Site]:
     """With no fleet, every pod gets a machine like the one that its request names."""
-    pods, fleet = list(_pods(team)), team[0].fleet
+    pods, fleet = list(_pods(pod_group)), pod_group[0].fleet
     if not fleet:
-        return _seated_pods([_pod_site(*pod, surveyor) for pod in pods], team)
+        return _assign_to_pods([_pod_site(*pod, surveyor) for pod in pods], pod_group)
     landings = {id(request): _landings(server, request, fleet, surveyor) for server, request, _ in pods}
     if homeless := [Command(server, request) for server, request, _ in pods if not landings[id(request)]]:
         return [_homeless(homeless[0], fleet)]
     if len(pods) == 1:
         return landings[id(pods[0][1])]
     homes = list(_homes(pods, landings))
-    sites = [landing.with_seat(offered_gpus=gpus) for landing, gpus in homes]
-    return _with_other_landings(_seated_pods(sites, team), [landings[id(pod[1])] for pod in pods])
+    sites = [landing.with_assignment(offered_gpus=gpus) for landing, gpus in homes]
+    return _with_other_landings(_assign_to_pods(sites, pod_group), [landings[id(pod[1])] for pod in pods])
 
 
-def _pods(team: Sequence[Command]) -> Iterator[tuple[Server, Request, int]]:
+def _pods(pod_group: Sequence[Command]) -> Iterator[tuple[Server, Request, int]]:
     """Yields each pod with its GPUs. Alike ones share a request."""
-    for server, request, _ in team:
+    for server, request, _ in pod_group:
         with_count = {gpus: _given(request, gpus) for gpus in set(server.pods)}
         yield from ((server, with_count[gpus], gpus) for gpus in server.pods)
         if not server.pods:
@@ -110,32 +117,34 @@ def _pod_site(server: Server, request: Request, gpus: int, surveyor: Surveyor) -
         ("pod", request.definition and request.definition.source, request.definition and request.definition.name, gpus),
         lambda: observed(request, surveyor.host, surveyor.progress, surveyor.memo),
     )
-    return Site(request, seen, Seat(name="", source=server.definition.source, offered_gpus=gpus))
+    return Site(request, seen, RankAssignment(name="", source=server.definition.source, offered_gpus=gpus))
 
 
-def _seated_pods(pods: list[Site], team: Sequence[Command]) -> list[Site]:
+def _assign_to_pods(pods: list[Site], pod_group: Sequence[Command]) -> list[Site]:
     """Pods that only lend their GPUs, and are not needed, are left out."""
-    is_kubernetes = team[0].server.definition.form == "kubernetes"
+    is_kubernetes = pod_group[0].server.definition.form == "kubernetes"
     unit = "pod" if is_kubernetes else "node"
-    named = [site.with_seat(name=site.seat.name or f"{unit} {number}") for number, site in enumerate(pods)]
-    sites = [site for site in seated(named, is_all_started=is_kubernetes) if site.seat.role != "spare"]
-    if any(site.seat.first_rank is not None for site in sites):
+    named = [site.with_assignment(name=site.assignment.name or f"{unit} {number}") for number, site in enumerate(pods)]
+    sites = [site for site in assign_ranks(named, is_all_started=is_kubernetes) if site.assignment.role != "spare"]
+    if any(site.assignment.first_rank is not None for site in sites):
         return sites
     alone = {site.request.definition and site.request.definition.name: site for site in sorted(sites, key=_offer)}
     return list(alone.values())
 
 
 def _offer(site: Site) -> int:
-    return site.seat.offered_gpus
+    return site.assignment.offered_gpus
 
 
 def _homes(pods: list[tuple[Server, Request, int]], landings: dict[int, list[Site]]) -> Iterator[tuple[Site, int]]:
     """Yields a node for each pod, for as long as there is one with GPUs left."""
     taken: Counter[str] = Counter()
     for _, request, gpus in pods:
-        free = (site for site in landings[id(request)] if taken[site.seat.name] + gpus <= site.seat.offered_gpus)
+        free = (
+            site for site in landings[id(request)] if taken[site.assignment.name] + gpus <= site.assignment.offered_gpus
+        )
         if home := next(free, None):
-            taken[home.seat.name] += gpus
+            taken[home.assignment.name] += gpus
             yield home, gpus
 
 
@@ -144,9 +153,11 @@ def _with_other_landings(placed: list[Site], landings: list[list[Site]]) -> list
     sites = list(placed)
     for site in placed:
         own = next(each for each in landings if any(other.request is site.request for other in each))
-        share = {"first_rank": site.seat.first_rank, "gpus": site.seat.gpus, "role": "spare"}
-        used = {each.seat.name for each in placed if each.seat.first_rank is not None} | {site.seat.name}
-        sites += [other.with_seat(**share) for other in own if other.seat.name not in used]
+        share = {"first_rank": site.assignment.first_rank, "gpus": site.assignment.gpus, "role": "spare"}
+        used = {each.assignment.name for each in placed if each.assignment.first_rank is not None} | {
+            site.assignment.name
+        }
+        sites += [other.with_assignment(**share) for other in own if other.assignment.name not in used]
     return sites
 
 
@@ -194,7 +205,7 @@ def _is_one_of(card: str, machine: Machine) -> bool:
 
 def _homeless(command: Command, fleet: Sequence[Host]) -> Site:
     reasons = Counter(_objection(command.server, command.request, host) for host in fleet)
-    evidence = (f"{counted(count, 'node')}: each {reason}." for reason, count in reasons.most_common(MOST_REASONS))
+    evidence = (f"{counted(count, 'node')}: each {reason}." for reason, count in reasons.most_common(MAX_REASONS))
     trouble = failed("There is no node that it can land on", *evidence, fix=MAKE_IT_LAND, id="cluster.placement")
-    seat = Seat(name="no node", source=command.server.definition.source, trouble=trouble)
-    return Site(command.request, Observations(machine=NOWHERE, stack=Stack()), seat)
+    assignment = RankAssignment(name="no node", source=command.server.definition.source, trouble=trouble)
+    return Site(command.request, Observations(machine=NOWHERE, stack=Stack()), assignment)

@@ -7,7 +7,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from doctor.errors import UsageError
-from doctor.facts import Observations, Plan, Report, Request, Seat, Spread
+from doctor.facts import Request
+from doctor.facts.cluster import RankAssignment, Topology
+from doctor.facts.plan import Plan
+from doctor.facts.report import Observations, Report
 from doctor.pipeline.judging import with_plan
 
 
@@ -16,79 +19,88 @@ class Site(NamedTuple):
 
     request: Request
     seen: Observations
-    seat: Seat
+    assignment: RankAssignment
 
     @property
     def seated_request(self) -> Request:
-        return replace(self.request, seat=self.seat)
+        return replace(self.request, assignment=self.assignment)
 
     @property
     def kind(self) -> tuple[object, ...]:
-        seat = self.seat
-        return id(self.request), id(self.seen), seat.first_rank, seat.gpus, seat.idle_because, seat.trouble
+        assignment = self.assignment
+        return (
+            id(self.request),
+            id(self.seen),
+            assignment.first_rank,
+            assignment.gpus,
+            assignment.idle_because,
+            assignment.trouble,
+        )
 
-    def with_seat(self, **changes: object) -> "Site":
-        return self._replace(seat=replace(self.seat, **changes))
+    def with_assignment(self, **changes: object) -> "Site":
+        return self._replace(assignment=replace(self.assignment, **changes))
 
     def plan(self) -> Plan:
         return with_plan(self.seated_request, self.seen).plan
 
 
-def seated(sites: Sequence[Site], is_all_started: bool = False) -> list[Site]:
+def assign_ranks(sites: Sequence[Site], is_all_started: bool = False) -> list[Site]:
     """The ranks fill the sites in their order. With `is_all_started`, each site runs a command, so none is spare."""
     seen = [site for site in sites if site.seen.machine.is_seen]
     plan = max(seen, key=_offer).plan() if seen else None
     if plan is None or plan.device == "cpu":
         return list(sites)
-    spread = plan.spread
-    if spread and spread.nodes:
-        return _dealt(sites, spread, is_all_started)
-    if spread and _needs_several(sites, spread):
-        return _with_its_starter(_packed(sites, spread), spread)
+    topology = plan.topology
+    if topology and topology.nodes:
+        return _dealt(sites, topology, is_all_started)
+    if topology and _needs_several(sites, topology):
+        return _with_its_starter(_packed(sites, topology), topology)
     # Ray puts all the ranks on a node that can hold them. A command that stays on its machine takes any.
-    least = spread.gpus if spread and not spread.lacks else 1
-    return _with_its_starter([_idle_below(least, site) for site in sites], spread)
+    least = topology.gpus if topology and not topology.lacks else 1
+    return _with_its_starter([_idle_below(least, site) for site in sites], topology)
 
 
-def reseated(requests: Sequence[Request], members: Sequence[Report]) -> list[Request]:
-    """Gives the requests of a replay the seats that their changed settings lead to."""
+def reassign_ranks(requests: Sequence[Request], members: Sequence[Report]) -> list[Request]:
+    """Gives the requests of a replay the assignments that their changed settings lead to."""
     pairs = list(zip(requests, members, strict=True))
     if not any(request.definition for request in requests):
-        return [site.seated_request for site in seated([_unseated(*pair) for pair in pairs])]
+        return [site.seated_request for site in assign_ranks([_unassigned(*pair) for pair in pairs])]
     for request, old in pairs:
-        has_ranks = request.seat is not None and request.seat.first_rank is not None
-        if has_ranks and with_plan(request, old.facts).plan.spread != old.plan.spread:
+        has_ranks = request.assignment is not None and request.assignment.first_rank is not None
+        if has_ranks and with_plan(request, old.facts).plan.topology != old.plan.topology:
             raise UsageError("These settings would be placed on other pods than the report holds. Check the file anew.")
     return list(requests)
 
 
-def _unseated(request: Request, old: Report) -> Site:
-    assert request.seat
-    seat, node = request.seat, old.facts.node
-    offered = node.offered_gpus(request.assume_idle) if node else seat.offered_gpus
-    role = "dead" if seat.role == "dead" else "alone"
-    return Site(request, old.facts, seat).with_seat(offered_gpus=offered, role=role, first_rank=None, gpus=0)
+def _unassigned(request: Request, old: Report) -> Site:
+    assert request.assignment
+    assignment, node = request.assignment, old.facts.node
+    offered = node.offered_gpus(request.assume_idle) if node else assignment.offered_gpus
+    role = "dead" if assignment.role == "dead" else "alone"
+    return Site(request, old.facts, assignment).with_assignment(
+        offered_gpus=offered, role=role, first_rank=None, gpus=0
+    )
 
 
 def _offer(site: Site) -> int:
-    return site.seat.offered_gpus
+    return site.assignment.offered_gpus
 
 
 def _is_own(site: Site) -> bool:
     return site.seen.node is not None and site.seen.node.is_own
 
 
-def _needs_several(sites: Sequence[Site], spread: Spread) -> bool:
-    starts_too_small = spread.starter_holds_a_rank and any(0 < _offer(s) < spread.gpus for s in sites if _is_own(s))
-    is_too_large = max(map(_offer, sites)) < spread.gpus
-    return (is_too_large and spread.gpus > 1) or (starts_too_small and not spread.lacks)
+def _needs_several(sites: Sequence[Site], topology: Topology) -> bool:
+    starts_too_small = topology.starter_holds_a_rank and any(0 < _offer(s) < topology.gpus for s in sites if _is_own(s))
+    is_too_large = max(map(_offer, sites)) < topology.gpus
+    return (is_too_large and topology.gpus > 1) or (starts_too_small and not topology.lacks)
 
 
 def _idle_below(gpus: int, site: Site) -> Site:
     """Only a cluster passes over a node. Any other machine was named to be judged."""
-    if site.seen.node is None or _offer(site) >= gpus or site.seat.idle_because or _has_lost_its_gpus(site):
+    if site.seen.node is None or _offer(site) >= gpus or site.assignment.idle_because or _has_lost_its_gpus(site):
         return site
-    return site.with_seat(role="too-small" if _offer(site) else "no-gpu")
+    return site.with_assignment(role="too-small" if _offer(site) else "no-gpu")
 
 
 def _has_lost_its_gpus(site: Site) -> bool:
@@ -97,57 +109,57 @@ def _has_lost_its_gpus(site: Site) -> bool:
     return bool(driver.stalled or (driver.has_nvml and driver.nvml_error))
 
 
-def _with_its_starter(sites: list[Site], spread: Spread | None) -> list[Site]:
+def _with_its_starter(sites: list[Site], topology: Topology | None) -> list[Site]:
     """The node on which the command runs needs the engine and the model, even if Ray gives it no rank."""
 
     def as_starter(site: Site) -> Site:
-        if spread and not spread.lacks:
-            return site.with_seat(role="starter", first_rank=0, gpus=0)
-        return site.with_seat(role="alone")
+        if topology and not topology.lacks:
+            return site.with_assignment(role="starter", first_rank=0, gpus=0)
+        return site.with_assignment(role="alone")
 
     return [
-        as_starter(site) if _is_own(site) and site.seat.idle_because and site.request.model_id else site
+        as_starter(site) if _is_own(site) and site.assignment.idle_because and site.request.model_id else site
         for site in sites
     ]
 
 
-def _dealt(sites: Sequence[Site], spread: Spread, is_all_started: bool) -> list[Site]:
-    assert spread.nodes
-    each = math.ceil(spread.gpus / spread.nodes)
-    result, shares = [_idle_below(1, site) for site in sites], list[Seat]()
+def _dealt(sites: Sequence[Site], topology: Topology, is_all_started: bool) -> list[Site]:
+    assert topology.nodes
+    each = math.ceil(topology.gpus / topology.nodes)
+    result, shares = [_idle_below(1, site) for site in sites], list[RankAssignment]()
     for number, site in enumerate(result):
-        if not site.seat.idle_because and (len(shares) < spread.nodes or is_all_started):
-            result[number] = site.with_seat(role="ranks", first_rank=len(shares) * each, gpus=each)
-            shares.append(result[number].seat)
+        if not site.assignment.idle_because and (len(shares) < topology.nodes or is_all_started):
+            result[number] = site.with_assignment(role="ranks", first_rank=len(shares) * each, gpus=each)
+            shares.append(result[number].assignment)
     return _with_spares(result, shares, is_even=True)
 
 
-def _packed(sites: Sequence[Site], spread: Spread) -> list[Site]:
+def _packed(sites: Sequence[Site], topology: Topology) -> list[Site]:
     def precedence(number: int) -> tuple[bool, int]:
-        return not (spread.starter_holds_a_rank and _is_own(sites[number])), -_offer(sites[number])
+        return not (topology.starter_holds_a_rank and _is_own(sites[number])), -_offer(sites[number])
 
-    result, shares, rank = [_idle_below(1, site) for site in sites], list[Seat](), 0
+    result, shares, rank = [_idle_below(1, site) for site in sites], list[RankAssignment](), 0
     for number in sorted(range(len(sites)), key=precedence):
-        if gpus := min(_offer(sites[number]), spread.gpus - rank):
-            result[number] = sites[number].with_seat(role="ranks", first_rank=rank, gpus=gpus)
-            shares.append(result[number].seat)
+        if gpus := min(_offer(sites[number]), topology.gpus - rank):
+            result[number] = sites[number].with_assignment(role="ranks", first_rank=rank, gpus=gpus)
+            shares.append(result[number].assignment)
             rank += gpus
     return _with_spares(result, shares, is_even=False)
 
 
-def _with_spares(sites: Sequence[Site], shares: Sequence[Seat], is_even: bool) -> list[Site]:
+def _with_spares(sites: Sequence[Site], shares: Sequence[RankAssignment], is_even: bool) -> list[Site]:
     """Gives each site that is left over the share that would be hardest for it."""
-    hardest: dict[tuple[object, ...], Seat] = {}
+    hardest: dict[tuple[object, ...], RankAssignment] = {}
 
     def as_spare(site: Site) -> Site:
         key = (*site.kind, _offer(site))
         if key not in hardest:
             most = math.inf if is_even else max(_offer(site), 1)
-            trials = (site.with_seat(first_rank=each.first_rank, gpus=min(each.gpus, most)) for each in shares)
-            hardest[key] = min(trials, key=_room).seat
-        return site.with_seat(role="spare", first_rank=hardest[key].first_rank, gpus=hardest[key].gpus)
+            trials = (site.with_assignment(first_rank=each.first_rank, gpus=min(each.gpus, most)) for each in shares)
+            hardest[key] = min(trials, key=_room).assignment
+        return site.with_assignment(role="spare", first_rank=hardest[key].first_rank, gpus=hardest[key].gpus)
 
-    return [as_spare(site) if shares and site.seat.role == "alone" else site for site in sites]
+    return [as_spare(site) if shares and site.assignment.role == "alone" else site for site in sites]
 
 
 def _room(site: Site) -> float:

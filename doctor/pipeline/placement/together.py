@@ -1,10 +1,11 @@
-"""Judges seated machines: each kind once, and then all of them together."""
+"""Judges assign_ranks machines: each kind once, and then all of them together."""
 
 from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from doctor.facts import Facts, Finding, Observations, Report
+from doctor.facts import Finding
+from doctor.facts.report import Facts, Observations, Report
 from doctor.pipeline.in_file import placed_in_file
 from doctor.pipeline.judging import fold, run_checks
 from doctor.pipeline.placement.ranks import Site
@@ -35,18 +36,18 @@ def judged_by_kind(sites: Sequence[Site], judge: Callable[[Site], Report], secre
 
 def _as_its_own(report: Report, site: Site) -> Report:
     request = report.request
-    assert request.seat
-    source = replace(site.seat.source, file=without_homes(site.seat.source.file))
-    seat = replace(site.seat, source=source, trouble=request.seat.trouble)
-    return replace(report, request=replace(request, seat=seat, machine=request.machine and source.file))
+    assert request.assignment
+    source = replace(site.assignment.source, file=without_homes(site.assignment.source.file))
+    assignment = replace(site.assignment, source=source, trouble=request.assignment.trouble)
+    return replace(report, request=replace(request, assignment=assignment, machine=request.machine and source.file))
 
 
 def about_the_whole(reports: Sequence[Report], checks: Sequence[Check]) -> list[Finding]:
     """Runs the checks of a cluster once for each deploy among the reports."""
     deploys: dict[object, list[Facts]] = {}
     for report in reports:
-        seat = report.request.seat
-        if seat and (report.facts.node or seat.first_rank is not None):
+        assignment = report.request.assignment
+        if assignment and (report.facts.node or assignment.first_rank is not None):
             deploys.setdefault(_deploy_of(report), []).append(_facts_of(report))
     own = [check for check in checks if check.id.startswith(OF_THE_WHOLE)]
     return fold([finding for machines in deploys.values() for finding in _findings(machines, own)], checks)[0]
@@ -54,7 +55,7 @@ def about_the_whole(reports: Sequence[Report], checks: Sequence[Check]) -> list[
 
 def _deploy_of(report: Report) -> object:
     definition = report.request.definition
-    return definition and (definition.team or (definition.name, definition.source))
+    return definition and (definition.pod_group or (definition.name, definition.source))
 
 
 def _facts_of(report: Report) -> Facts:

@@ -6,7 +6,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from doctor.facts import KernelResult, Observations, Request
+from doctor.facts import Request
+from doctor.facts.report import Observations
+from doctor.facts.runs import KernelResult
 from doctor.hub_settings import hub_settings
 from doctor.machines.local.network import observe_network
 from doctor.pipeline.memo import Memo

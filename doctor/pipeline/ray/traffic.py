@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from doctor.facts import Facts, KernelResult, Traffic, Unreached
+from doctor.facts import Facts
+from doctor.facts.cluster import Traffic, Unreached
+from doctor.facts.runs import KernelResult
 from doctor.pipeline.judging import run_checks, with_plan
 from doctor.pipeline.placement.ranks import Site
 from doctor.pipeline.ray.node_calls import Answers, Visits
@@ -32,12 +34,12 @@ def with_traffic(sites: list[Site], visits: Visits, checks: Sequence[Check]) -> 
                 traffic[name] = replace(traffic[name], reductions=(*traffic[name].reductions, result))
             if sum(result.healthy for result in results.values()) < len(nodes):
                 break
-    return [_having(site, traffic.get(site.seat.name)) for site in sites]
+    return [_having(site, traffic.get(site.assignment.name)) for site in sites]
 
 
 def _worth_trying(sites: Sequence[Site], checks: Sequence[Check]) -> dict[str, Facts]:
     """Leaves out the nodes that are in trouble, and gives none where an address is already known to be wrong."""
-    machines = tuple(with_plan(site.seated_request, site.seen) for site in sites if not site.seat.trouble)
+    machines = tuple(with_plan(site.seated_request, site.seen) for site in sites if not site.assignment.trouble)
     if not machines:
         return {}
     whole = replace(machines[0], machines=machines)
@@ -90,7 +92,9 @@ def _reduced(
         for rank, (name, node) in enumerate(nodes.items())
     }
     sites, answers = visits.ask(sites, jobs, seconds, is_collective=True)
-    if any(site.seat.trouble for site in sites if site.seat.name in nodes):  # the others could only fail with it
+    if any(
+        site.assignment.trouble for site in sites if site.assignment.name in nodes
+    ):  # the others could only fail with it
         return sites, {}
     results = {name: msgspec.convert(answer["result"], KernelResult) for name, answer in answers.items()}
     return sites, {name: replace(result, name=library) for name, result in results.items()}

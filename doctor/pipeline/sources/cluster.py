@@ -7,26 +7,19 @@ import msgspec
 from msgspec.structs import replace
 
 from doctor.engines.registry import engine_named
-from doctor.facts import (
-    Facts,
-    Fix,
-    Model,
-    Network,
-    Node,
-    Observations,
-    ReportSet,
-    Request,
-    Seat,
-    Source,
-    Stack,
-    counted,
-    unanswered,
-)
+from doctor.facts import Fix, Request, unanswered
+from doctor.facts.base import counted
+from doctor.facts.cluster import Node, RankAssignment
+from doctor.facts.model import Model
+from doctor.facts.network import Network
+from doctor.facts.report import Facts, Observations, ReportSet
+from doctor.facts.source import Source
+from doctor.facts.stack import Stack
 from doctor.machines.local.network import network_variables
 from doctor.pipeline.judging import validate_ignores, with_plan
 from doctor.pipeline.memo import Memo
 from doctor.pipeline.observing import observe_weights, target_of
-from doctor.pipeline.placement.ranks import Site, seated
+from doctor.pipeline.placement.ranks import Site, assign_ranks
 from doctor.pipeline.placement.together import about_the_whole, judged_by_kind
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.ray.node_calls import Visits, lost
@@ -82,7 +75,7 @@ def _examined(
     sites = [_unseen(name, node, request, given) for name, node in nodes.items()]
     progress.step(f"observing {counted(len(nodes), 'node')}")
     cluster.visit([node.id for node in nodes.values() if node.is_alive], VISITOR)
-    sites = seated(_observed(sites, visits, target_of(request, host)))
+    sites = assign_ranks(_observed(sites, visits, target_of(request, host)))
     if request.depth != "static":
         progress.step(f"going to depth {request.depth} on each node")
         sites = _deepened(sites, visits, request.timeout or JOB_SECONDS)
@@ -111,22 +104,26 @@ def _unseen(name: str, listed: RayNode, request: Request, given: dict[str, str])
         is_own=listed.is_own,
         given_variables=given,
     )
-    seat = Seat(
+    assignment = RankAssignment(
         name=name,
         source=Source(request.cluster or "", 0),
         offered_gpus=node.offered_gpus(request.assume_idle),
         role="alone" if listed.is_alive else "dead",
         trouble=None if listed.is_alive else lost(name),
     )
-    return Site(request, Observations(machine=NOWHERE, stack=Stack(), node=node), seat)
+    return Site(request, Observations(machine=NOWHERE, stack=Stack(), node=node), assignment)
 
 
 def _observed(sites: list[Site], visits: Visits, here: Target) -> list[Site]:
     request, memo = sites[0].request, Memo()
-    jobs = {site.seat.name: {"step": "observe", "request": request} for site in sites if not site.seat.idle_because}
+    jobs = {
+        site.assignment.name: {"step": "observe", "request": request}
+        for site in sites
+        if not site.assignment.idle_because
+    }
     sites, answers = visits.ask(sites, jobs, request.timeout or OBSERVING_SECONDS)
     for number, site in enumerate(sites):
-        if (answer := answers.get(site.seat.name)) and site.seen.node:
+        if (answer := answers.get(site.assignment.name)) and site.seen.node:
             seen = msgspec.convert(answer["seen"], Observations)
             if request.model_id and answer["may_download"] and _is_uncached(seen.model):
                 seen = replace(seen, model=_from_the_hub(request, seen.stack, here, memo))
@@ -149,14 +146,14 @@ def _from_the_hub(request: Request, stack: Stack, here: Target, memo: Memo) -> M
 
 def _deepened(sites: list[Site], visits: Visits, seconds: float) -> list[Site]:
     jobs = {
-        site.seat.name: {"step": "go deeper", "request": site.seated_request, "seen": site.seen}
+        site.assignment.name: {"step": "go deeper", "request": site.seated_request, "seen": site.seen}
         for site in sites
-        if not (site.seat.idle_because or site.seat.trouble)
+        if not (site.assignment.idle_because or site.assignment.trouble)
         and _has_more_to_do(with_plan(site.seated_request, site.seen))
     }
     sites, answers = visits.ask(sites, jobs, seconds * JOBS_OF_A_DEEPER_STAGE)
     deeper = {name: msgspec.convert(answer["seen"], Observations) for name, answer in answers.items()}
-    return [site._replace(seen=deeper.get(site.seat.name, site.seen)) for site in sites]
+    return [site._replace(seen=deeper.get(site.assignment.name, site.seen)) for site in sites]
 
 
 def _has_more_to_do(facts: Facts) -> bool:

@@ -10,8 +10,9 @@ from doctor.config.values import Fields
 from doctor.config.variables import with_secrets_hidden
 from doctor.engines.registry import command_lines, engine_named, naming_broken_engines
 from doctor.errors import UsageError
-from doctor.facts import Definition, Request
+from doctor.facts import Request
 from doctor.facts.machine import UNNAMED_CARD
+from doctor.facts.source import Definition
 from doctor.launch.entrypoint import ImageStart, started_by
 from doctor.launch.reading import read_workload
 from doctor.launch.recognising import recognise
@@ -86,8 +87,8 @@ def requests_for(server: Server, call: FileCall) -> Iterator[Request]:
         named = (
             replace(definition, name=f"{definition.name} on {card}") if len(server.cards) > 1 and card else definition
         )
-        if named.team and card:  # on each kind of card, the team is another deploy
-            named = replace(named, team=f"{named.team} on {card.partition('x')[2]}")
+        if named.pod_group and card:  # on each kind of card, the group is another deploy
+            named = replace(named, pod_group=f"{named.pod_group} on {card.partition('x')[2]}")
         try:
             yield _request(started, named, card, call)
         except UsageError as error:

@@ -8,13 +8,15 @@ from doctor.config.settings import SETTINGS
 from doctor.config.values import tidy
 from doctor.config.variables import defaults_taken
 from doctor.engines.registry import command_lines
-from doctor.facts import Finding, Fix, Model, Report, ReportSet, Request, counted, unanswered
+from doctor.facts import Finding, Fix, Report, ReportSet, Request, unanswered
+from doctor.facts.base import counted
+from doctor.facts.model import Model
 from doctor.launch.recognising import server_test
 from doctor.machines.cards import is_card
 from doctor.machines.host import Host
 from doctor.pipeline.memo import Memo
 from doctor.pipeline.placement.neighbours import sharing_machines
-from doctor.pipeline.placement.pods import Command, selects_other_cards, sites_of, teams_of, without_broken_teams
+from doctor.pipeline.placement.pods import Command, pod_groups_of, selects_other_cards, sites_of, without_broken_groups
 from doctor.pipeline.placement.together import about_the_whole, for_each, one_of_each_kind
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.sets import set_of
@@ -31,7 +33,7 @@ from doctor.workloads.deploy_file import Reading, Server
 from doctor.workloads.readers import FilesByReader, read_files
 
 SIDE_BY_SIDE = 8  # static checks, which mostly wait for the Hub
-MOST_SEARCHES = 5  # for settings that would pass. Each judges its server dozens of times.
+MAX_SEARCHES = 5  # for settings that would pass. Each judges its server dozens of times.
 ONE_REPLICA = "One replica of each server was placed on an empty fleet. Whether all fit at once was not judged."
 OTHER_CARDS = "The file selects {}, so that was judged, and not the hardware that the call names."
 NO_SERVER_FIX = Fix(
@@ -49,18 +51,18 @@ def judge_files(
         nothing = unanswered(f"No server was found in {', '.join(names)}", fix=NO_SERVER_FIX, id="engine.flags")
         return redacted(set_of((), (nothing,), unsearched), secrets=call.secrets)
     surveyor = Surveyor(host, progress, Memo())
-    commands = without_broken_teams(_commands(servers, call, fleet, surveyor))
+    commands = without_broken_groups(_commands(servers, call, fleet, surveyor))
     plain = [each.request for each in commands if not each.is_on_several]
     alone = sharing_machines(_examined(plain, surveyor), surveyor.judge_again)
-    teams = teams_of([each for each in commands if each.is_on_several])
-    sites = [site for team in teams for site in sites_of(team, surveyor)]
+    pod_groups = pod_groups_of([each for each in commands if each.is_on_several])
+    sites = [site for pod_group in pod_groups for site in sites_of(pod_group, surveyor)]
     kinds = sharing_machines(list(map(surveyor.judge, one_of_each_kind(sites))), surveyor.judge_again)
-    seated = for_each(sites, kinds, call.secrets)
-    reports = [*(redacted(report, report.request, secrets=call.secrets) for report in alone), *seated]
+    assign_ranks = for_each(sites, kinds, call.secrets)
+    reports = [*(redacted(report, report.request, secrets=call.secrets) for report in alone), *assign_ranks]
     is_scheduled = any(each.fleet and each.server.is_scheduled for each in commands)
     defaults = defaults_taken(servers, files, call.variables)
     notes = [*redacted([*unsearched, *defaults], secrets=call.secrets), *([ONE_REPLICA] if is_scheduled else [])]
-    of_the_whole = about_the_whole(seated, load_checks()) if seated else []
+    of_the_whole = about_the_whole(assign_ranks, load_checks()) if assign_ranks else []
     return set_of(reports, [*of_the_whole, *_unused_model(reports, commands, call)], notes)
 
 
@@ -127,11 +129,11 @@ def _examined(requests: Sequence[Request], surveyor: Surveyor) -> list[Report]:
     progress.step(f"judging {counted(len(requests), 'server')}")
     reports = in_parallel(lambda each: examine(_without_search(each), host, Progress(), memo), requests, SIDE_BY_SIDE)
     failing = [number for number, report in enumerate(reports) if report.verdict == "fail"]
-    for number in failing[:MOST_SEARCHES]:
+    for number in failing[:MAX_SEARCHES]:
         reports[number] = judged_from(requests[number], reports[number].facts, load_checks())
     return reports
 
 
 def _without_search(request: Request) -> Request:
     assert request.definition
-    return replace(request, definition=replace(request.definition, seeks_remedies=False))
+    return replace(request, definition=replace(request.definition, seeks_fixes=False))

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from doctor.errors import UsageError
-from doctor.facts import Observations, Report, ReportSet, Request, Seat, counted
-from doctor.facts.base import some_of
+from doctor.facts import Request
+from doctor.facts.base import counted, some_of
+from doctor.facts.cluster import RankAssignment
+from doctor.facts.report import Observations, Report, ReportSet
 from doctor.machines.host import Host, representatives
 from doctor.pipeline.memo import Memo
-from doctor.pipeline.placement.ranks import Site, seated
+from doctor.pipeline.placement.ranks import Site, assign_ranks
 from doctor.pipeline.placement.together import about_the_whole, judged_by_kind
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.sets import set_of
@@ -34,7 +36,7 @@ class Surveyor:
         distinct = {each.name: each for each in alike}
         kinds = {name: self._seen_on(request, each, Quiet(self.progress)) for name, each in distinct.items()}
         return [
-            Site(*kinds[kind.name], Seat(name=each.name, source=each.source, offered_gpus=each.gpus))
+            Site(*kinds[kind.name], RankAssignment(name=each.name, source=each.source, offered_gpus=each.gpus))
             for each, kind in zip(hosts, alike, strict=True)
         ]
 
@@ -55,7 +57,7 @@ def judge_fleet(
 ) -> ReportSet:
     hosts, notes = _open_ones(hosts, wants_gpus=request.device != "cpu")
     surveyor = Surveyor(host, progress, Memo())
-    reports = judged_by_kind(seated(surveyor.sites(request, hosts)), surveyor.judge, secrets)
+    reports = judged_by_kind(assign_ranks(surveyor.sites(request, hosts)), surveyor.judge, secrets)
     return set_of(reports, about_the_whole(reports, load_checks()), notes)
 
 

@@ -9,16 +9,17 @@ from msgspec.structs import replace
 
 from doctor.config.settings import flag_of
 from doctor.config.values import by_main_name, tidied
-from doctor.engines.registry import engine_named, speller_for
+from doctor.engines.registry import command_builder_for, engine_named
 from doctor.errors import UsageError
-from doctor.facts import Facts, Finding, Fix, Machine, Report, ReportSet, Request, unanswered
+from doctor.facts import Facts, Finding, Fix, Report, ReportSet, Request, unanswered
+from doctor.facts.machine import Machine
 from doctor.facts.report import RecordedVerdict
 from doctor.machines.named import with_fleet_apart
 from doctor.machines.what_if import with_driver
 from doctor.pipeline.judging import as_ignored, run_checks, validate_ignores, verdict_of, with_plan
 from doctor.pipeline.observing import as_launched, named_machine
 from doctor.pipeline.placement.neighbours import sharing_machines
-from doctor.pipeline.placement.ranks import reseated
+from doctor.pipeline.placement.ranks import reassign_ranks
 from doctor.pipeline.placement.together import about_the_whole
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.reporting import report_of
@@ -30,7 +31,7 @@ from doctor.plugin import Check
 from doctor.report.documents import read_report_or_set
 from doctor.report.redaction.known_secrets import KnownSecrets
 from doctor.report.redaction.redact import redacted
-from doctor.runners.dry_run.key import terms_of
+from doctor.runners.dry_run.key import key_of
 
 FIXED = ("model_id", "revision", "python", "image", "cluster", "url", "api_key_env", "repeat", "prompt", "expect")
 # What decides which code runs. The rest of a plan is estimates and wording.
@@ -57,7 +58,7 @@ def replay(path: Path, settings: Mapping[str, Any], secrets: KnownSecrets) -> Re
     given = _for_one_machine(by_main_name(settings))
     reports = sharing_machines(_each_again([_with_current_terms(each) for each in members], given))
     labelled = [
-        redacted(_labelled(report, before), Request(seat=report.request.seat), secrets=secrets)
+        redacted(_labelled(report, before), Request(assignment=report.request.assignment), secrets=secrets)
         for report, before in zip(reports, members, strict=True)
     ]
     if not isinstance(old, ReportSet):
@@ -93,10 +94,10 @@ def _for_one_machine(given: dict[str, Any]) -> dict[str, Any]:
 
 def _each_again(members: Sequence[Report], given: Mapping[str, Any]) -> list[Report]:
     checks, requests = load_checks(), [_request(each.request, given) for each in members]
-    if given and any(request.seat for request in requests):
+    if given and any(request.assignment for request in requests):
         if given.keys() & {"machine", "gpu"}:
             raise UsageError("This report is of several machines, and --replay cannot put one in the place of all.")
-        requests = reseated(requests, members)
+        requests = reassign_ranks(requests, members)
     return [_judged_again(old, request, given, checks) for old, request in zip(members, requests, strict=True)]
 
 
@@ -122,9 +123,9 @@ def _judged_again(old: Report, request: Request, given: Mapping[str, Any], check
 
 
 def _with_current_terms(report: Report) -> Report:
-    """The request's own dry run stays its own, though another machine or release may word the terms differently."""
-    terms = terms_of(with_plan(report.request, replace(report.facts, dry_runs=()))) if report.facts.dry_runs else None
-    runs = tuple(run if run.of_a_fix else replace(run, terms=terms) for run in report.facts.dry_runs)
+    """The request's own dry run stays its own, though another machine or release may word the key differently."""
+    key = key_of(with_plan(report.request, replace(report.facts, dry_runs=()))) if report.facts.dry_runs else None
+    runs = tuple(run if run.of_a_fix else replace(run, key=key) for run in report.facts.dry_runs)
     return replace(report, facts=replace(report.facts, dry_runs=runs))
 
 
@@ -158,7 +159,7 @@ def _with_gpus_of(named: Machine, recorded: Machine) -> Machine:
 def _request(old: Request, settings: Mapping[str, Any]) -> Request:
     engine = engine_named(str(settings.get("engine", old.engine)))
     given = tidied(settings, engine.command_line.settings)
-    _insist_on_recorded(old, given)
+    _require_recorded(old, given)
     if engine.name != old.engine:
         old = replace(old, engine=engine.name, engine_version=None, launch=None, options={}, companions=())
     if given.keys() & {"machine", "gpu"}:
@@ -171,10 +172,10 @@ def _request(old: Request, settings: Mapping[str, Any]) -> Request:
     changes = {name: getattr(checked, name) for name in given if name not in FIXED}
     if old.url and (checked.machine or checked.gpu):
         raise UsageError("This report is of a running server, whose hardware was not judged.")
-    return replace(speller_for(old).changed(changes), depth="warmup" if old.url else "static", driver=driver)
+    return replace(command_builder_for(old).changed(changes), depth="warmup" if old.url else "static", driver=driver)
 
 
-def _insist_on_recorded(old: Request, given: Mapping[str, Any]) -> None:
+def _require_recorded(old: Request, given: Mapping[str, Any]) -> None:
     for name in FIXED:
         if name in given and given[name] != getattr(old, name):
             raise UsageError(f"--replay cannot change {flag_of(name)}: the report holds no facts about another.")

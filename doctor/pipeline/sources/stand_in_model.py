@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 from msgspec.structs import replace
 
-from doctor.facts import Model, Request
+from doctor.facts import Request
+from doctor.facts.model import Model
 from doctor.workloads.deploy_file import Server
 
 NOT_NEEDED = "--model-id did not replace {}."

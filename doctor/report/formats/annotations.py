@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator
 
-from doctor.facts import Judgement, ReportSet, Source
+from doctor.facts.report import Judgement, ReportSet
+from doctor.facts.source import Source
 from doctor.report.formats.set_wording import kinds
 from doctor.report.formats.wording import details, printable
 
-MOST_OF_A_LEVEL = 10  # that GitHub shows for one step. It drops the others without a word.
+MAX_OF_A_LEVEL = 10  # that GitHub shows for one step. It drops the others without a word.
 
 
 def annotations(report: Judgement) -> Iterator[str]:
@@ -16,7 +17,7 @@ def annotations(report: Judgement) -> Iterator[str]:
     for level, line in _all_of(report):
         by_level.setdefault(level, []).append(line)
     for level, lines in by_level.items():
-        shown = len(lines) if len(lines) <= MOST_OF_A_LEVEL else MOST_OF_A_LEVEL - 1
+        shown = len(lines) if len(lines) <= MAX_OF_A_LEVEL else MAX_OF_A_LEVEL - 1
         yield from lines[:shown]
         if rest := len(lines) - shown:
             yield f"::{level} title=llmdoctor::{rest} more {level}s are in the job's summary and in this step's log."

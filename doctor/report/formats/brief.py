@@ -2,12 +2,13 @@
 
 from itertools import chain
 
-from doctor.facts import Finding, Report, ReportSet, size
+from doctor.facts import Finding, Report, ReportSet
+from doctor.facts.base import size
 from doctor.report.caveats import stock_caveats
 from doctor.report.formats import wording
 from doctor.report.formats.set_wording import kinds
 
-MOST_SKIPS_NAMED = 3
+MAX_SKIPS_NAMED = 3
 
 
 def rows(report: Report, has_memory_bar: bool) -> dict[str, str]:
@@ -28,7 +29,7 @@ def rows(report: Report, has_memory_bar: bool) -> dict[str, str]:
 
 def shared_rows(report: ReportSet) -> dict[str, str]:
     """Gives the caveats of all its servers, each once."""
-    judged = [first for first, *_ in kinds(report) if first.facts.machine.is_seen or not first.request.seat]
+    judged = [first for first, *_ in kinds(report) if first.facts.machine.is_seen or not first.request.assignment]
     caveats = [(list(report.not_checked), []), *(_caveats(each) for each in judged if not each.request.is_idle)]
     notes, topics = (dict.fromkeys(chain(*each)) for each in zip(*caveats, strict=True))
     lines = {"note": " ".join(notes), "unchecked": ", ".join(topics)}
@@ -64,5 +65,5 @@ def _memory(report: Report) -> str:
 
 def last_line(report: Report) -> str:
     skips = list(dict.fromkeys(each.id for each in report.findings if each.status == "skip" and not each.ignored))
-    named = skips if len(skips) <= MOST_SKIPS_NAMED else []
+    named = skips if len(skips) <= MAX_SKIPS_NAMED else []
     return f"{wording.tally(report, named)}; -v shows all"

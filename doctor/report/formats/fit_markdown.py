@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from doctor.facts import Fit, FitRow
+from doctor.facts.fit import Fit, FitRow
 from doctor.report.formats import fit_wording
 from doctor.report.formats.markdown import in_full
 from doctor.report.formats.markup import bullets, code_block, escaped, table

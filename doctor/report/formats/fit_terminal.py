@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rich.console import Console
 from rich.text import Text
 
-from doctor.facts import Fit, FitRow
+from doctor.facts.fit import Fit, FitRow
 from doctor.report.formats import fit_wording
 from doctor.report.formats.terminal import COLOURS, TerminalReport
 from doctor.report.formats.wording import printable

@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from doctor.facts import GIB, Fit, FitRow, Shortfall, counted, size
+from doctor.facts.base import GIB, counted, size
+from doctor.facts.fit import Fit, FitRow, Shortfall
 
 REFUSALS_SHOWN = 4
 FIGURES = ("Memory", "Price", "Context", "Holds")  # the columns that are aligned to the right

@@ -2,7 +2,8 @@
 
 from xml.etree import ElementTree
 
-from doctor.facts import Finding, Judgement, Report, ReportSet
+from doctor.facts import Finding
+from doctor.facts.report import Judgement, Report, ReportSet
 from doctor.report.formats.set_wording import title
 from doctor.report.formats.wording import details, headline, never_asked, printable
 

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from doctor.facts import Member, ReportSet, size, traits
-from doctor.facts.base import some_of
+from doctor.facts import traits
+from doctor.facts.base import size, some_of
+from doctor.facts.report import Member, ReportSet
 from doctor.report.formats import wording
 
 COLUMNS = ("Server", "Machines", "GPUs", "Result", "Unlike the rest")
-MOST_NAMED = 2
-MOST_DIFFERENCES = 3
+MAX_NAMED = 2
+MAX_DIFFERENCES = 3
 
 
 class Row(NamedTuple):
@@ -19,7 +20,7 @@ class Row(NamedTuple):
 
 
 def has_machines(report: ReportSet) -> bool:
-    return any(member.request.seat for member in report.reports)
+    return any(member.request.assignment for member in report.reports)
 
 
 def table_of(report: ReportSet) -> tuple[list[str], list[Row]]:
@@ -38,7 +39,7 @@ def _rows(server: str, members: Sequence[Member], worst: str) -> list[Row]:
     groups: dict[tuple[str, ...], list[Member]] = {}
     for member, own in zip(members, described, strict=True):
         odd = [f"{name} {own.get(name, traits.ABSENT)}" for name in usual if own and own.get(name) != usual[name]]
-        cells = (member.verdict, _gpus(member), _result(member), some_of(odd, MOST_DIFFERENCES))
+        cells = (member.verdict, _gpus(member), _result(member), some_of(odd, MAX_DIFFERENCES))
         groups.setdefault(cells, []).append(member)
     ordered = sorted(groups.items(), key=lambda group: (group[0][0] != worst, -len(group[1])))
     return [
@@ -72,7 +73,7 @@ def _usual(members: Sequence[Member], described: list[dict[str, str]]) -> dict[s
 
 
 def _names(group: Sequence[Member]) -> str:
-    return some_of([member.request.seat.name for member in group if member.request.seat], MOST_NAMED)
+    return some_of([member.request.assignment.name for member in group if member.request.assignment], MAX_NAMED)
 
 
 def _gpus(member: Member) -> str:
@@ -80,10 +81,14 @@ def _gpus(member: Member) -> str:
 
 
 def _result(member: Member) -> str:
-    seat, memory = member.request.seat, member.memory
-    if seat and seat.idle_because:
-        return seat.idle_because
+    assignment, memory = member.request.assignment, member.memory
+    if assignment and assignment.idle_because:
+        return assignment.idle_because
     problem = next(wording.problems(member), None)
     outcome = problem.id if problem else memory and f"{size(memory.needed_bytes)} of {size(memory.available_bytes)}"
-    ranks = (f"if given {seat.ranks}" if seat.role == "spare" else seat.ranks) if seat and seat.ranks else None
+    ranks = (
+        (f"if given {assignment.ranks}" if assignment.role == "spare" else assignment.ranks)
+        if assignment and assignment.ranks
+        else None
+    )
     return ": ".join(filter(None, (ranks, outcome or member.verdict)))

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import Explanation, Finding, Judgement, Report, ReportSet, size
+from doctor.facts import Finding
+from doctor.facts.base import size
+from doctor.facts.report import Explanation, Judgement, Report, ReportSet
 from doctor.report.formats import machine_table, set_wording, wording
 from doctor.report.formats.markup import bullets, code_block, escaped, table
 

@@ -4,7 +4,7 @@ from typing import cast
 
 from msgspec.structs import astuple
 
-from doctor.facts import Judgement, Report, ReportSet
+from doctor.facts.report import Judgement, Report, ReportSet
 
 COLUMNS = 80
 

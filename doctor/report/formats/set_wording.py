@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from doctor.facts import Member, ReportSet, counted, size
+from doctor.facts.base import counted, size
+from doctor.facts.report import Member, ReportSet
 from doctor.facts.traits import names_of
 from doctor.report.formats import wording
 from doctor.report.formats.machine_table import has_machines
@@ -76,8 +77,10 @@ def _recorded(report: ReportSet) -> str:
 
 
 def title(member: Member) -> str:
-    definition, seat = member.request.definition, member.request.seat
-    return " on ".join([*([wording.defined_at(definition)] if definition else []), *([seat.name] if seat else [])])
+    definition, assignment = member.request.definition, member.request.assignment
+    return " on ".join(
+        [*([wording.defined_at(definition)] if definition else []), *([assignment.name] if assignment else [])]
+    )
 
 
 def in_a_line(member: Member) -> str:

@@ -7,7 +7,11 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.text import Text
 
-from doctor.facts import Explanation, Finding, Judgement, LogFacts, MemoryBudget, Report, ReportSet, Warmup, size
+from doctor.facts import Finding
+from doctor.facts.base import size
+from doctor.facts.plan import MemoryBudget
+from doctor.facts.report import Explanation, Judgement, LogFacts, Report, ReportSet
+from doctor.facts.runs import Warmup
 from doctor.report.formats import brief, machine_table, set_wording, wording
 from doctor.report.formats.printer import Printer
 from doctor.report.formats.wording import printable

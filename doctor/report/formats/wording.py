@@ -6,8 +6,13 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import astuple
 
-from doctor.facts import Definition, Explanation, Finding, Judgement, MemoryBudget, Report, Warmup, size
+from doctor.facts import Finding
+from doctor.facts.base import size
 from doctor.facts.machine import UNNAMED_CARD
+from doctor.facts.plan import MemoryBudget
+from doctor.facts.report import Explanation, Judgement, Report
+from doctor.facts.runs import Warmup
+from doctor.facts.source import Definition
 from doctor.facts.traits import names_of
 
 CONTROL_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
@@ -83,8 +88,8 @@ def overview(report: Judgement) -> dict[str, str]:
         "model": request.model_id,
         "deploy": None if request.url else ", ".join(_deploy(report)),
         "machine": request.machine or _what_if(report),
-        "node": request.cluster and request.seat and request.seat.name,
-        "holds": request.seat and request.seat.ranks,
+        "node": request.cluster and request.assignment and request.assignment.name,
+        "holds": request.assignment and request.assignment.ranks,
         "image": request.image or (request.container and request.container.image),
         "python": stack.python and f"{stack.python} ({stack.python_version})",
         "program": engine and engine.program,

@@ -27,7 +27,7 @@ SHORTEST = 6  # a shorter value is hidden only where it stands as a word of its 
 SHORTEST_QUOTED = 3
 PIECE = 8  # so many of a secret's letters and digits in a row give it away, whatever stands between them
 SEPARATORS = re.compile(r"""[\s,;&/:@#?=.'"\[\]]+""")  # at which a list of keys, a URL or a flag is split
-MOST_PARTS = 32
+MAX_PARTS = 32
 SHORTEST_STUB, SHORTEST_CUT_TEXT = 4, 100
 LAST_WORD = re.compile(r"""(?<=[\s'"=:(])([^\s'"=:(]+?)[.)]*$""")
 WORD = re.compile(r"[^\W_]+")
@@ -83,7 +83,7 @@ class KnownSecrets:
         for spelling in _spellings_of(value):
             self._pieces.update(_pieces_of(_letters(spelling)))
             self._spellings.add(spelling)
-        self._spellings.update(SEPARATORS.split(value, maxsplit=MOST_PARTS))
+        self._spellings.update(SEPARATORS.split(value, maxsplit=MAX_PARTS))
 
     def _whole(self, text: str) -> Iterator[Span]:
         for spelling in self._spellings:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from doctor.engines.registry import installed_engines
-from doctor.facts import Launch, Request
+from doctor.facts.request import Launch, Request
 from doctor.report.redaction.identities import names_in, public_hosts_in, without_homes
 from doctor.report.redaction.known_secrets import KnownSecrets
 from doctor.report.redaction.secrets import HIDDEN, LOGIN, is_secret, secrets_among, without_secrets
@@ -133,8 +133,10 @@ class _Redactor:
         names = names_in(LOGIN.sub(HIDDEN, f"{text}\n{context}"), (*launch.prefix, *launch.arguments))
         for image in filter(None, (request.image, launch.container.image if launch.container else None)):
             names.pop(re.split("[:/]", image)[0], None)  # a command that is to be run needs its registry
-        if seat := request.seat:  # a set must be able to say which machine is which
-            names = {name: label for name, label in names.items() if name not in seat.name and not IPV4.fullmatch(name)}
+        if assignment := request.assignment:  # a set must be able to say which machine is which
+            names = {
+                name: label for name, label in names.items() if name not in assignment.name and not IPV4.fullmatch(name)
+            }
         self._names = _Replacements(names, text, r"(?<![^\W_])(?:{})(?![^\W_])")
         self._text = functools.cache(self._cleaned)
 

@@ -10,8 +10,10 @@ import msgspec
 
 from doctor.engines.common.offline import offline_kernel_cache
 from doctor.engines.engine import Startup
-from doctor.engines.registry import speller_for
-from doctor.facts import Checkpoint, DryRunTerms, Facts, Model, Request
+from doctor.engines.registry import command_builder_for
+from doctor.facts import Facts, Request
+from doctor.facts.dry_run import DryRunKey
+from doctor.facts.model import Checkpoint, Model
 from doctor.models.locations import Locations
 from doctor.models.source import AccessError, Source
 from doctor.models.staging import Stage, hollow_gguf
@@ -23,8 +25,8 @@ Job = dict[str, Any]
 PLAIN = {"attention": None, "quantize": None, "double_quant": False}
 
 
-def job_for(facts: Facts, terms: DryRunTerms, startup: Startup, scratch: Path) -> Job:
-    request, gpus = facts.request, terms.gpus
+def job_for(facts: Facts, key: DryRunKey, startup: Startup, scratch: Path) -> Job:
+    request, gpus = facts.request, key.gpus
     job = {
         "job": "dry_run",
         "driver": str(startup.driver),
@@ -34,10 +36,10 @@ def job_for(facts: Facts, terms: DryRunTerms, startup: Startup, scratch: Path) -
         "trust_remote_code": request.trust_remote_code,
     }
     assert facts.model is not None
-    return job | (_load(facts, facts.model) if startup.is_library else _command(facts, terms))
+    return job | (_load(facts, facts.model) if startup.is_library else _command(facts, key))
 
 
-def _command(facts: Facts, terms: DryRunTerms) -> Job:
+def _command(facts: Facts, key: DryRunKey) -> Job:
     request = facts.request
     plain = Request(
         engine=request.engine,
@@ -45,15 +47,15 @@ def _command(facts: Facts, terms: DryRunTerms) -> Job:
         trust_remote_code=request.trust_remote_code,
         num_shard=request.num_shard,
     )
-    speller, program = speller_for(plain), program_of(request)
+    builder, program = command_builder_for(plain), program_of(request)
     return {
         "program": program,
         "executable": facts.stack.engines[request.engine].program,
         # The child has another home folder.
-        "arguments": [os.path.expanduser(word) if word == request.model_id else word for word in terms.arguments],
+        "arguments": [os.path.expanduser(word) if word == request.model_id else word for word in key.arguments],
         "control_arguments": [
-            *speller.line.naming(os.path.expanduser(request.model_id or ""), program),
-            *speller.server_arguments(),
+            *builder.line.naming(os.path.expanduser(request.model_id or ""), program),
+            *builder.server_arguments(),
         ],
     }
 

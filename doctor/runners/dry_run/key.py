@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from doctor.engines.registry import engine_named, speller_for
-from doctor.facts import DryRunTerms, Facts, PretendedGpus
+from doctor.engines.registry import command_builder_for, engine_named
+from doctor.facts import Facts
+from doctor.facts.dry_run import DryRunKey, SimulatedGpus
 from doctor.memory.budget import free_on
 from doctor.memory.overhead import cuda_context
 from doctor.runners.loading import loading_job
@@ -12,26 +13,26 @@ from doctor.runners.server.command import arguments_of
 DEVICES = {"cuda": "an NVIDIA GPU", "rocm": "an AMD GPU", "mps": "an Apple GPU", "cpu": "the CPU"}
 
 
-def terms_of(facts: Facts) -> DryRunTerms:
+def key_of(facts: Facts) -> DryRunKey:
     """`facts.plan` must be the rules' own, which no dry run has overruled."""
     plan, startup = facts.plan, engine_named(facts.request.engine).startup
-    if (startup and startup.is_library) or not speller_for(facts.request).uses_engine_flags:
+    if (startup and startup.is_library) or not command_builder_for(facts.request).uses_engine_flags:
         load = loading_job(facts, "") | {"quantize": facts.request.quantize}
         arguments = [f"{name}={value}" for name, value in load.items() if value]
     else:
         arguments = arguments_of(facts)
-    return DryRunTerms(
-        engine=plan.engine, engine_version=plan.engine_version, arguments=tuple(arguments), gpus=_pretended(facts)
+    return DryRunKey(
+        engine=plan.engine, engine_version=plan.engine_version, arguments=tuple(arguments), gpus=_simulated(facts)
     )
 
 
-def _pretended(facts: Facts) -> PretendedGpus | None:
+def _simulated(facts: Facts) -> SimulatedGpus | None:
     """The engine sees every visible GPU, not only those that it will use."""
     if facts.plan.device != "cuda" or not facts.plan.gpus:
         return None
     idle = facts.request.assume_idle
     fullest = min(facts.plan.gpus, key=lambda gpu: free_on(gpu, idle))
-    return PretendedGpus(
+    return SimulatedGpus(
         count=max(len(facts.machine.visible_gpus("nvidia")), _packed_gpus(facts)),
         name=fullest.name,
         capability=fullest.capability or (0, 0),
@@ -43,9 +44,9 @@ def _pretended(facts: Facts) -> PretendedGpus | None:
 
 def _packed_gpus(facts: Facts) -> int:
     """Counts the GPUs of a command that starts its ranks on every machine. It is given as many copies of this one's."""
-    spread, seat = facts.plan.spread, facts.request.seat
-    is_packed = spread and not (spread.nodes or spread.lacks) and seat and seat.gpus
-    return spread.gpus if spread and is_packed else 0
+    topology, assignment = facts.plan.topology, facts.request.assignment
+    is_packed = topology and not (topology.nodes or topology.lacks) and assignment and assignment.gpus
+    return topology.gpus if topology and is_packed else 0
 
 
 def obstacles(facts: Facts) -> Iterator[str]:
@@ -87,7 +88,7 @@ def _of_the_gpus(facts: Facts) -> Iterator[str]:
     if not all(gpu.capability and gpu.total_bytes for gpu in plan.gpus):
         yield "A GPU's compute capability or size is unknown."
     if len({gpu.capability for gpu in plan.gpus}) > 1:
-        yield "The GPUs are of different generations, and pretended ones are all alike."
+        yield "The GPUs are of different generations, and simulated ones are all alike."
 
 
 def _of_the_model(facts: Facts) -> Iterator[str]:

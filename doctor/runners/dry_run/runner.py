@@ -11,14 +11,15 @@ import msgspec
 from doctor.diagnosis.refusals import EngineError, filed
 from doctor.engines.engine import Startup
 from doctor.engines.registry import engine_named
-from doctor.facts import DryRun, DryRunTerms, Facts
+from doctor.facts import Facts
+from doctor.facts.dry_run import DryRun, DryRunKey
 from doctor.models.source import AccessError
 from doctor.process import Child
 from doctor.progress import Progress
-from doctor.runners.containers import CannotRun, Inside, inside_of
+from doctor.runners.containers import CannotRun, ContainerRunner, inside_of
 from doctor.runners.dry_run.false_refusals import excused
 from doctor.runners.dry_run.jobs import Job, job_for, stage_gguf, stage_hub_files
-from doctor.runners.dry_run.key import obstacles, terms_of
+from doctor.runners.dry_run.key import key_of, obstacles
 from doctor.runners.mounts import Mount, uses_hosts_hub
 from doctor.runners.worker import DEFAULT_SECONDS, QUIET
 from doctor.target import Target
@@ -28,11 +29,11 @@ RUNS_IN_A_JOB = 3
 GRACE_SECONDS = 10
 
 
-def read_answer(answer: Mapping[str, Any], terms: DryRunTerms) -> DryRun:
+def read_answer(answer: Mapping[str, Any], key: DryRunKey) -> DryRun:
     failure = None
     if answer["outcome"] == "refused":
-        failure = filed(msgspec.convert(answer["error"], EngineError), answer["stage"], terms.engine)
-    return msgspec.convert({**answer, "terms": terms, "failure": failure}, DryRun)
+        failure = filed(msgspec.convert(answer["error"], EngineError), answer["stage"], key.engine)
+    return msgspec.convert({**answer, "terms": key, "failure": failure}, DryRun)
 
 
 class DryRunner(contextlib.ExitStack):
@@ -42,28 +43,28 @@ class DryRunner(contextlib.ExitStack):
         super().__init__()
         self._target, self._progress = target, progress
         self._child: Child | None = None
-        self._inside: Inside | None = None
+        self._inside: ContainerRunner | None = None
         self._scratch: Path | None = None
         self._gguf_files: list[str] = []
 
     def ask(self, facts: Facts) -> DryRun:
         """`facts.plan` must be the rules' own. All requests must be for one model and one environment."""
-        terms, startup = terms_of(facts), engine_named(facts.request.engine).startup
+        key, startup = key_of(facts), engine_named(facts.request.engine).startup
         if reason := next(obstacles(facts), None):
-            return DryRun(terms=terms, outcome="unknown", reason=reason)
+            return DryRun(key=key, outcome="unknown", reason=reason)
         assert startup is not None
         try:
             self._inside = self._inside or inside_of(facts, self._target)
             scratch = self._scratch or self._stage(facts, startup)
         except CannotRun as trouble:
-            return DryRun(terms=terms, outcome="unknown", reason=str(trouble))
+            return DryRun(key=key, outcome="unknown", reason=str(trouble))
         except (AccessError, OSError) as error:
             detail = error.problem.detail if isinstance(error, AccessError) else error
-            return DryRun(terms=terms, outcome="unknown", reason=f"The model's files could not be laid out: {detail}")
+            return DryRun(key=key, outcome="unknown", reason=f"The model's files could not be laid out: {detail}")
         patience = facts.request.timeout or DEFAULT_SECONDS
-        job = job_for(facts, terms, startup, scratch) | {"patience": patience, "gguf_files": self._gguf_files}
+        job = job_for(facts, key, startup, scratch) | {"patience": patience, "gguf_files": self._gguf_files}
         job |= {"folder": self._inside.folder} if self._inside else {}
-        run = self._answer(self._send(job, facts, startup), terms, RUNS_IN_A_JOB * patience + GRACE_SECONDS)
+        run = self._answer(self._send(job, facts, startup), key, RUNS_IN_A_JOB * patience + GRACE_SECONDS)
         return excused(run, facts)
 
     def _stage(self, facts: Facts, startup: Startup) -> Path:
@@ -96,13 +97,13 @@ class DryRunner(contextlib.ExitStack):
             self._child = self.enter_context(Child.in_target(facts.stack.python, job, env))
         return self._child
 
-    def _answer(self, child: Child, terms: DryRunTerms, timeout: float) -> DryRun:
+    def _answer(self, child: Child, key: DryRunKey, timeout: float) -> DryRun:
         run, crash = None, None
         for event in child.events(timeout):
             if event["event"] == "step":
                 self._progress.step(f"dry run: {event['text']}")
             elif event["event"] == "answer":
-                run = read_answer(event, terms)
+                run = read_answer(event, key)
             elif event["event"] == "exception":
                 crash = "{type}: {message}".format(**event["chain"][0])
         if run:
@@ -110,4 +111,4 @@ class DryRunner(contextlib.ExitStack):
         how = "hung" if child.timed_out else f"broke off ({crash or f'status {child.returncode}'})"
         child.close()
         self._child = None
-        return DryRun(terms=terms, outcome="unknown", reason=f"The dry run itself {how}.")
+        return DryRun(key=key, outcome="unknown", reason=f"The dry run itself {how}.")

@@ -6,7 +6,8 @@ import sys
 
 from msgspec.structs import replace
 
-from doctor.facts import Facts, Fix, KernelResult
+from doctor.facts import Facts, Fix
+from doctor.facts.runs import KernelResult
 from doctor.runners.private_places import free_port
 from doctor.runners.worker import Worker
 from doctor.threads import in_parallel

@@ -7,7 +7,9 @@ from msgspec.structs import replace
 from doctor.engines.common.probes import ATTENTION, QUANTIZATION, attention_name, packed_method, torch_probes
 from doctor.engines.probe import Probe
 from doctor.engines.registry import engine_named
-from doctor.facts import Facts, KernelResult, Plan, ProbeResults
+from doctor.facts import Facts
+from doctor.facts.plan import Plan
+from doctor.facts.runs import KernelResult, ProbeResults
 from doctor.runners.kernels.peers import probe_peers
 from doctor.runners.kernels.rehearsal import NOT_PROVEN, rehearse
 from doctor.runners.worker import DEFAULT_SECONDS, Worker, torch_devices

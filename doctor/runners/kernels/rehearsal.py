@@ -6,7 +6,9 @@ import msgspec
 from msgspec.structs import replace
 
 from doctor.engines.registry import engine_named
-from doctor.facts import Facts, Model, Rehearsal
+from doctor.facts import Facts
+from doctor.facts.model import Model
+from doctor.facts.runs import Rehearsal
 from doctor.runners.loading import loading_job
 from doctor.runners.worker import DEFAULT_SECONDS, Worker
 

@@ -6,7 +6,8 @@ import socket
 import threading
 from collections.abc import Sequence
 
-from doctor.facts import Fact, Unreached
+from doctor.facts import Fact
+from doctor.facts.cluster import Unreached
 from doctor.threads import in_parallel
 
 CONNECT_SECONDS = 5.0

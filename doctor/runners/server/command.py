@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Mapping
 
-from doctor.engines.registry import engine_named, speller_for
+from doctor.engines.registry import command_builder_for, engine_named
 from doctor.facts import Facts, Request
 from doctor.runners.private_places import PrivatePlaces
 from doctor.runners.worker import NO_TELEMETRY
@@ -21,9 +21,9 @@ def program_of(request: Request) -> list[str]:
 
 
 def arguments_of(facts: Facts) -> list[str]:
-    speller = speller_for(facts.request)
-    arguments = speller.server_arguments(facts.stack.env)
-    return arguments if facts.request.launch else speller.with_changes(arguments, facts.plan.implied)
+    builder = command_builder_for(facts.request)
+    arguments = builder.server_arguments(facts.stack.env)
+    return arguments if facts.request.launch else builder.with_changes(arguments, facts.plan.implied)
 
 
 def _private_arguments(facts: Facts, port: int, places: PrivatePlaces) -> list[str]:
@@ -39,7 +39,7 @@ def _private_arguments(facts: Facts, port: int, places: PrivatePlaces) -> list[s
     private = [word for flag, value in serving.private_flags.items() for word in (flag, places.filled(value))]
     private += _key_arguments(facts, kept)
     address = {} if serving.address_variable else {"host": LOOPBACK, "port": port}
-    return [*speller_for(facts.request).with_changes(kept, address), *private]
+    return [*command_builder_for(facts.request).with_changes(kept, address), *private]
 
 
 def _key_arguments(facts: Facts, arguments: list[str]) -> list[str]:
@@ -71,7 +71,7 @@ def server_command(facts: Facts, target: Target, port: int, places: PrivatePlace
 
 def server_variables(facts: Facts, env: Mapping[str, str], port: int, places: PrivatePlaces) -> dict[str, str]:
     serving = engine_named(facts.request.engine).serving
-    settings = speller_for(facts.request).server_variables(facts.plan.implied)
+    settings = command_builder_for(facts.request).server_variables(facts.plan.implied)
     own = {name: value and places.filled(value) for name, value in serving.variables.items()}
     address = {serving.address_variable: f"{LOOPBACK}:{port}"} if serving.address_variable else {}
     return changed_variables(env, {**NO_TELEMETRY, **settings, **own, **address, "PYTHONUNBUFFERED": "1"})

@@ -6,7 +6,8 @@ import time
 import msgspec
 from msgspec.structs import replace
 
-from doctor.facts import Failure, Fix, Request, Served, Warmup
+from doctor.facts import Fix, Request
+from doctor.facts.runs import Failure, Served, Warmup
 from doctor.progress import Progress
 from doctor.runners.server.client import Client
 from doctor.runners.server.forms import CHAT

@@ -9,7 +9,7 @@ from kernels_probe.warmup.speaker import Reply
 REPETITION = re.compile(r"(.{1,24}?)\1{5,}", re.S)
 NAN_MARK = "!" * 8  # the first token of many vocabularies, which wins when the logits are NaN
 SEARCHED_CHARACTERS = 400
-MOST_TOKENS = 10**9
+MAX_TOKENS = 10**9
 
 
 class Answer(NamedTuple):
@@ -32,7 +32,7 @@ def _is_number(value: Any) -> bool:
 
 def _count(usage: dict[str, Any], key: str) -> int:
     stated = int(usage.get(key) or 0)
-    return stated if 0 <= stated <= MOST_TOKENS else 0
+    return stated if 0 <= stated <= MAX_TOKENS else 0
 
 
 def _answer(text: str, scored: list[tuple[Any, Any]], usage: dict[str, Any]) -> Answer:

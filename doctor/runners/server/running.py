@@ -4,7 +4,8 @@ import contextlib
 
 from doctor.diagnosis.signatures import recognise
 from doctor.errors import UsageError
-from doctor.facts import Failure, Fix, Request, Warmup
+from doctor.facts import Fix, Request
+from doctor.facts.runs import Failure, Warmup
 from doctor.progress import Progress
 from doctor.runners.server.client import Client, ServerError
 from doctor.runners.server.questions import question

@@ -16,13 +16,15 @@ from doctor.diagnosis.exceptions import UNKNOWN_FIX, from_chain
 from doctor.diagnosis.log import read_log
 from doctor.engines.engine import Loaded, NotLoaded, PrivateServer
 from doctor.engines.registry import engine_named
-from doctor.facts import Facts, Failure, Fix, Launch, Warmup
+from doctor.facts import Facts, Fix
+from doctor.facts.request import Launch
+from doctor.facts.runs import Failure, Warmup
 from doctor.hub_settings import hub_settings
 from doctor.machines.local.ram import oom_kills
 from doctor.process import Child
 from doctor.progress import Progress
 from doctor.runners import deaths
-from doctor.runners.containers import Inside
+from doctor.runners.containers import ContainerRunner
 from doctor.runners.mounts import Mount, uses_hosts_hub
 from doctor.runners.private_places import PrivatePlaces
 from doctor.runners.server.client import Client, ServerError
@@ -37,7 +39,7 @@ DYING_SECONDS = 3.0
 
 
 def start_and_question(
-    facts: Facts, target: Target, timeout: float, progress: Progress, inside: Inside | None = None
+    facts: Facts, target: Target, timeout: float, progress: Progress, inside: ContainerRunner | None = None
 ) -> Warmup:
     launch, engine = facts.request.launch or Launch(), facts.plan.engine
     if launch.model:
@@ -60,7 +62,12 @@ def _with_whole_path(facts: Facts) -> Facts:
 
 
 def _start(
-    facts: Facts, target: Target, places: PrivatePlaces, timeout: float, progress: Progress, inside: Inside | None
+    facts: Facts,
+    target: Target,
+    places: PrivatePlaces,
+    timeout: float,
+    progress: Progress,
+    inside: ContainerRunner | None,
 ) -> Warmup:
     request, launch, engine, port = facts.request, facts.request.launch or Launch(), facts.plan.engine, places.port()
     if (command := server_command(facts, target, port, places)) is None:
@@ -100,7 +107,7 @@ def _private_server(client: Client, places: PrivatePlaces, timeout: float, progr
 
 
 def _in_container(
-    command: list[str], facts: Facts, target: Target, inside: Inside, port: int, places: PrivatePlaces
+    command: list[str], facts: Facts, target: Target, inside: ContainerRunner, port: int, places: PrivatePlaces
 ) -> list[str]:
     """It shares the host's network, so that its loopback port is the doctor's, and may fill the Hub's cache."""
     if before_start := engine_named(facts.plan.engine).installation.before_start:

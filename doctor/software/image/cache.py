@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from doctor.cache import IMAGES, Lease, Store, mark_used
-from doctor.facts import MIB, size
+from doctor.facts.base import MIB, size
 from doctor.progress import Progress
 from doctor.software.image.documents import digest_of, matches
 from doctor.software.image.errors import Unavailable
@@ -113,11 +113,11 @@ class _Pull:
         return self._leases[layer.diff_id].path
 
     def _make_room(self, stored: int) -> None:
-        from doctor.software.image.extraction import insist_on_room, missing_room
+        from doctor.software.image.extraction import missing_room, require_room
 
         if lacking := missing_room(self._store.folder, ROOM_PER_STORED_BYTE * stored):
             self._store.trim(max(sum(entry.record.bytes for entry in self._store.entries()) - lacking, 0))
-        insist_on_room(self._store.folder, stored)
+        require_room(self._store.folder, stored)
 
     def _bring(self, layer: Layer) -> None:
         self._store.fill(self._leases[layer.diff_id], lambda folder: self._extract(layer, folder))

@@ -6,7 +6,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct, field
 
-from doctor.facts import MIB
+from doctor.facts.base import MIB
 from doctor.software.image.errors import BadImage
 from doctor.target import ARCHITECTURES
 
@@ -87,6 +87,6 @@ class Verifier:
     def update(self, chunk: bytes) -> None:
         self._hash.update(chunk)
 
-    def insist_on_match(self) -> None:
+    def require_match(self) -> None:
         if self._hash.hexdigest() != self._digest.partition(":")[2]:
             raise BadImage(f"the layer {self._digest[:19]} is damaged: it does not match its digest.")

@@ -1,7 +1,7 @@
 """The two ways in which an image is not read."""
 
 from doctor.errors import UsageError
-from doctor.facts import Image
+from doctor.facts.stack import Image
 
 
 class BadImage(UsageError):

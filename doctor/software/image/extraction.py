@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
-from doctor.facts import MIB
+from doctor.facts.base import MIB
 from doctor.software.image.errors import BadImage
 from doctor.software.image.layer import DAMAGE, ENTRY_BYTES, LayerReader
 
 LISTING = "entries"
-MOST_ENTRIES = 3_000_000
+MAX_ENTRIES = 3_000_000
 LONGEST_PATH = 4096
 SPARE_DISK_BYTES = 256 * MIB
 LOOK_AT_DISK_BYTES = 16 * MIB
@@ -43,12 +43,12 @@ class Budget:
 
     def spend(self, size: int) -> None:
         self._entries += 1
-        if self._entries > MOST_ENTRIES:
-            raise BadImage(f"it holds more than {MOST_ENTRIES:,} files.")
+        if self._entries > MAX_ENTRIES:
+            raise BadImage(f"it holds more than {MAX_ENTRIES:,} files.")
         self._unaccounted_bytes += size + ENTRY_BYTES
         if self._unaccounted_bytes > LOOK_AT_DISK_BYTES:
             self._unaccounted_bytes = 0
-            insist_on_room(self._folder, size)
+            require_room(self._folder, size)
 
 
 def extract(stored: IO[bytes], diff_id: str, folder: Path, budget: Budget) -> None:
@@ -86,7 +86,7 @@ def missing_room(folder: Path, needed: int) -> int:
     return max(needed + SPARE_DISK_BYTES - shutil.disk_usage(folder).free, 0)
 
 
-def insist_on_room(folder: Path, needed: int) -> None:
+def require_room(folder: Path, needed: int) -> None:
     if missing_room(folder, needed):
         raise OSError(errno.ENOSPC, "there is too little free disk")
 

@@ -15,7 +15,7 @@ from doctor.software.image.source import Build, Layer, Source, layers_of
 T = TypeVar("T")
 NAME_KEYS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
 ARCHIVE_ERRORS = (tarfile.TarError, EOFError, zlib.error, RecursionError)
-MOST_ARCHIVE_MEMBERS = 20_000
+MAX_ARCHIVE_MEMBERS = 20_000
 
 
 class _Member(tarfile.TarInfo):
@@ -81,7 +81,7 @@ class Layout(Source):
     def _tar(self) -> tarfile.TarFile:
         if self._archive is None:
             self._archive = self.enter_context(tarfile.open(self._path, tarinfo=_Member))  # noqa: SIM115
-            if any(number > MOST_ARCHIVE_MEMBERS for number, _ in enumerate(self._archive)):
+            if any(number > MAX_ARCHIVE_MEMBERS for number, _ in enumerate(self._archive)):
                 raise BadImage(f"{self._path} holds too many files for a saved image. Use `docker save`, not `export`.")
         return self._archive
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from doctor.facts import GIB, MIB, size
+from doctor.facts.base import GIB, MIB, size
 from doctor.software.image.documents import Verifier
 from doctor.software.image.errors import BadImage
 from doctor.zstd import zstd
@@ -16,7 +16,7 @@ from doctor.zstd import zstd
 CHUNK_BYTES = MIB
 LONGEST_HEADER_BYTES = 256 << 10
 # Real layers grow about threefold. The allowance is for small ones that hold a file of zeros, such as lastlog.
-MOST_GROWTH, ALLOWANCE_BYTES = 50, GIB
+MAX_GROWTH, ALLOWANCE_BYTES = 50, GIB
 ENTRY_BYTES = 4096  # what a file takes on a disk, however small it is
 DAMAGE = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile, zstd.ZstdError, RecursionError)
 
@@ -57,14 +57,14 @@ class LayerReader:
 
     def entries(self) -> Iterator[tarfile.TarInfo]:
         """Each is judged by the size that its header states, before any of it is read."""
-        room = ALLOWANCE_BYTES + MOST_GROWTH * self._stored_bytes
+        room = ALLOWANCE_BYTES + MAX_GROWTH * self._stored_bytes
         if self._stored_bytes:
             self._tar = tarfile.TarFile(fileobj=cast(IO[bytes], self._stream))
         while self._stored_bytes and (entry := self._tar.next()):
             room -= max(entry.size, ENTRY_BYTES)
             if room < 0:
                 raise BadImage(
-                    f"the layer {self._name} takes {size(self._stored_bytes)}, and would unpack to over {MOST_GROWTH}"
+                    f"the layer {self._name} takes {size(self._stored_bytes)}, and would unpack to over {MAX_GROWTH}"
                     " times as much. It is refused as a decompression bomb."
                 )
             self._stream.end = self._stream.tell() + entry.size + LONGEST_HEADER_BYTES
@@ -74,7 +74,7 @@ class LayerReader:
         self._stream.end = self._stream.tell() + 16 * CHUNK_BYTES
         while self._stream.read(CHUNK_BYTES):  # the padding counts towards the digest
             pass
-        self._verifier.insist_on_match()
+        self._verifier.require_match()
 
     def write(self, entry: tarfile.TarInfo, path: str | Path) -> None:
         with open(path, "xb") as file:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from doctor.cache import Lease
-from doctor.facts import Image
+from doctor.facts.stack import Image
 from doctor.progress import Progress
 from doctor.software.image.cache import Cache
 from doctor.software.image.errors import BadImage, Unavailable

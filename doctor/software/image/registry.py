@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import oras.auth
 import requests
 
-from doctor.facts import MIB
+from doctor.facts.base import MIB
 from doctor.software.image.cache import Cache
 from doctor.software.image.credentials import login_for
 from doctor.software.image.documents import LARGEST_DOCUMENT_BYTES, Manifest, Verifier, decoded
@@ -78,7 +78,7 @@ class Registry(Source):
                 file.write(chunk)
                 verifier.update(chunk)
                 arrived(len(chunk))
-        verifier.insist_on_match()
+        verifier.require_match()
 
     def _small(self, path: str) -> bytes:
         document = bytearray()
@@ -93,7 +93,7 @@ class Registry(Source):
     def _get(self, path: str) -> Iterator[Iterator[bytes]]:
         try:
             with self._authorized(path) as response:
-                self._insist_on_success(response.status_code)
+                self._require_success(response.status_code)
                 yield response.iter_content(MIB)
         except requests.RequestException as error:
             raise Unavailable(f"{self._reference.registry} did not answer: {_innermost(error)}.", RETRY) from error
@@ -131,7 +131,7 @@ class Registry(Source):
         except AttributeError:  # the challenge names no realm, or the token is not in a JSON object
             return {}
 
-    def _insist_on_success(self, status: int) -> None:
+    def _require_success(self, status: int) -> None:
         registry, repository, version = self._reference
         if status == 404:
             raise BadImage(f"{registry} has no {repository}{'@' if self._reference.is_pinned else ':'}{version}.")

@@ -10,8 +10,8 @@ from typing import IO
 from doctor.software.image.documents import Config, Defaults, Descriptor, Manifest, decoded, matches
 from doctor.software.image.errors import BadImage
 
-MOST_NESTED_INDEXES = 4
-MOST_LAYERS = 1000
+MAX_NESTED_INDEXES = 4
+MAX_LAYERS = 1000
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Build:
     architectures: tuple[str, ...] = ()  # all that its index offers
 
     def __post_init__(self) -> None:
-        if len(self.layers) > MOST_LAYERS:
-            raise BadImage(f"it has more than {MOST_LAYERS:,} layers.")
+        if len(self.layers) > MAX_LAYERS:
+            raise BadImage(f"it has more than {MAX_LAYERS:,} layers.")
 
     @property
     def defaults(self) -> Defaults:
@@ -63,7 +63,7 @@ class Source(contextlib.ExitStack, ABC):
         """Gives the build for that architecture, or else another, which the checks will refuse."""
         manifest = self.top_manifest()
         offered: tuple[str, ...] = ()
-        for _ in range(MOST_NESTED_INDEXES):
+        for _ in range(MAX_NESTED_INDEXES):
             if manifest.manifests is None:
                 break
             entry, offered = _chosen(manifest.manifests, arch)

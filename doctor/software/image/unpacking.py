@@ -5,7 +5,7 @@ import posixpath
 import shutil
 from pathlib import Path
 
-from doctor.software.image.extraction import Budget, Member, as_bad_layer, insist_on_room, members_of
+from doctor.software.image.extraction import Budget, Member, as_bad_layer, members_of, require_room
 from doctor.target import path_within
 
 WHITEOUT, OPAQUE = ".wh.", ".wh..wh..opq"
@@ -93,7 +93,7 @@ class Unpacker:
         try:
             os.link(original, place)
         except OSError:  # not every file system has hard links, and any other trouble stops the copy too
-            insist_on_room(Path(self._root), os.path.getsize(original))
+            require_room(Path(self._root), os.path.getsize(original))
             shutil.copy2(original, place)
 
     def _hard_link(self, named: str, place: str) -> None:

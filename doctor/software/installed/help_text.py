@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Collection, Mapping
 
-from doctor.facts import InstalledEngine
+from doctor.facts.stack import InstalledEngine
 from doctor.process import Child
 
 ANSWER_SECONDS = 20.0

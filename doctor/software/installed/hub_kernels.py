@@ -3,8 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from doctor.facts import Stack
-from doctor.facts.stack import KernelCache
+from doctor.facts.stack import KernelCache, Stack
 from doctor.hub_settings import hub_settings
 from doctor.target import Target
 

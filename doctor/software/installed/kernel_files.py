@@ -8,7 +8,8 @@ import msgspec
 
 from doctor.binaries.elf import Elf
 from doctor.binaries.offload import kernel_pack_reference
-from doctor.facts import Fact, KernelFiles
+from doctor.facts import Fact
+from doctor.facts.library import KernelFiles
 from doctor.target import Target
 
 TENSILE_USER = re.compile(r"lib(rocblas|hipblaslt)[.-]")

@@ -13,7 +13,9 @@ from doctor.binaries.fatbin import gpu_code
 from doctor.binaries.linkage import Loaded, Loader
 from doctor.binaries.offload import hip_code
 from doctor.data import table
-from doctor.facts import Fact, GpuCode, InstructionNeed, Library, Stack
+from doctor.facts import Fact
+from doctor.facts.library import GpuCode, InstructionNeed, Library
+from doctor.facts.stack import Stack
 from doctor.scan_cache import remembered
 from doctor.small_files import text_of
 from doctor.software.installed.hub_kernels import hub_kernels

@@ -12,7 +12,7 @@ from doctor.scan_cache import remembered, text_identity
 from doctor.small_files import text_of
 
 STATEMENT_START = re.compile(r"^(?=[A-Za-z_@])", re.M)
-MOST_FALSE_ENDS = 50
+MAX_FALSE_ENDS = 50
 
 
 class Module:
@@ -30,7 +30,7 @@ class Module:
         for start in re.finditer(rf"^(?:{opening})", self.text, re.M):
             ends = (found.start() for found in STATEMENT_START.finditer(self.text, start.end()))
             # A line within a string can look like the next statement.
-            for end in itertools.islice(itertools.chain(ends, [len(self.text)]), MOST_FALSE_ENDS):
+            for end in itertools.islice(itertools.chain(ends, [len(self.text)]), MAX_FALSE_ENDS):
                 if parsed := _parsed(self.text[start.start() : end]):
                     yield parsed[0]
                     break

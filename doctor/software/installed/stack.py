@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from packaging.utils import canonicalize_name
 
 from doctor.binaries.linkage import read_loader_cache
-from doctor.facts import Stack, Toolchain, TorchBuild, release
+from doctor.facts.base import release
+from doctor.facts.stack import Stack, Toolchain, TorchBuild
 from doctor.machines.local.amd import HSA_VARIABLES
 from doctor.small_files import text_of
 from doctor.software.installed import transformers_source

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from doctor.facts import Implementation, Requirement
+from doctor.facts.model import Implementation
+from doctor.facts.stack import Requirement
 from doctor.scan_cache import remembered
 from doctor.software.installed.python_source import Module, attributes, entries, literal
 from doctor.software.installed.torch_modules import Members, members_by_class

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from doctor.engines.engine import Engine
 from doctor.engines.records import Record, Records, library_with
-from doctor.facts import Level
+from doctor.facts.base import MajorMinor
 from doctor.software.installed import transformers_source
 from doctor.software.installed.stack import torch_build
 from doctor.software.recording.wheels import Unavailable, Wheel, fetch
@@ -47,7 +47,7 @@ def _if_published(name: str, version: str, binaries: Iterable[str], cache: Path)
         return None
 
 
-def _cuda(torch: Wheel | None, linked_majors: Iterable[int | None]) -> Level | None:
+def _cuda(torch: Wheel | None, linked_majors: Iterable[int | None]) -> MajorMinor | None:
     """Kernels show only the major version of their runtime, which may be newer than torch's."""
     build = torch_build(Path(torch.folder, "torch")) if torch else None
     of_torch = [build.cuda] if build and build.cuda else []

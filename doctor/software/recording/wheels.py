@@ -18,7 +18,8 @@ from packaging.version import Version
 
 from doctor.binaries.elf import DT_NEEDED, Elf
 from doctor.binaries.fatbin import gpu_code
-from doctor.facts import Fact, GpuCode
+from doctor.facts import Fact
+from doctor.facts.library import GpuCode
 
 PYTHON = "3.12"
 PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 44)))

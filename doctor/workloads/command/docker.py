@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from doctor.errors import UsageError
-from doctor.facts import MIB, Container
+from doctor.facts.base import MIB
 from doctor.facts.gpu_request import EVERY_GPU, gpu_request
-from doctor.workloads.allowed_paths import insist_on_reach
+from doctor.facts.request import Container
+from doctor.workloads.allowed_paths import require_reach
 from doctor.workloads.command.options import Option, leading_options
 from doctor.workloads.command.wrappers import ASSIGNMENT
-from doctor.workloads.unknown import Unknown, derived, insist_on_known
+from doctor.workloads.unknown import Unknown, derived, require_known
 from doctor.workloads.workload import Workload
 
 RUNTIMES = ("docker", "podman", "nerdctl")
@@ -65,10 +66,10 @@ def read_run(outer: Workload, inherited: Mapping[str, str]) -> Workload:
     written, rest = run_options(arguments)
     if not rest:
         raise UsageError("The container command names no image.")
-    insist_on_known(rest[:1])
+    require_known(rest[:1])
     options = [_from_folder(option, outer) for option in written]
     try:
-        _insist_on_known(options)
+        _require_known(options)
         started = _started(options, rest, outer, inherited)
     except UsageError as error:  # it matters only if this container is the server
         container = Container(runtime=os.path.basename(outer.command[0]), image=rest[0])
@@ -108,7 +109,7 @@ def _container(runtime: str, image: str, options: list[Option], env: Mapping[str
     )
 
 
-def _insist_on_known(options: list[Option]) -> None:
+def _require_known(options: list[Option]) -> None:
     for option in options:
         if isinstance(option.value, Unknown) and not _may_be_unknown(option):
             option.value.refuse(option.name if option.name in JUDGED or option.name in LONG_NAMES else "")
@@ -210,7 +211,7 @@ def _variables(given: Mapping[str, list[str]], host_env: Mapping[str, str]) -> d
 
 
 def _env_file(path: str) -> list[str]:
-    insist_on_reach(path, f"--env-file: {path}")
+    require_reach(path, f"--env-file: {path}")
     try:
         lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from doctor.facts import Container
+from doctor.facts.request import Container
 from doctor.workloads.command.options import Option, leading_options
 from doctor.workloads.unknown import Unknown, derived, joined, parts_of
 from doctor.workloads.workload import Workload

@@ -14,7 +14,7 @@ from doctor.workloads.command.scripts import SHEBANG, SHELLS, Feed, Script, scri
 from doctor.workloads.command.sourced_files import ScriptFiles
 from doctor.workloads.command.trail import Trail
 from doctor.workloads.command.wrappers import UNREAD, unwrapped
-from doctor.workloads.unknown import insist_on_known
+from doctor.workloads.unknown import require_known
 from doctor.workloads.workload import Workload
 
 # A server's name among their words starts nothing.
@@ -24,8 +24,8 @@ ONLY_MENTION = re.compile(
     r"|shellcheck|shfmt|head|tail|wc|diff|stat|file|touch|dos2unix|scp|rsync|(md5|sha\d+)sum|\["
 )
 LONGEST_START = 100  # words, up to the image of a long `docker run`
-MOST_SCRIPTS = 100  # inside each other, or side by side
-MOST_LEVELS = 8  # of files that call each other
+MAX_SCRIPTS = 100  # inside each other, or side by side
+MAX_LEVELS = 8  # of files that call each other
 ASKS_ONLY = {"--help", "-h", "--version"}
 IN_A_SCRIPT = "The command runs {}, which starts a server. Give each server's own command after --, by itself."
 
@@ -73,7 +73,7 @@ class Follower:
         is_wrapped_in_container = workload.container is not program.workload.container  # by srun, with no entrypoint
         program = program._replace(workload=workload, in_script=program.in_script or is_wrapped_in_container)
         if script := _script_of(workload.command) or _mounted_script(workload):
-            insist_on_known(() if self._files else script[:1])
+            require_known(() if self._files else script[:1])
             name = script[1] if script[1:] else workload.command[0]
             yield from self.in_script(program, Script(name, script[0], script[2:]))
         elif is_container_command(workload.command) and not workload.container:
@@ -106,15 +106,15 @@ class Follower:
         is_shell = script and (
             path != program.workload.command[0] or path.endswith(".sh") or SHEBANG.match(script.text)
         )
-        is_recursive = len(program.places) > MOST_LEVELS
+        is_recursive = len(program.places) > MAX_LEVELS
         return script._replace(arguments=tuple(arguments)) if script and is_shell and not is_recursive else None
 
     def in_script(self, shell: Program, script: Script) -> Iterator[Program]:
         from doctor.workloads.command.shell.script import commands_in  # most commands need no parser
 
         self._scripts += 1
-        if self._scripts > MOST_SCRIPTS:
-            raise UsageError(f"The shell line runs too many scripts to follow: the limit is {MOST_SCRIPTS}.")
+        if self._scripts > MAX_SCRIPTS:
+            raise UsageError(f"The shell line runs too many scripts to follow: the limit is {MAX_SCRIPTS}.")
         for number, command in enumerate(commands_in(script, shell.workload, self._env, shell.trail, self._files)):
             places = (*shell.places, _Place(number, command.after))
             written = {**shell.written, **command.written}
@@ -133,7 +133,7 @@ class Follower:
         ):  # the rest only name a container or an image
             return
         if mentions_server(" ".join([*command[1:], program.input]), self._is_server):
-            insist_on_known(command[:1])
+            require_known(command[:1])
             runs = command[1:2] if command[1:2] in (("run",), ("exec",)) else ()
             raise UsageError(UNREAD.format(" ".join([name, *runs])))
         for script in scripts_of(program.workload, program.fed, program.written, self._env):
@@ -141,7 +141,7 @@ class Follower:
                 raise UsageError(IN_A_SCRIPT.format(script.name))
 
     def _starts_server(self, script: Script, runner: Program) -> bool:
-        if script in self._searched or len(self._searched) >= MOST_SCRIPTS:
+        if script in self._searched or len(self._searched) >= MAX_SCRIPTS:
             return False
         self._searched.add(script)
         try:

@@ -11,7 +11,7 @@ from doctor.errors import UsageError
 from doctor.workloads.command.docker import COMPOSE, starts_compose
 from doctor.workloads.command.programs import ASKS_ONLY, Follower, Program
 from doctor.workloads.command.programs import IsServer as IsServer
-from doctor.workloads.unknown import Unknown, insist_on_known
+from doctor.workloads.unknown import Unknown, require_known
 from doctor.workloads.workload import Workload
 
 # Their names are shown though no file on PATH need have them.
@@ -41,7 +41,7 @@ def read_command(words: Sequence[str], env: Mapping[str, str], is_server: IsServ
     for server in servers:
         if server.unreadable:
             raise UsageError(server.unreadable)
-        insist_on_known(server.command)
+        require_known(server.command)
     return servers
 
 
@@ -72,7 +72,7 @@ def _servers(found: list[Program], others: list[Program], env: Mapping[str, str]
     if not found:
         if any(starts_compose(other.workload.command) for other in others):
             raise UsageError(COMPOSE)
-        insist_on_known(word for other in others for word in other.workload.command[:1])
+        require_known(word for other in others for word in other.workload.command[:1])
         raise UsageError(NO_SERVER)
     servers: list[Program] = []
     for program in found:  # a restart, or the same command in two branches, is one server

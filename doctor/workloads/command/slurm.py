@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from doctor.errors import UsageError
-from doctor.facts import MIB, Allocation
+from doctor.facts.base import MIB
+from doctor.facts.request import Allocation
 from doctor.workloads.command.hpc_containers import in_pyxis
 from doctor.workloads.command.options import Option, leading_options
 from doctor.workloads.unknown import Unknown, derived
@@ -34,7 +35,7 @@ SET_AT_RUN_TIME = (
 )
 OF_AN_ARRAY = "ARRAY_JOB_ID ARRAY_TASK_ID ARRAY_TASK_COUNT ARRAY_TASK_MIN ARRAY_TASK_MAX"
 UNITS = {"K": 1024, "": MIB, "M": MIB, "G": 1024 * MIB, "T": 1024**2 * MIB}
-MOST_GPUS = 1024
+MAX_GPUS = 1024
 
 
 class Directive(NamedTuple):
@@ -113,7 +114,7 @@ class Resources:
         entries = [each if names_the_resource else f":{each}" for each in value.split(",")]
         entries = [each for each in entries if re.match(r"(gres[/:])?gpu\b|[:${<]", each)]
         found = [re.fullmatch(pattern, each) for each in entries]
-        if not all(each and int(each[2] or 1) <= MOST_GPUS for each in found):
+        if not all(each and int(each[2] or 1) <= MAX_GPUS for each in found):
             raise BadOption(name, value, "gpu:2 or gpu:h100:2" if names_the_resource else "2 or h100:2")
         return [(each[1] or "", int(each[2] or 1)) for each in found if each]
 

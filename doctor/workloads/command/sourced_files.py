@@ -7,15 +7,15 @@ import time
 from dataclasses import dataclass, field
 
 from doctor.errors import UsageError
-from doctor.workloads.allowed_paths import insist_on_reach
+from doctor.workloads.allowed_paths import require_reach
 from doctor.workloads.command.docker import on_host
 from doctor.workloads.command.scripts import Script, Unparsed, read_text
 from doctor.workloads.unknown import Unknown, parts_of
 from doctor.workloads.workload import Workload
 
-MOST_BYTES = 512 * 1024
-MOST_STEPS = 20_000  # of a script and all that it calls
-MOST_SECONDS = 15  # of this thread's own work, so that a busy machine changes no verdict
+MAX_BYTES = 512 * 1024
+MAX_STEPS = 20_000  # of a script and all that it calls
+MAX_SECONDS = 15  # of this thread's own work, so that a busy machine changes no verdict
 # They belong to the machine that serves. This machine's say nothing of those.
 OF_THE_MACHINE = re.compile(r"/(etc|proc|sys|dev)/.*|.*/(\.\w+rc|\.\w*profile|profile\.d/.*|bin/activate|init/\w*sh)")
 
@@ -38,10 +38,10 @@ class ScriptFiles:
 
     def count_step(self) -> None:
         self.steps += 1
-        if self.steps > MOST_STEPS:
-            raise UsageError(f"The shell line runs too many commands to follow: the limit is {MOST_STEPS:,}.")
-        if time.thread_time() - self.started > MOST_SECONDS:
-            raise UsageError(f"The shell line takes too long to follow: the limit is {MOST_SECONDS} seconds.")
+        if self.steps > MAX_STEPS:
+            raise UsageError(f"The shell line runs too many commands to follow: the limit is {MAX_STEPS:,}.")
+        if time.thread_time() - self.started > MAX_SECONDS:
+            raise UsageError(f"The shell line takes too long to follow: the limit is {MAX_SECONDS} seconds.")
 
     def is_own(self, path: str, workload: Workload) -> bool:
         """Tells whether a file is kept with the script, and so will be there when it runs."""
@@ -67,14 +67,14 @@ class ScriptFiles:
             ):
                 continue
             name = os.path.relpath(place) if _is_within(place, os.curdir) else os.path.normpath(place)
-            if len(text) > MOST_BYTES:
-                raise UsageError(f"{name} is too large for a script: the limit is {MOST_BYTES:,} bytes.")
+            if len(text) > MAX_BYTES:
+                raise UsageError(f"{name} is too large for a script: the limit is {MAX_BYTES:,} bytes.")
             if place != exact:
                 self.notes[f"{name} was taken for the script of that name, as it lies beside {caller}."] = None
-            insist_on_unix_lines(text, name)
+            require_unix_lines(text, name)
             return Script(name, text, is_file=True)
         if exact and _may_be_a_script(exact) and not OF_THE_MACHINE.fullmatch(exact):
-            insist_on_reach(exact, path)
+            require_reach(exact, path)
         return None
 
 
@@ -87,7 +87,7 @@ def _is_within(path: str, folder: str) -> bool:
     return os.path.abspath(path).startswith(os.path.join(os.path.abspath(folder), ""))
 
 
-def insist_on_unix_lines(text: str, name: str) -> None:
+def require_unix_lines(text: str, name: str) -> None:
     if found := re.search(r"\r\n|\r(?![^\n]*\n)", text):
         line = text.count("\n", 0, found.start()) + 1
         raise Unparsed(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from doctor.facts import Source
+from doctor.facts.source import Source
 
 NOWHERE = Source("-", 1)  # a launch command has no file
 FLAG = re.compile(r"""(?<![\w:{$/-])(--?[A-Za-z][\w.-]*)(?:[="'\\ \t]+\$[{( ]*([A-Za-z_]\w*))?""")

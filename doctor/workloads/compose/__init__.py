@@ -23,7 +23,7 @@ USUAL_NAME = re.compile(r"(docker-|podman-)?compose([.-].*)?\.ya?ml")
 SERVICES = re.compile(r"""(?m)^["']?services["']?[ \t]*:[ \t]*(&\S+[ \t]*)?(#.*)?(\{|(\n[ \t]*(#.*)?)+[\w"'<])""")
 SERVICE_FIELD = re.compile(r"""\b(image|build|extends|command|environment|deploy|gpus|shm_size)["']?[ \t]*:""")
 TOP_LEVEL = re.compile(r"version|name|include|services|models|networks|volumes|secrets|configs|x-.*")
-MOST_REPLICAS = 64
+MAX_REPLICAS = 64
 
 
 def recognises(file: DeployFile) -> bool:
@@ -93,8 +93,8 @@ def _strays(value: Value, why: str, reading: Reading) -> list[Server]:
 
 def _count(replicas: Value) -> int:
     text = replicas.text() or "1"
-    if not re.fullmatch(r"[0-9]{1,4}", text) or int(text) > MOST_REPLICAS:
-        replicas.refuse(f"must be a number from 0 to {MOST_REPLICAS}")
+    if not re.fullmatch(r"[0-9]{1,4}", text) or int(text) > MAX_REPLICAS:
+        replicas.refuse(f"must be a number from 0 to {MAX_REPLICAS}")
     return int(text)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from doctor.workloads.compose.values import Value
 from doctor.workloads.declared import content_of, text_of
-from doctor.workloads.limits import insist_on_length
+from doctor.workloads.limits import require_length
 from doctor.workloads.placeholders import placeholder
 
 REFERENCE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
@@ -82,5 +82,5 @@ def _filled(text: str, known: dict[str, str]) -> str:
         return known.get(name, unseen if found[3] is None else found[3])
 
     filled = REFERENCE.sub(value, text)
-    insist_on_length([filled], "A value in a Dockerfile")
+    require_length([filled], "A value in a Dockerfile")
     return filled

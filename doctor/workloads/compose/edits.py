@@ -1,7 +1,6 @@
 """Where a service says each thing that a fix may change, and how Compose spells the change."""
 
-from doctor.facts import Definition, Edit
-from doctor.facts.source import Topic
+from doctor.facts.source import Definition, Edit, Topic
 from doctor.workloads.compose.options import gpu_requests, memory_limit
 from doctor.workloads.compose.service import Service
 from doctor.workloads.compose.values import Value

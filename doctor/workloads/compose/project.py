@@ -13,8 +13,8 @@ from doctor.workloads.deploy_file import DeployFile
 from doctor.workloads.placeholders import revealed
 from doctor.workloads.unknown import Unknown
 
-MOST_REFERENCES = 100  # to other files, which also ends a circle of them
-MOST_BASES = 50  # that one service extends, through each other
+MAX_REFERENCES = 100  # to other files, which also ends a circle of them
+MAX_BASES = 50  # that one service extends, through each other
 INCLUDED = ("services", "volumes", "configs", "secrets")
 
 
@@ -58,7 +58,7 @@ class Project:
         if not (extends := service["extends"]):
             return service
         here = (document.origin.name, name)
-        if here in within or len(within) > MOST_BASES:
+        if here in within or len(within) > MAX_BASES:
             extends.refuse("goes round in a circle, or through too many services")
         if isinstance(extends.content, dict) and (file := extends["file"]):
             document = self._documents(file, file.origin.folder.around(file.text()), file.origin.variables)[0]
@@ -84,8 +84,8 @@ class Project:
 
     def _documents(self, reference: Value, folder: Folder, variables: Variables) -> list[Value]:
         self._references += 1
-        if self._references > MOST_REFERENCES:
-            reference.refuse(f"goes round in a circle, or through more than {MOST_REFERENCES} files")
+        if self._references > MAX_REFERENCES:
+            reference.refuse(f"goes round in a circle, or through more than {MAX_REFERENCES} files")
         path, name, content = _named_file(reference)
         self.parts.add(path)
         return documents_in(content, name, folder, variables) or reference.refuse(f"names {name}, which is empty")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from doctor.errors import UsageError
-from doctor.facts import Source
+from doctor.facts.source import Source
 from doctor.workloads.allowed_paths import Withheld
 from doctor.workloads.command.docker import on_host, read_run
 from doctor.workloads.command.servers import IsServer
@@ -26,7 +26,7 @@ from doctor.workloads.declared import (
     text_of,
     with_script_opened,
 )
-from doctor.workloads.limits import insist_on_size
+from doctor.workloads.limits import require_size
 from doctor.workloads.placeholders import is_known, revealed
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
@@ -60,7 +60,7 @@ class Service:
             *(("--entrypoint", entrypoint[0]) if entrypoint else ()),
             *(image, *entrypoint[1:], *command),
         )
-        insist_on_size([*entrypoint, *command], f"The command at {self.fields.source}")
+        require_size([*entrypoint, *command], f"The command at {self.fields.source}")
         servers = servers_of(self._with_script(Workload(command=words)), self._is_server)
         if entrypoint:  # so the image's name alone does not make it a server
             servers = [each for each in servers if self._is_server(each.command, None) or not each.container]

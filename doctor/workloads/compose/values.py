@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from doctor.errors import UsageError
-from doctor.facts import Source
+from doctor.facts.source import Source
 from doctor.workloads.compose.variables import Filling, Variables
 from doctor.workloads.declared import text_of
 from doctor.workloads.placeholders import is_known

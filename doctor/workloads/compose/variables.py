@@ -8,9 +8,9 @@ from collections import ChainMap
 from collections.abc import Mapping
 
 from doctor.errors import UsageError
-from doctor.facts import Source
+from doctor.facts.source import Source
 from doctor.workloads.declared import Variable
-from doctor.workloads.limits import MOST_LEVELS, insist_on_length
+from doctor.workloads.limits import MAX_LEVELS, require_length
 from doctor.workloads.placeholders import is_known, placeholder
 
 Variables = Mapping[str, Variable]
@@ -25,7 +25,7 @@ SETTING = re.compile(
         "(?P<double>(?:\\[\s\S]|[^"\\])*)" | '(?P<single>(?:\\[\s\S]|[^'\\])*)' | (?P<bare>(?![ \t"']).*)))""",
     re.X | re.M,
 )
-MOST_CHARACTERS = 4_000_000  # in one file, once its variables are filled in
+MAX_CHARACTERS = 4_000_000  # in one file, once its variables are filled in
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "$": "$$", '"': '"', "\\": "\\"}
 
 
@@ -38,15 +38,15 @@ class Filling:
     def __call__(self, text: str, at: Source) -> str:
         filled = _interpolated(text, self._variables, at)
         self._characters += len(filled)
-        if self._characters > MOST_CHARACTERS:
-            raise UsageError(f"{at}: its variables make it too large: the limit is {MOST_CHARACTERS:,} characters.")
+        if self._characters > MAX_CHARACTERS:
+            raise UsageError(f"{at}: its variables make it too large: the limit is {MAX_CHARACTERS:,} characters.")
         return filled
 
 
 def _interpolated(text: str, variables: Variables, at: Source, level: int = 0) -> str:
     """Fills in the variables. One that is not set, and has no default, leaves a placeholder."""
-    if level > MOST_LEVELS:
-        raise UsageError(f"{at}: defaults are nested too deeply: the limit is {MOST_LEVELS}.")
+    if level > MAX_LEVELS:
+        raise UsageError(f"{at}: defaults are nested too deeply: the limit is {MAX_LEVELS}.")
     filled, position = "", 0
     while found := REFERENCE.search(text, position):
         filled += text[position : found.start()]
@@ -58,7 +58,7 @@ def _interpolated(text: str, variables: Variables, at: Source, level: int = 0) -
         else:
             position = _closing_brace(text, position, at) + 1
             filled += _value(text[found.end() : position - 1], variables, at, level)
-        insist_on_length([filled], f"The value at {at}")
+        require_length([filled], f"The value at {at}")
     return filled + text[position:]
 
 

@@ -9,7 +9,7 @@ from doctor.workloads.deploy_file import Reading
 from doctor.workloads.kubernetes.fields import Field
 from doctor.workloads.kubernetes.pods import Pod
 from doctor.workloads.kubernetes.variables import Variables
-from doctor.workloads.limits import insist_on_size
+from doctor.workloads.limits import require_size
 from doctor.workloads.unknown import Unknown, derived
 from doctor.workloads.workload import Workload
 
@@ -27,7 +27,7 @@ def started_by(
     """`given` has all but the command. `by_image` says that the image's entrypoint may be the server."""
     unknowns = _StandIns()
     command = tuple(variables.expanded(word.text(), unknowns.hide) for word in words_of(container))
-    insist_on_size(command, "Its command")
+    require_size(command, "Its command")
     # A source that is unseen may set any variable that a script reads.
     read = {name for text in (*command, *given.files.values()) for name in SHELL_VARIABLE.findall(text)}
     maybe = {name: value for name in sorted(read - given.env.keys()) if (value := variables.get(name))}

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from doctor.facts import Edit, Source
-from doctor.facts.source import Topic
+from doctor.facts.source import Edit, Source, Topic
 from doctor.workloads.kubernetes.fields import Field
 from doctor.workloads.kubernetes.gpus import Gpus
 from doctor.workloads.kubernetes.pods import Pod

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from doctor.errors import UsageError
-from doctor.facts import Source
+from doctor.facts.source import Source
 from doctor.yaml_files import Document
 
 QUANTITY = re.compile(r"\+?(\d{1,19}(?:\.\d{0,19})?|\.\d{1,19})(?:[eE]([-+]?\d{1,2})|([KMGTPE]i|[mkMGTPE]))?")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from doctor.errors import UsageError
-from doctor.facts import Definition, Source
+from doctor.facts.source import Definition, Source
 from doctor.workloads import declared
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
 from doctor.workloads.kubernetes.kserve import RUNTIME_KINDS, predictor_pods

@@ -2,7 +2,7 @@
 
 import re
 
-from doctor.facts import Edit
+from doctor.facts.source import Edit
 from doctor.workloads.kubernetes.fields import Field
 from doctor.workloads.kubernetes.objects import Object, Objects, embedded
 from doctor.workloads.kubernetes.operators import filled, operators

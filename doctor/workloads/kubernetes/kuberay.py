@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from doctor.facts import Edit
+from doctor.facts.source import Edit
 from doctor.workloads.kubernetes.commands import words_of
 from doctor.workloads.kubernetes.fields import Field
 from doctor.workloads.kubernetes.gpus import gpus_of, wants_accelerator

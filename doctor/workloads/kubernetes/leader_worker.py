@@ -20,6 +20,6 @@ def leader_and_worker(owner: Object, serves: Callable[[Pod], bool]) -> Iterator[
     if size <= 1:
         yield leader
     elif serves(worker):
-        yield from (replace(leader, is_of_a_team=True), replace(worker, is_of_a_team=True, copies=size - 1))
+        yield from (replace(leader, is_in_a_group=True), replace(worker, is_in_a_group=True, copies=size - 1))
     else:  # the workers only lend their GPUs, as through Ray
         yield replace(leader, workers=((workers, size - 1),))

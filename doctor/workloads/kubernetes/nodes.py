@@ -13,7 +13,7 @@ from doctor.workloads.kubernetes.gpus import Gpus
 LOOKS_LIKE_A_CARD = re.compile(r"(nvidia|tesla|amd)?[-_]?(tesla-)?([abhltv]|g[bh]|mi|rtx-?a?)\d{1,4}([a-z_-].*)?", re.I)
 SOLD_IN_TWO_SIZES = ("a100", "a800", "v100")
 MIG_PROFILE = re.compile(r"\dg\.\d+gb")
-MOST_MACHINES = 32
+MAX_MACHINES = 32
 USUAL_MOST_GPUS = 8  # in one machine
 
 
@@ -88,11 +88,11 @@ def placement(spec: Field, gpus: Gpus) -> Placement:
         notes.append("One term of its affinity allows any other card too, and those were not judged.")
     if gpus.count > USUAL_MOST_GPUS and not gpus.profile and not any(each.count or each.most for each in machines):
         notes.append(f"One node was taken to have all {gpus.count} GPUs, though few have over {USUAL_MOST_GPUS}.")
-    if len(cards) > MOST_MACHINES:
-        notes.append(f"Only the first {MOST_MACHINES} machines that its selectors allow were judged.")
+    if len(cards) > MAX_MACHINES:
+        notes.append(f"Only the first {MAX_MACHINES} machines that its selectors allow were judged.")
     if gpus.profile and not cards:
         cards = [f"{gpus.count}x{gpus.profile}"]  # a whole card must not stand in for it
-    return Placement(tuple(cards[:MOST_MACHINES]), machines[0].at if machines else None, tuple(notes))
+    return Placement(tuple(cards[:MAX_MACHINES]), machines[0].at if machines else None, tuple(notes))
 
 
 def _at_most(machine: _Machine, gpus: Gpus) -> _Machine:

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from doctor.facts import Edit
-from doctor.facts.source import Topic
+from doctor.facts.source import Edit, Topic
 from doctor.workloads.kubernetes.fields import Field
 from doctor.workloads.kubernetes.objects import Object
 
@@ -23,7 +22,7 @@ class Pod:
     models: Mapping[str, str] = field(default_factory=dict)  # the Hub's model that is downloaded to each path
     workers: tuple[tuple[Field, int], ...] = ()  # specs of pods that lend it their GPUs, and how many there are of each
     copies: int = 1  # of it in one deploy
-    is_of_a_team: bool = False  # its owner's other pods start further parts of the same deploy
+    is_in_a_group: bool = False  # its owner's other pods start further parts of the same deploy
     runs_ray: bool = False  # its operator starts Ray in it, whatever its image would start
     card: str = ""  # where its owner names one
     edits: Mapping[Topic, Edit] = field(default_factory=dict)  # where its owner's words are not a pod's

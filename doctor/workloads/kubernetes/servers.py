@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from doctor.errors import UsageError
-from doctor.facts import Container, Definition, Source
+from doctor.facts.request import Container
+from doctor.facts.source import Definition, Source
 from doctor.workloads.deploy_file import Reading, Server
 from doctor.workloads.kubernetes.commands import named_scripts, started_by, words_of
 from doctor.workloads.kubernetes.edits import container_edits, flag_sources
@@ -24,7 +25,7 @@ from doctor.workloads.workload import Workload
 
 NAMES_A_MODEL = re.compile(r"--model([-_](id|path))?(?![\w-])|^MODEL(_ID|_NAME|_PATH)?$")
 JOINS_A_CLUSTER = re.compile(r"\bray start\b|--ray_address\b")
-MOST_PODS = 256  # of one kind
+MAX_PODS = 256  # of one kind
 NO_COMMAND = (
     "It looks like a model server, but nothing in the files starts an engine that llmdoctor knows."
     " If a ConfigMap's script does, give that too. If the image's entrypoint does, name the engine with --engine."
@@ -126,7 +127,7 @@ class _ContainerReader:
             edits=container_edits(container, pod, gpus, placed.at, volumes.get(SHM)),
             flags=flag_sources(workload.command, words_of(container), files, variables),
             variables=variables.edits,
-            team=pod.owner.title() if pod.is_of_a_team else None,
+            pod_group=pod.owner.title() if pod.is_in_a_group else None,
             not_checked=(*notes, *gpus.not_checked, *placed.not_checked, *pod.not_checked),
         )
         # NVIDIA's runtime gives every GPU to a CUDA image that asks for none.
@@ -148,7 +149,7 @@ class _ContainerReader:
             workload=replace(workload, container=limited),
             is_scheduled=True,
             cards=placed.cards,
-            pods=pods if len(pods) > 1 or pod.is_of_a_team else (),
+            pods=pods if len(pods) > 1 or pod.is_in_a_group else (),
             scheduling=scheduling_of(spec, gpus.resource if count else ""),
             has_unseen_secrets=variables.has_unseen_secrets,
             secrets=tuple(filter(None, dict.fromkeys(variables.secrets))),
@@ -162,5 +163,5 @@ class _ContainerReader:
                 (spec, gpus_of(main_container(spec), replace(self._pod, spec=spec), self._objects), replicas)
             )
         spec, gpus, _ = next((member for member in members if member[1].count), members[0])
-        counts = (each.count for _, each, copies in members if each.count for _ in range(min(copies, MOST_PODS)))
+        counts = (each.count for _, each, copies in members if each.count for _ in range(min(copies, MAX_PODS)))
         return spec, gpus, tuple(counts)

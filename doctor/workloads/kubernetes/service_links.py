@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from doctor.facts import Edit
+from doctor.facts.source import Edit
 from doctor.workloads.kubernetes.fields import Field
 
 BY_SERVICE = "The Service on this line is the one that sets {name}."

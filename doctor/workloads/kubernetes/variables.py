@@ -5,18 +5,18 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from doctor.facts import Edit
+from doctor.facts.source import Edit
 from doctor.workloads.kubernetes.fields import Field
 from doctor.workloads.kubernetes.objects import Object, Objects
 from doctor.workloads.kubernetes.pods import Pod
-from doctor.workloads.limits import insist_on_length
+from doctor.workloads.limits import require_length
 from doctor.workloads.unknown import Unknown, derived
 
 REFERENCE = re.compile(r"\$\$|\$\(([^()]{0,253})\)")
 USUAL_NAME = re.compile(r"[A-Z_][A-Z0-9_]*")  # which tells $(MODEL) from a shell's $(date)
 SOURCES = {"configMapRef": "ConfigMap", "secretRef": "Secret"}
 KEY_SOURCES = {"configMapKeyRef": "ConfigMap", "secretKeyRef": "Secret"}
-MOST_CHARACTERS = 2_000_000  # what Linux usually allows a program's variables together
+MAX_CHARACTERS = 2_000_000  # what Linux usually allows a program's variables together
 IN_ENV = "Set `value` to `{value}` for {name}, under `env`."
 IN_CONFIG_MAP = "Set {name} to `{value}` in this ConfigMap."
 
@@ -55,7 +55,7 @@ class Variables:
             parts += [text[position : found.start()], value]
             position = found.end()
         if parts:
-            insist_on_length(parts, "A value with its $(VARIABLES) filled in")
+            require_length(parts, "A value with its $(VARIABLES) filled in")
         return derived("".join(parts) + text[position:], *parts)
 
     def _take_all(self, entry: Field) -> None:
@@ -105,8 +105,8 @@ class Variables:
 
     def _set(self, name: str, value: str, at: Field, how: str) -> None:
         self._characters += len(value)
-        if self._characters > MOST_CHARACTERS:
-            at.refuse(f"makes the variables too long: the limit is {MOST_CHARACTERS:,} characters")
+        if self._characters > MAX_CHARACTERS:
+            at.refuse(f"makes the variables too long: the limit is {MAX_CHARACTERS:,} characters")
         self.values[name], self.edits[name], self.written[name] = value, Edit(at.source, how), at
 
 

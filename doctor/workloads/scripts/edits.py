@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from doctor.facts import Edit, Source, Topic
+from doctor.facts.source import Edit, Source, Topic
 from doctor.workloads.command.docker import RUNTIMES
 from doctor.workloads.command.programs import Program
 from doctor.workloads.command.slurm import GPU_OPTIONS, MEMORY_OPTIONS, Directive, Resources

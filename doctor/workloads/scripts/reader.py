@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from doctor.errors import UsageError
-from doctor.facts import Definition, Form, Source
+from doctor.facts.source import Definition, Form, Source
 from doctor.workloads.command import slurm
 from doctor.workloads.command.programs import ASKS_ONLY, ONLY_MENTION, Follower, Program, called_file, mentions_server
 from doctor.workloads.command.scripts import SHEBANG, SOURCES, Script, Unparsed
-from doctor.workloads.command.sourced_files import MOST_BYTES, Care, ScriptFiles, insist_on_unix_lines
+from doctor.workloads.command.sourced_files import MAX_BYTES, Care, ScriptFiles, require_unix_lines
 from doctor.workloads.command.trail import Trail
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
 from doctor.workloads.scripts import edits as script_edits
@@ -29,8 +29,8 @@ NOT_AS_IT_STANDS = (
 NOT_REACHED = "It names a server here, in a place that llmdoctor cannot follow the script to."
 LATE_DIRECTIVE = "Slurm ignores the #SBATCH on line {}, since a command comes before it."
 WHOLE_NODE = "The job is exclusive or asks for no GPUs, so it was taken to get all of a node's, however many."
-MOST_NODES = 256
-MOST_GPUS_OF_A_NODE = 8  # taken where a job has a whole node
+MAX_NODES = 256
+MAX_GPUS_OF_A_NODE = 8  # taken where a job has a whole node
 
 
 def recognises(file: DeployFile) -> bool:
@@ -65,7 +65,7 @@ class _ScriptFile:
         self._name, self._reading, self._size = file.name, reading, len(file.content)
         self._is_any_program = file.is_found and not file.name.lower().endswith(SUFFIXES)  # such as ./configure
         self._is_utf16 = file.content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        self._text = file.content[:MOST_BYTES].decode("utf-16" if self._is_utf16 else "utf-8-sig", errors="replace")
+        self._text = file.content[:MAX_BYTES].decode("utf-16" if self._is_utf16 else "utf-8-sig", errors="replace")
         self._directives, self._late = slurm.directives_in(self._text)
         self._is_job = bool(self._directives or self._late) or file.name.lower().endswith((".sbatch", ".slurm"))
         self._form: Form = "sbatch" if self._is_job else "script"
@@ -79,7 +79,7 @@ class _ScriptFile:
             named = self._line_that_names_a_server()
             if (
                 not named
-                and self._size <= MOST_BYTES
+                and self._size <= MAX_BYTES
                 and not re.search(r"(?m)^\s*(source|\.|bash|\S+\.sh)\s", self._text)
             ):
                 return []  # a script that does something else need not be one that can be followed
@@ -91,11 +91,11 @@ class _ScriptFile:
         return error.line if isinstance(error, Unparsed) and str(error).startswith(self._name) else None
 
     def _followed(self) -> list[Server]:
-        if self._size > MOST_BYTES:
-            raise UsageError(f"It is too large for a script: the limit is {MOST_BYTES:,} bytes.")
+        if self._size > MAX_BYTES:
+            raise UsageError(f"It is too large for a script: the limit is {MAX_BYTES:,} bytes.")
         if self._is_utf16 or "\0" in self._text:
             raise Unparsed(f"{self._name} is not UTF-8 text, so no shell can run it. Save it as UTF-8.", 1)
-        insist_on_unix_lines(self._text, self._name)
+        require_unix_lines(self._text, self._name)
         for care in Care:  # each goes further than the last
             if (found := self._read(care)).servers:
                 break
@@ -169,12 +169,12 @@ class _ScriptFile:
         )
 
     def _nodes(self, workload: Workload) -> tuple[int, ...]:
-        gpus = (workload.allocation and workload.allocation.gpus) or MOST_GPUS_OF_A_NODE
-        return (gpus,) * min(workload.nodes, MOST_NODES) if workload.nodes > 1 else ()
+        gpus = (workload.allocation and workload.allocation.gpus) or MAX_GPUS_OF_A_NODE
+        return (gpus,) * min(workload.nodes, MAX_NODES) if workload.nodes > 1 else ()
 
     def _cards(self, workload: Workload) -> tuple[str, ...]:
         """Gives none unless each that the job may get is a known card."""
-        count = (workload.allocation and workload.allocation.gpus) or MOST_GPUS_OF_A_NODE
+        count = (workload.allocation and workload.allocation.gpus) or MAX_GPUS_OF_A_NODE
         are_known = all(map(self._reading.is_card, workload.gpu_types))
         return tuple(f"{count}x{name}" for name in workload.gpu_types) if are_known else ()
 

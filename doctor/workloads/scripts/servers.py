@@ -16,7 +16,7 @@ NAMES_A_MODEL = re.compile(r"-m|--model(-path|-id)?(=.*)?")
 STOPS = re.compile(
     r"(p?kill|killall|scancel)(?! -0| -s 0)( .*)?|wait|fuser -k.*|(docker|podman) (stop|kill|rm) .*", re.S
 )
-MOST_SERVERS = 100
+MAX_SERVERS = 100
 OUT_OF_SIGHT = "It runs {}, which may start a server and is not beside it. Give that file with --file."
 NO_ENGINE = "It runs {} with a model and a port, and llmdoctor does not know that program as an engine."
 
@@ -34,8 +34,8 @@ def servers_among(programs: Sequence[Program], follower: Follower, is_server: Is
         server = _unreadable(program, problem) if problem else program
         if not any((each.workload, each.trail.source) == (server.workload, server.trail.source) for each in servers):
             servers.append(server)
-        if len(servers) > MOST_SERVERS:
-            raise UsageError(f"The shell line starts too many servers: the limit is {MOST_SERVERS}.")
+        if len(servers) > MAX_SERVERS:
+            raise UsageError(f"The shell line starts too many servers: the limit is {MAX_SERVERS}.")
     return servers
 
 
@@ -96,5 +96,5 @@ def running_together(servers: Sequence[Program], programs: Sequence[Program]) ->
     for place, server in enumerate(servers):
         beside = {earlier for earlier in range(place) if overlap(servers[earlier], server)}
         groups += map(set, {frozenset(group & beside | {place}) for group in groups or [set()]})
-        groups = [group for group in groups if not any(group < other for other in groups)][-MOST_SERVERS:]
+        groups = [group for group in groups if not any(group < other for other in groups)][-MAX_SERVERS:]
     return [group for group in groups if len(group) > 1]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from doctor.facts import Allocation
+from doctor.facts.request import Allocation
 from doctor.workloads.allowed_paths import OUTSIDE
 from doctor.workloads.command.servers import IsServer
 from doctor.workloads.declared import UNSEEN_SCRIPT, names_script, servers_of, text_of, with_script_opened

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from doctor.facts import Definition, Edit, Source, Topic
+from doctor.facts.source import Definition, Edit, Source, Topic
 from doctor.workloads.declared import ScriptFile, Variable, flag_sources
 from doctor.workloads.systemd.unit import Setting, Unit
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from doctor.facts import Source
+from doctor.facts.source import Source
 from doctor.workloads.allowed_paths import is_withheld
 from doctor.workloads.command.wrappers import ASSIGNMENT
 from doctor.workloads.declared import Variable, content_of, text_of

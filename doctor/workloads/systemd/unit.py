@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from doctor.facts import Source
+from doctor.facts.source import Source
 from doctor.workloads.allowed_paths import is_withheld
 from doctor.workloads.declared import content_of, text_of
 from doctor.workloads.deploy_file import DeployFile

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 
 from doctor.errors import UsageError
-from doctor.facts import Source
-from doctor.workloads.limits import insist_on_size
+from doctor.facts.source import Source
+from doctor.workloads.limits import require_size
 
 QUOTED = r"""'(?P<single>(?:\\.|[^'\\])*)'|"(?P<double>(?:\\.|[^"\\])*)"|(?P<bare>(?:\\.|\\$|[^\s'"\\])+)"""
 WORD = re.compile(r"""\s*((?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|\\.|\\$|[^\s'"\\])+)""", re.S)
@@ -36,7 +36,7 @@ def expanded(words: list[str], value_of: Callable[[str], str], at: Source) -> li
             result += split(value_of(word[1:]), at)
         else:
             result.append(re.sub(r"\$\$|\$\{([^}:]+)\}", lambda found: value_of(found[1]) if found[1] else "$", word))
-        insist_on_size(result, f"The command at {at}")
+        require_size(result, f"The command at {at}")
     return result
 
 

@@ -1,6 +1,6 @@
 """Made-up models and builds of Ollama."""
 
-from doctor.facts import InstalledEngine, Stack
+from doctor.facts.stack import InstalledEngine, Stack
 from tests.support import ggufs
 from tests.support.deploys import judge, machine
 

@@ -9,7 +9,8 @@ import doctor
 from doctor.diagnosis import mentions
 from doctor.diagnosis.log import read_log
 from doctor.errors import UsageError
-from doctor.facts import GIB, Container
+from doctor.facts import GIB
+from doctor.facts.request import Container
 from doctor.launch.entrypoint import ImageStart
 from doctor.pipeline.image_start import read_in_image
 from doctor.pipeline.request import make_request

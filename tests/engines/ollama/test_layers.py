@@ -7,8 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 import doctor
-from doctor.engines.registry import speller_for
-from doctor.facts import GIB, Ram, Served, Warmup
+from doctor.engines.registry import command_builder_for
+from doctor.facts import GIB
+from doctor.facts.machine import Ram
+from doctor.facts.runs import Served, Warmup
 from doctor.pipeline.request import make_request
 from tests.engines.ollama.helpers import KV_BYTES, OFFICIAL, build, rules, served, weights
 from tests.support import rocm
@@ -79,7 +81,7 @@ def test_short_ram_fails_with_a_fix_in_variables():
 
 def test_a_containers_variables_are_changed_in_its_options():
     request = make_request({}, ["docker", "run", "-e", "OLLAMA_NUM_PARALLEL=4", "ollama/ollama:0.24.0"])
-    line = speller_for(speller_for(request).changed({"batch_size": 2})).shell_line()
+    line = command_builder_for(command_builder_for(request).changed({"batch_size": 2})).shell_line()
     assert line == "docker run -e OLLAMA_NUM_PARALLEL=4 -e OLLAMA_NUM_PARALLEL=2 ollama/ollama:0.24.0 serve"
     assert (request.engine_version, make_request({}, line.split()).batch_size) == ("0.24.0", 2)
 

@@ -9,7 +9,7 @@ import pytest
 from doctor.engines.ollama import store
 from doctor.engines.ollama.manifests import parse_name
 from doctor.engines.ollama.modelfile import BadModelfile, parse_modelfile
-from doctor.facts import GIB, MIB
+from doctor.facts.base import GIB, MIB
 from doctor.pipeline.request import make_request
 from tests.engines.ollama.helpers import KV_BYTES, LIBRARY, build, rules, served, weights
 from tests.support import rocm

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from doctor.engines.ollama import inspection
-from doctor.facts import MIB, InstalledEngine
+from doctor.facts.base import MIB
+from doctor.facts.stack import InstalledEngine
 from doctor.target import Target
 from tests.engines.ollama.helpers import LIBRARY, build, rules, served, weights
 from tests.support import ollama

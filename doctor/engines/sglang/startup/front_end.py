@@ -40,13 +40,13 @@ def _resolve(real: Callable[..., Any], arguments: Any) -> Any:
         return real(arguments)
     journal.enter("configuration")
     result = real(arguments)
-    _require_what_can_be_pretended(names.RESOLVED.get()(arguments))
+    _require_what_can_be_simulated(names.RESOLVED.get()(arguments))
     return result
 
 
-def _require_what_can_be_pretended(settings: Any) -> None:
+def _require_what_can_be_simulated(settings: Any) -> None:
     if settings.device != "cuda":
-        raise CannotTell(f"The dry run of SGLang pretends NVIDIA GPUs, and the device is {settings.device}.")
+        raise CannotTell(f"The dry run of SGLang simulates NVIDIA GPUs, and the device is {settings.device}.")
     if settings.use_ray or settings.encoder_only or settings.weight_cache_mode != "off":
         raise CannotTell("The dry run does not cover SGLang with Ray, as an encoder alone or with a weight cache.")
     for chosen in (settings.load_format, settings.speculative_draft_load_format or "auto"):

@@ -14,7 +14,7 @@ from kernels_probe.simulation.gpus import MIB, gpus
 from kernels_probe.simulation.patching import Name, nothing, operator_stand_ins, returning
 
 
-class PretendedCommunicator:
+class SimulatedCommunicator:
     """It is turned off, so SGLang falls back to torch's collectives."""
 
     available, disabled = False, True
@@ -24,13 +24,13 @@ class PretendedCommunicator:
 
 
 def patch() -> None:
-    from kernels_probe.simulation.compilers import PretendedKernels  # it imports torch
+    from kernels_probe.simulation.compilers import SimulatedKernels  # it imports torch
 
-    names.replace_everywhere(names.COMPILE_KERNEL, returning(PretendedKernels()))
+    names.replace_everywhere(names.COMPILE_KERNEL, returning(SimulatedKernels()))
     names.replace_everywhere(names.ASK_GPU_MEMORY, lambda: gpus.total_bytes // MIB)  # it would run nvidia-smi
     names.replace_everywhere(names.SAME_NODE, lambda group, source_rank=0: [True] * group.size())
-    names.replace_everywhere(names.NCCL, PretendedCommunicator)
-    names.CHOOSE_FAST_ALL_REDUCE.replace(returning(PretendedCommunicator))
+    names.replace_everywhere(names.NCCL, SimulatedCommunicator)
+    names.CHOOSE_FAST_ALL_REDUCE.replace(returning(SimulatedCommunicator))
     names.NGRAM_CORPUS.replace(nothing)  # its class comes from compiled code
     names.MESSAGE_QUEUE.replace(staticmethod(nothing))
     names.BROADCAST.replace(lambda data, *_, **__: data)

@@ -36,8 +36,8 @@ def explained(job: Job, config: Any) -> Iterator[None]:
         if "above report" in str(error):
             _quote_mismatches(error, "\n".join(record.getMessage() for record in log.buffer))
         is_in_doubt = progress.stage == "model" and not isinstance(error, ImportError)
-        if is_in_doubt and _fails_without_pretence(job, config, error):
-            progress.errors_seen_without_pretence.append(error)
+        if is_in_doubt and _fails_without_simulation(job, config, error):
+            progress.errors_seen_without_simulation.append(error)
         raise
 
 
@@ -48,7 +48,7 @@ def _quote_mismatches(error: Exception, report: str) -> None:
         error.args = ("\n".join(f"{name}: {details}" for name, details in rows),)
 
 
-def _fails_without_pretence(job: Job, config: Any, error: Exception) -> bool:
+def _fails_without_simulation(job: Job, config: Any, error: Exception) -> bool:
     """Builds the model on torch's own meta device, as a real load does first, and looks for the same error."""
     loader = loading.model_class(job, config)
     try:

@@ -39,7 +39,7 @@ def _announce_weights(model_class: Any) -> None:
 
 
 def run(job: Job) -> None:
-    _require_what_can_be_pretended(job)
+    _require_what_can_be_simulated(job)
     _read_from(job["model"], "configuration")
     config = loading.read_config(job)
     _read_from(job["tokenizer"], "tokenizer")
@@ -59,7 +59,7 @@ def run(job: Job) -> None:
     _note_result(model, job)
 
 
-def _require_what_can_be_pretended(job: Job) -> None:
+def _require_what_can_be_simulated(job: Job) -> None:
     if job["task"] not in loading.AUTO_CLASSES:
         raise CannotTell("The dry run loads only models that take text.")
     on_gpus = all(device.startswith("cuda") for device in job["devices"])

@@ -118,7 +118,7 @@ def _executor_of_rank(config: Any, rank: int) -> Any:
     if not hasattr(single, names.EXECUTOR_RANKS):
         raise CannotTell("The dry run does not know how this release gives a worker its rank.")
     address_rank_and_device = returning(("tcp://127.0.0.1:1", rank, 0))
-    return type("PretendedExecutor", (single,), {names.EXECUTOR_RANKS: address_rank_and_device})(config)
+    return type("SimulatedExecutor", (single,), {names.EXECUTOR_RANKS: address_rank_and_device})(config)
 
 
 def _plan_cache(real: Callable[..., Any], config: Any, layers_by_rank: list[Any], available: Any, *args: Any) -> Any:

@@ -15,7 +15,7 @@ from kernels_probe.simulation.patching import Name, nothing
 HTTP_SERVER = Name("uvicorn:Server.__init__")
 
 
-class PretendedClient:
+class SimulatedClient:
     """Stands where the connection to the engine's process would be."""
 
     shutdown = nothing
@@ -40,7 +40,7 @@ class PretendedClient:
     def __getattr__(self, name: str) -> Any:
         method = getattr(self._core, name.removesuffix("_async"), None) if name.endswith("_async") else None
         if method is None:
-            raise AttributeError(f"PretendedClient has no {name}")
+            raise AttributeError(f"SimulatedClient has no {name}")
 
         async def call(*args: Any, **kwargs: Any) -> Any:
             return method(*args, **kwargs)
@@ -55,7 +55,7 @@ def patch() -> None:
         launcher.replace(_run_headless)
     names.CREATE_CONFIG.wrap(_create_config)
     names.INSPECT_IN_SUBPROCESS.replace(_inspect_here)
-    names.MAKE_CLIENT.replace(staticmethod(PretendedClient))
+    names.MAKE_CLIENT.replace(staticmethod(SimulatedClient))
     HTTP_SERVER.replace(_serve)
 
 
@@ -86,7 +86,7 @@ def _create_config(real: Callable[..., Any], engine_args: Any, *args: Any, **kwa
 
 
 def _inspect_here(inspect: Callable[[], Any]) -> Any:
-    """A new interpreter would not share the pretence. vLLM would also hide why a model's module failed."""
+    """A new interpreter would not share the simulation. vLLM would also hide why a model's module failed."""
     with processes.ending_on_error(names.PACKAGE):
         return inspect()
 

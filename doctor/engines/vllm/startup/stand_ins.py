@@ -13,7 +13,7 @@ from kernels_probe.simulation import storage
 from kernels_probe.simulation.patching import Name, nothing, operator_stand_ins, returning
 
 
-class PretendedNccl:
+class SimulatedNccl:
     """Its collectives leave their output as it is."""
 
     available, disabled = True, False
@@ -28,7 +28,7 @@ class PretendedNccl:
     group_start = group_end = destroy = nothing
 
 
-class PretendedFastAllReduce:
+class SimulatedFastAllReduce:
     """It is turned off, so vLLM falls back to NCCL."""
 
     disabled = True
@@ -51,9 +51,9 @@ def patch() -> None:
 
 def patch_communicators() -> None:
     """Is called only for several ranks: one rank never imports these modules, so their faults must not count."""
-    names.NCCL.replace(PretendedNccl)
+    names.NCCL.replace(SimulatedNccl)
     for all_reduce in names.FAST_ALL_REDUCES:
-        all_reduce.replace(PretendedFastAllReduce)
+        all_reduce.replace(SimulatedFastAllReduce)
 
 
 def _is_hub_blob(real: Callable[..., bool], snapshot: Path, *files: Path) -> bool:

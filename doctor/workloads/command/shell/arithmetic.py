@@ -8,7 +8,7 @@ from doctor.workloads.unknown import as_run
 
 TOKEN = re.compile(r"\d+#\w+|\w+|\+\+|--|\*\*|<<|>>|&&|\|\||[-+*/%<>=!]=|\S")
 ASSIGNMENTS = ("=", "+=", "-=", "*=", "/=", "%=")
-MOST_TOKENS = 200
+MAX_TOKENS = 200
 
 
 def _quotient(left: int, right: int) -> int:
@@ -37,8 +37,8 @@ UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos, 
 def calculate(text: str, variables: Mapping[str, str]) -> tuple[int, dict[str, str]] | None:
     """Gives the value and the variables that it assigns, or None if that cannot be told."""
     calculation = _Calculation(TOKEN.findall(text), variables)
-    has_conditional_effect = re.search(r"(\?|&&|\|\|).*(\+\+|--|(?<![<>=!])=(?!=))", text[: MOST_TOKENS * 10], re.S)
-    if len(calculation.tokens) > MOST_TOKENS or has_conditional_effect:
+    has_conditional_effect = re.search(r"(\?|&&|\|\|).*(\+\+|--|(?<![<>=!])=(?!=))", text[: MAX_TOKENS * 10], re.S)
+    if len(calculation.tokens) > MAX_TOKENS or has_conditional_effect:
         return None
     try:
         value = calculation.sequence()

@@ -12,7 +12,7 @@ from doctor.workloads.command.shell.expansion import Expansion
 from doctor.workloads.command.shell.scope import EVERY_NAME, Export, Scope
 from doctor.workloads.command.shell.syntax import source_of, words_among
 from doctor.workloads.command.shell.values import Array, elements_of
-from doctor.workloads.limits import insist_on_size
+from doctor.workloads.limits import require_size
 from doctor.workloads.unknown import Unknown, derived, joined
 
 
@@ -49,7 +49,7 @@ def _array(node: Node, earlier: str | None, appends: bool, expansion: Expansion)
             first = max(map(int, array.elements), default=-1) + 1
             added = {str(index): word for index, word in enumerate(expansion.words(parts), start=first)}
             array = Array({**array.elements, **added})
-            insist_on_size(list(array.elements.values()), "An array of the shell line")
+            require_size(list(array.elements.values()), "An array of the shell line")
     return array
 
 

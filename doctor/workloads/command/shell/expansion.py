@@ -10,12 +10,12 @@ from tree_sitter import Node
 from doctor.errors import UsageError
 from doctor.workloads.command.shell import patterns
 from doctor.workloads.command.shell.arithmetic import calculate
-from doctor.workloads.command.shell.printing import MOST_NUMBERS, output_of
+from doctor.workloads.command.shell.printing import MAX_NUMBERS, output_of
 from doctor.workloads.command.shell.scope import Scope
 from doctor.workloads.command.shell.syntax import descendants, parse, pipelines_in, redirected, source_of, words_in
 from doctor.workloads.command.shell.values import STAND_IN, Array, elements_of
 from doctor.workloads.command.wrappers import ASSIGNMENT
-from doctor.workloads.limits import insist_on_length
+from doctor.workloads.limits import require_length
 from doctor.workloads.unknown import Unknown, Unset, as_run, joined, parts_of
 
 ESCAPE = re.compile(r"\\(?:\n|(.))", re.S)
@@ -49,7 +49,7 @@ class Expansion:
         setting = ASSIGNMENT.match(source_of(nodes[0]))
         self._setting = setting[1] if setting else None
         pieces = [piece for node in nodes for piece in self._pieces(node)]
-        insist_on_length([piece.text for piece in pieces], "A word of the shell line")
+        require_length([piece.text for piece in pieces], "A word of the shell line")
         words: list[list[str]] = [[]]  # empty until something is added, so that "" stays a word
         for piece in pieces:
             words += [[]] if piece.starts_word else []
@@ -64,7 +64,7 @@ class Expansion:
         """Expands the right side of an assignment, which is never split."""
         self._setting = setting or ""
         pieces = list(self._pieces(node)) if node else []
-        insist_on_length([piece.text for piece in pieces], "A value in the shell line")
+        require_length([piece.text for piece in pieces], "A value in the shell line")
         return joined([part for piece in pieces for part in (" " * piece.starts_word, piece.text)])
 
     def text(self, written: str) -> str:
@@ -304,5 +304,5 @@ def _listed_in_braces(nodes: Sequence[Node]) -> list[str] | None:
         return None
     if bounds := re.fullmatch(r"(0|[1-9]\d{0,8})\.\.(0|[1-9]\d{0,8})", found[2]):
         numbers = range(int(bounds[1]), int(bounds[2]) + 1)
-        return [f"{found[1]}{each}{found[3]}" for each in numbers] if 0 < len(numbers) <= MOST_NUMBERS else None
+        return [f"{found[1]}{each}{found[3]}" for each in numbers] if 0 < len(numbers) <= MAX_NUMBERS else None
     return [found[1] + each + found[3] for each in found[2].split(",")] if "," in found[2] else None

@@ -15,9 +15,9 @@ from doctor.workloads.command.shell.scope import IN_A_BRANCH, Scope, merged
 from doctor.workloads.command.shell.syntax import Pipeline, Stage, descendants, pipelines_in, source_of, words_among
 from doctor.workloads.unknown import Unknown, as_run
 
-MOST_STEPS = 5000
-MOST_ROUNDS = 16  # of a loop that is followed word by word
-MOST_KNOWN_ROUNDS = 64  # of one whose condition is known each time, as where arguments are parsed
+MAX_STEPS = 5000
+MAX_ROUNDS = 16  # of a loop that is followed word by word
+MAX_KNOWN_ROUNDS = 64  # of one whose condition is known each time, as where arguments are parsed
 
 
 class Outcome(NamedTuple):
@@ -108,7 +108,7 @@ class Flow(abc.ABC):
 
     def _stage(self, stage: Stage, scope: Scope) -> Outcome:
         self._steps += 1
-        if self._steps > MOST_STEPS:
+        if self._steps > MAX_STEPS:
             raise UsageError("The shell line runs too many commands to follow. Give the engine's own command after --.")
         node = stage.node
         compound = {
@@ -168,7 +168,7 @@ class Flow(abc.ABC):
         if not any(child.type == "in" for child in node.children):
             words = [scope.variables[position] for position in scope.positions]
         is_listed = not any(isinstance(word, Unknown) or set(word) & set("*?[{") for word in words)
-        if not is_listed or len(words) > MOST_ROUNDS or node.children[0].type == "select":
+        if not is_listed or len(words) > MAX_ROUNDS or node.children[0].type == "select":
             unknown = Unknown(f"${name}", IN_A_BRANCH.format(f"sets ${name}"))
             return self._loop(node, scope, lambda top: Outcome(top.assigned(name, unknown), top))
         frame = Frame(is_call=False)
@@ -197,7 +197,7 @@ class Flow(abc.ABC):
     def _rounds_of(start: str, condition: str, step: str, scope: Scope) -> list[dict[str, str]] | None:
         """Lists the counters of each round and then those at the end, if they are known and few."""
         rounds = []
-        for change in (start, *[step] * MOST_ROUNDS):
+        for change in (start, *[step] * MAX_ROUNDS):
             if not (changed := Expansion(scope).calculated(change)):
                 return None
             rounds.append(changed[1])
@@ -217,7 +217,7 @@ class Flow(abc.ABC):
     def _loop(self, node: Node, top: Scope, test: Callable[[Scope], Outcome]) -> Outcome:
         """Goes round at least twice, and until one more round would change nothing."""
         frame, ended = Frame(is_call=False), None
-        for _ in range(MOST_KNOWN_ROUNDS if self.decides else 0):
+        for _ in range(MAX_KNOWN_ROUNDS if self.decides else 0):
             entered, failed = test(top)
             if failed or frame.left:
                 break
@@ -226,7 +226,7 @@ class Flow(abc.ABC):
                 return Outcome(frame.left, frame.left)
             if (top := reached).variables == earlier.variables:
                 break
-        for count in range(MOST_ROUNDS):
+        for count in range(MAX_ROUNDS):
             entered, failed = test(top)
             ended = merged(ended, failed)
             earlier, top = top, merged(top, self._round(node, entered, frame)) or top

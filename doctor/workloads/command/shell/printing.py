@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from doctor.workloads.command.shell.scope import Scope
 from doctor.workloads.unknown import Unknown
 
-MOST_NUMBERS = 1000
+MAX_NUMBERS = 1000
 
 
 def output_of(words: Sequence[str], fed: str | None, scope: Scope) -> str | None:
@@ -62,6 +62,6 @@ def _sequence(bounds: list[str], separator: str) -> str | None:
         return None
     numbers = list(map(int, bounds))
     first, step = numbers[0] if len(numbers) > 1 else 1, numbers[1] if len(numbers) == 3 else 1
-    if not step or len(counted := range(first, numbers[-1] + 1, step)) > MOST_NUMBERS:
+    if not step or len(counted := range(first, numbers[-1] + 1, step)) > MAX_NUMBERS:
         return None
     return separator.join(map(str, counted)) + "\n"

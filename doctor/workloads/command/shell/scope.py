@@ -11,7 +11,7 @@ from tree_sitter import Node
 from doctor.workloads.command.shell.syntax import Text
 from doctor.workloads.command.shell.values import Array, either
 from doctor.workloads.command.trail import Trail
-from doctor.workloads.limits import insist_on_length, insist_on_size
+from doctor.workloads.limits import require_length, require_size
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
 
@@ -60,9 +60,9 @@ class Scope:
         return replace(self, marks={**self.marks, name: export})
 
     def assigned(self, name: str, value: str, exports: bool = False) -> "Scope":
-        insist_on_length([value], f"The value of ${name}")
+        require_length([value], f"The value of ${name}")
         if isinstance(value, Array):  # no program is given one
-            insist_on_size(list(value.elements.values()), f"The array ${name}")
+            require_size(list(value.elements.values()), f"The array ${name}")
             return replace(self, unexported={**self.unexported, name: value})
         export = Export.YES if exports else max(self.export_of(name), self.export_of(EVERY_NAME))
         if export is Export.YES:

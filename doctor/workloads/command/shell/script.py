@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from doctor.errors import UsageError
-from doctor.facts import Source
+from doctor.facts.source import Source
 from doctor.workloads.command.options import leading_options
 from doctor.workloads.command.scripts import SOURCES, Feed, Script, printed_by
 from doctor.workloads.command.shell.builtins import (
@@ -35,12 +35,12 @@ from doctor.workloads.command.shell.syntax import (
 from doctor.workloads.command.shell.values import with_stand_ins
 from doctor.workloads.command.sourced_files import Care, ScriptFiles
 from doctor.workloads.command.trail import Trail
-from doctor.workloads.limits import insist_on_size
+from doctor.workloads.limits import require_size
 from doctor.workloads.unknown import Unknown, joined
 from doctor.workloads.workload import Workload
 
 SUBSTITUTIONS = ("command_substitution", "process_substitution")
-MOST_CALLS = 20  # inside each other
+MAX_CALLS = 20  # inside each other
 ONLY_PRINTS = re.compile(r"(echo|printf|log\w*)\s|\[")
 
 
@@ -150,7 +150,7 @@ class _Shell(Flow):
         def files(*operators: str) -> tuple[str, ...]:
             return tuple(Expansion(scope).value(name) for name in redirected(stage, *operators))
 
-        insist_on_size(workload.command, "A command of the shell line")
+        require_size(workload.command, "A command of the shell line")
         here = input_of(stage)
         fed = self.piped + Feed(texts=(here,) if here else (), files=files("<"))
         self.commands.append(Command(workload, scope.after, here, fed, self._written, trail))
@@ -206,7 +206,7 @@ class _Shell(Flow):
 
     def _call(self, function: Function, arguments: list[str] | None, scope: Scope) -> Outcome:
         """With no list of arguments, it shares its caller's."""
-        if sum(frame.is_call for frame in self.frames) >= MOST_CALLS:
+        if sum(frame.is_call for frame in self.frames) >= MAX_CALLS:
             return Outcome(scope, scope)
         self.frames.append(frame := Frame(is_call=True))
         outer, self.text = self.text, function.text

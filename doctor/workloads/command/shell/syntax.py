@@ -10,7 +10,7 @@ from itertools import pairwise
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from doctor.facts import Source
+from doctor.facts.source import Source
 from doctor.workloads.command.scripts import Unparsed
 
 # No newline can stand between the children of these.
@@ -21,7 +21,7 @@ ONE_LINE = (
 LINE_END = re.compile(rb"(?:[ \t]|\\\n)*(?:#.*)?\n")
 # The parser trips over a comment in backticks, and over a line that is only a backslash.
 MEANS_NOTHING = re.compile(r"(?<=\s)` *#[^`\n]*`(?!\S)|(?<=\n)\\\n")
-MOST_MENDS = 100
+MAX_MENDS = 100
 JOINED = ("list", "pipeline", "negated_command")
 
 
@@ -84,7 +84,7 @@ def parse(script: str, file: str | None = None) -> Node:
 def _mended(source: bytes, at_once: int | None) -> tuple[Node, bool]:
     """Parses again with a semicolon at so many of the missed line ends, until none is left. Tells if that worked."""
     parser = Parser(Language(tree_sitter_bash.language()))
-    for _ in range(min(source.count(b"\n"), MOST_MENDS)):
+    for _ in range(min(source.count(b"\n"), MAX_MENDS)):
         root = parser.parse(source).root_node
         if not (ends := sorted(set(_missed_line_ends(root, source)))[:at_once]):
             return root, not root.has_error
