@@ -26,7 +26,6 @@ from doctor.facts.model import Model
 from doctor.facts.plan import Plan
 from doctor.facts.request import Launch, Request
 from doctor.facts.stack import RecordUsed, Stack
-from doctor.launch.inside_image import doctor_inside
 from doctor.target import changed_variables
 
 NAME_THE_MACHINES = Fix("Name them all: with --cluster ADDRESS, a --machine for each, or as in --gpu 2x8xH100.")
@@ -111,7 +110,6 @@ def resolve(
         unread_files=parts.unread_files,
         implied=dict(parts.implied),
         image_build=deploy.image_build,
-        inside_image=doctor_inside(request, machine, engine.command_line.command, engine.installation.before_start),
         objections=(
             *_newer_than_the_rules(engine, version),
             *_unseen_machines(request, placement),

@@ -4,12 +4,9 @@ import shlex
 
 import pytest
 
-from doctor.engines.planning import resolve
 from doctor.engines.registry import command_builder_for
 from doctor.errors import UsageError
-from doctor.facts.stack import Stack
 from doctor.pipeline.request import make_request
-from tests.support.deploys import machine
 
 
 def request(line, **settings):
@@ -161,10 +158,6 @@ def test_a_container_is_described_and_its_paths_are_followed(tmp_path):
         2**30,
         2**34,
     )
-    inside = shlex.split(resolve(found, machine(), Stack(), None).inside_image)
-    assert inside[-6:] == ["check", "--engine", "tgi", "--", "--model-id", "/data/m"]
-    assert "-d" not in inside
-    assert any(word.startswith("ldconfig;") for word in inside)
 
 
 def test_a_command_is_built_in_the_engines_own_flags():

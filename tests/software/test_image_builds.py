@@ -1,15 +1,11 @@
-"""What an image is built for, and the command that judges it from within."""
+"""What an image is built for."""
 
-import shlex
-import subprocess
 
 import pytest
 
-import doctor
 from doctor.facts.stack import Stack
 from doctor.machines.what_if import what_if_machine
-from tests.support.deploys import cli_report, judge, machine
-from tests.support.environments import write_snapshot
+from tests.support.deploys import judge, machine
 
 AMD = "--device /dev/kfd --device /dev/dri"
 TGI = "ghcr.io/huggingface/text-generation-inference:3.3.5"
@@ -58,38 +54,6 @@ def test_a_cuda_image_without_gpus_is_still_told_how_to_get_them(tiny, options):
 
 def test_a_cpu_image_fails_where_a_gpu_was_demanded(tiny):
     assert in_image(tiny, None, "vllm/vllm-openai-cpu --model /m", device="cuda").root_cause == "gpu.visible"
-
-
-def suggested(model, options, **settings):
-    """Gives docker's words and the doctor's, as a shell splits them."""
-    command = f"docker run {options} -v {model}:{model} vllm/vllm-openai --model {model}"
-    line = doctor.check(command=command, **settings).plan.inside_image
-    words = subprocess.run(["sh", "-c", f"printf '%s\\n' {line}"], capture_output=True, text=True).stdout.splitlines()
-    image = words.index("vllm/vllm-openai")
-    return words[:image], words[image + 1 :]
-
-
-@pytest.mark.parametrize("options", ["-d --gpus all", "-itd --gpus=all", "--runtime nvidia --gpus all -dp 80:80"])
-def test_the_command_for_an_image_keeps_the_named_hardware_and_needs_no_gpu(tiny, options):
-    docker, own = suggested(tiny, options, gpu="2xL4", driver="570")
-    assert [word for word in docker if word.startswith("-")] == ["--rm", "-v", "-v", "--entrypoint"]
-    assert shlex.join(own) == f"check --engine vllm --gpu 2xL4 --driver 570 -- --model {tiny}"
-
-
-def test_the_command_for_this_machine_keeps_its_gpus(tiny):
-    docker, own = suggested(tiny, "--gpus all -de A=1", depth="static")
-    assert docker[3:7] == ["--gpus", "all", "-e", "A=[redacted]"]
-    assert own[:4] == ["check", "--engine", "vllm", "--"]
-
-
-def test_a_snapshot_is_mounted_and_the_choice_of_gpus_survives(tmp_path, monkeypatch, tiny):
-    monkeypatch.chdir(tmp_path)
-    snapshot = write_snapshot(tmp_path / "my prod.json", machine("T4", "A100"))
-    docker, own = suggested(tiny, "--gpus device=1", machine="my prod.json")
-    outside, inside, _ = docker[-3].split(":")
-    assert (tmp_path / outside).samefile(snapshot)
-    _, report = cli_report(*(outside if word == inside else word for word in own[1:]))
-    assert [gpu["name"] for gpu in report["plan"]["gpus"]] == ["A100"]
 
 
 @pytest.mark.parametrize(("card", "verdict"), [("MI300X", "pass"), ("MI355X", "warn")])
