@@ -12,6 +12,7 @@ TORCH_SYMBOL = re.compile(r"_Z\w*?(3c10|2at|5torch|6caffe2)|aoti_torch|torch_")
 OLD_STRING_ABI = re.compile(r"Ss(?![a-z])")
 CUDA_LIBRARY = re.compile(r"lib(cu[A-Za-z]+|nccl|nv[A-Za-z]+)\.so\.(\d+)")
 ROCM_LIBRARY = re.compile(r"lib(amdhip64|hip[a-z]+|roc[a-z]+|rccl|MIOpen|hsa-runtime64)\.so")
+UNSHADOW = "Take other CUDA folders off LD_LIBRARY_PATH, or reinstall torch with the NVIDIA packages that it pins."
 
 
 @check("binary.links", explained_by=["gpu.driver", "gpu.visible", "engine.packages", "bitsandbytes.build"])
@@ -27,58 +28,59 @@ def check_extensions_will_load(facts: Facts) -> Iterator[Finding]:
             "There is no compiled library to read" if facts.machine.os == "linux" else "Only Linux libraries are read"
         )
         return
-    findings = [finding for library in loaded for finding in _judge(library, facts)]
-    findings += [
-        warned(f"{finding.summary}, if it is used", *finding.evidence, fix=finding.fix, subject=finding.subject)
-        for library in facts.doubtful_libraries
-        for finding in _judge(library, facts)
-        if finding.status == "fail"
-    ]
+    findings = [finding for library in loaded for finding in _judge(library, facts, is_loaded=True)]
+    findings += [finding for library in facts.doubtful_libraries for finding in _judge(library, facts, is_loaded=False)]
     yield from findings or [passed(f"{counted(len(loaded), 'library finds', 'libraries find')} all that they need")]
 
 
-def _judge(library: Library, facts: Facts) -> Iterator[Finding]:
-    if library.unreadable:
-        summary = f"Could not read {library.title}: {library.unreadable}"
+def _judge(library: Library, facts: Facts, is_loaded: bool) -> Iterator[Finding]:
+    title, say, condition = library.title, failed if is_loaded else warned, "" if is_loaded else ", if it is used"
+    if library.unreadable and (library.defect or is_loaded):
+        summary = f"Could not read {title}: {library.unreadable}{condition}"
         fix = Fix("Reinstall the package that it belongs to.")
-        yield (failed if library.defect else warned)(summary, library.path, fix=fix, subject=library.title)
+        yield (say if library.defect else warned)(summary, library.path, fix=fix, subject=title)
     if library.needs_driver and not facts.machine.nvidia.has_libcuda:
-        summary = f"{library.title} needs the NVIDIA driver's libraries, and there are none"
-        yield failed(
-            summary, library.path, fix=Fix("Give the process a GPU, or install a CPU build."), subject=library.title
-        )
+        summary = f"{title} needs the NVIDIA driver's libraries, and there are none{condition}"
+        yield say(summary, library.path, fix=Fix("Give the process a GPU, or install a CPU build."), subject=title)
     for problem in library.link_problems:
         meaning, remedy = _meaning(problem, facts)
-        more = f" and {problem.count - len(problem.names)} more" if problem.count > len(problem.names) else ""
-        what = {"library": "Not found", "version": f"Missing from {problem.provider}", "symbol": "Undefined"}[
-            problem.kind
-        ]
-        evidence = f"{what}: {', '.join(problem.names)}{more}"
-        yield failed(f"{library.title} {meaning}", evidence, library.path, fix=Fix(remedy), subject=library.title)
+        yield say(f"{title} {meaning}{condition}", _missing(problem), library.path, fix=Fix(remedy), subject=title)
+
+
+def _missing(problem: LinkProblem) -> str:
+    headings = {"library": "Not found", "version": f"Missing from {problem.provider}", "symbol": "Undefined"}
+    more = f" and {problem.count - len(problem.names)} more" if problem.count > len(problem.names) else ""
+    return f"{headings[problem.kind]}: {', '.join(problem.names)}{more}"
 
 
 def _meaning(problem: LinkProblem, facts: Facts) -> tuple[str, str]:
     first, torch = problem.names[0], facts.stack.torch
     this_torch = f"torch {torch.version}" if torch else "this torch"
     matching = f"Install the build that was made for {this_torch}, or rebuild it here."
-    shadowed = "Take other CUDA folders off LD_LIBRARY_PATH, or reinstall torch with the NVIDIA packages that it pins."
-    if problem.kind == "version" and first.startswith("GLIBC_"):
-        return f"needs a newer glibc ({first})", "Use a newer base image, or a build for an older system."
-    if problem.kind == "version" and first.startswith(("GLIBCXX", "CXXABI")):
-        return f"needs a newer libstdc++ ({first})", "Update libstdc++ (in conda, libstdcxx-ng), or rebuild it here."
     if problem.kind == "version":
-        return f"needs {first}, which the library that it finds does not have", shadowed
-    if problem.kind == "library" and first.startswith(("libtorch", "libc10")):
-        return f"needs {first}, which {this_torch} does not have", matching
-    if problem.kind == "library" and CUDA_LIBRARY.match(first):
-        return f"needs {first}: it was built for another CUDA, or that library is not installed", matching
-    if problem.kind == "library" and ROCM_LIBRARY.match(first):
-        return f"needs {first}: it was built for another ROCm, or that library is not installed", matching
+        return _missing_version(first)
     if problem.kind == "library":
-        return f"needs {first}, which the loader cannot find", "Install it, or add its folder to LD_LIBRARY_PATH."
+        return _missing_library(first, this_torch, matching)
     if symbol := next(filter(TORCH_SYMBOL.match, problem.names), None):
         abi = ", with the old C++ string ABI" if OLD_STRING_ABI.search(symbol) and "cxx11" not in symbol else ""
         return f"was built for another torch{abi}", matching
     if re.match(r"_*(nccl|cuda|cublas|cudnn|cupti|nvJitLink)", first):
-        return "was built for newer CUDA libraries than the ones that it finds", shadowed
+        return "was built for newer CUDA libraries than the ones that it finds", UNSHADOW
     return "uses symbols that none of its libraries define", matching
+
+
+def _missing_version(version: str) -> tuple[str, str]:
+    if version.startswith("GLIBC_"):
+        return f"needs a newer glibc ({version})", "Use a newer base image, or a build for an older system."
+    if version.startswith(("GLIBCXX", "CXXABI")):
+        return f"needs a newer libstdc++ ({version})", "Update libstdc++ (in conda, libstdcxx-ng), or rebuild it here."
+    return f"needs {version}, which the library that it finds does not have", UNSHADOW
+
+
+def _missing_library(name: str, this_torch: str, matching: str) -> tuple[str, str]:
+    if name.startswith(("libtorch", "libc10")):
+        return f"needs {name}, which {this_torch} does not have", matching
+    for toolkit, libraries in (("CUDA", CUDA_LIBRARY), ("ROCm", ROCM_LIBRARY)):
+        if libraries.match(name):
+            return f"needs {name}: it was built for another {toolkit}, or that library is not installed", matching
+    return f"needs {name}, which the loader cannot find", "Install it, or add its folder to LD_LIBRARY_PATH."

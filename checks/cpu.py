@@ -6,6 +6,7 @@ from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, unanswere
 from doctor.facts.base import counted
 from doctor.facts.library import Library
 from doctor.facts.machine import Cpu
+from doctor.facts.plan import CpuBaseline
 from doctor.facts.stack import Image
 from doctor.plugin import check
 
@@ -15,7 +16,7 @@ BEST_KNOWN = ("avx", "avx2", "fma", "bmi2", "avx512f")
 REBUILD = Fix("Rebuild it on this machine, or without -march=native; or use a CPU that has these instructions.")
 
 
-def spelled(flags: Iterable[str]) -> str:
+def instruction_names(flags: Iterable[str]) -> str:
     names = ({"atomics": "LSE", "avx512f": "AVX-512"}.get(flag, flag.upper().replace("_", ".")) for flag in flags)
     return ", ".join(name.replace("X512", "X-512 ") for name in names)
 
@@ -52,34 +53,39 @@ def check_cpu_has_required_instructions(facts: Facts) -> Iterator[Finding]:
     if cpu.flags is None:
         yield skipped("The CPU's features are unknown")
         return
-    loaded = facts.loaded_libraries
-    scanned = (_judge(library, cpu, cpu.flags, library in loaded) for library in loaded + facts.doubtful_libraries)
-    findings = [finding for finding in scanned if finding] if cpu.arch == "x86_64" else []
+    findings = list(_library_findings(facts, cpu.flags)) if cpu.arch == "x86_64" else []
     for baseline in facts.plan.cpu_baselines:
-        lacking = [flag for flag in baseline.flags if flag not in cpu.flags]
-        if lacking and not any(finding.blocks and finding.subject == baseline.subject for finding in findings):
-            summary = f"{baseline.subject} needs {spelled(lacking)}, which this CPU lacks"
-            findings.append(
-                failed(
-                    summary, f"{baseline.source}.", *_about(cpu), fix=Fix(baseline.fix), subject=baseline.subject
-                ).by_rule()
-            )
-    features = spelled(flag for flag in NOTABLE if flag in cpu.flags) or cpu.arch
+        if not any(finding.blocks and finding.subject == baseline.subject for finding in findings):
+            findings += _baseline_findings(baseline, cpu, cpu.flags)
+    loaded = facts.loaded_libraries
+    features = instruction_names(flag for flag in NOTABLE if flag in cpu.flags) or cpu.arch
     suits = f" suits {counted(len(loaded), 'library', 'libraries')}" if loaded else ""
     yield from findings or [passed(f"{cpu.name} ({features}){suits}")]
+
+
+def _baseline_findings(baseline: CpuBaseline, cpu: Cpu, flags: tuple[str, ...]) -> Iterator[Finding]:
+    if lacking := [flag for flag in baseline.flags if flag not in flags]:
+        summary, fix = f"{baseline.subject} needs {instruction_names(lacking)}, which this CPU lacks", Fix(baseline.fix)
+        yield failed(summary, f"{baseline.source}.", *_about(cpu), fix=fix, subject=baseline.subject).by_rule()
+
+
+def _library_findings(facts: Facts, flags: tuple[str, ...]) -> Iterator[Finding]:
+    loaded = facts.loaded_libraries
+    for library in loaded + facts.doubtful_libraries:
+        if finding := _judge(library, facts.machine.cpu, flags, library in loaded):
+            yield finding
 
 
 def _judge(library: Library, cpu: Cpu, flags: tuple[str, ...], is_loaded: bool) -> Finding | None:
     lacking = [need for need in library.instructions if need.flag not in flags]
     lacking.sort(key=lambda need: BEST_KNOWN.index(need.flag) if need.flag in BEST_KNOWN else len(BEST_KNOWN))
     certain = [need for need in lacking if need.certain]
-    evidence = [f"{spelled([need.flag])}: {need.example}" for need in (certain or lacking)[:3]]
+    evidence = [f"{instruction_names([need.flag])}: {need.example}" for need in (certain or lacking)[:3]]
     evidence += [library.path, *_about(cpu)]
-    names = spelled(need.flag for need in certain or lacking)
+    names = instruction_names(need.flag for need in certain or lacking)
     if certain and is_loaded:
-        return failed(
-            f"{library.title} needs {names}, which this CPU lacks", *evidence, fix=REBUILD, subject=library.title
-        )
+        summary = f"{library.title} needs {names}, which this CPU lacks"
+        return failed(summary, *evidence, fix=REBUILD, subject=library.title)
     if lacking and is_loaded:
         summary = f"{library.title} uses {names}, which this CPU lacks, and may not check for it first"
         return warned(summary, *evidence, fix=REBUILD, subject=library.title)

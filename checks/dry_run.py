@@ -16,8 +16,8 @@ WARM_UP = Fix("Run the check on the machine that will serve, at --depth warmup, 
 def check_engine_starts(facts: Facts) -> Iterator[Finding]:
     """Does the engine itself accept this deploy?
 
-    Runs the installed engine's own start-up on simulated GPUs, with hollow weights and no network. A refusal is filed
-    under the check that owns it. A start withdraws the written rules that said otherwise.
+    Runs the installed engine's own start-up on simulated GPUs, with no network and with weights that have no values. A
+    refusal is filed under the check that owns it. A start withdraws the written rules that said otherwise.
     """
     run, engine = facts.dry_run, facts.plan.engine
     if run is None:

@@ -47,9 +47,8 @@ def _lacking_bfloat16(plan: Plan) -> Iterator[Finding]:
     for name, found in falling_short(plan, AMPERE).items():
         summary = f"bfloat16 needs compute capability {dotted(AMPERE)}; {found}"
         if plan.emulates_bfloat16:
-            yield warned(summary, "torch will emulate it, slowly.", fix=fix, subject=name).by_rule(
-                "bfloat16-is-emulated"
-            )
+            emulated = warned(summary, "torch will emulate it, slowly.", fix=fix, subject=name)
+            yield emulated.by_rule("bfloat16-is-emulated")
         else:
             yield failed(summary, fix=fix, subject=name).by_rule("bfloat16-needs-hardware")
 

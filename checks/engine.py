@@ -51,9 +51,8 @@ def _absent_from_image(image: Image, facts: Facts) -> Finding:
     if not image.is_read:
         return unanswered(f"The contents of {name} were not read", f"It is for {image.arch}.")
     fix = Fix("If the image has it elsewhere, give that interpreter with --python, or the program's path after --.")
-    return unanswered(
-        f"{engine} was not found in {name}", *([f"Its interpreter is {python}."] if python else []), fix=fix
-    )
+    evidence = [f"Its interpreter is {python}."] if python else []
+    return unanswered(f"{engine} was not found in {name}", *evidence, fix=fix)
 
 
 def _absent(facts: Facts) -> Finding:
@@ -62,20 +61,14 @@ def _absent(facts: Facts) -> Finding:
     if record and _record_answers(record, request):
         return skipped(f"The record of {engine} {record.version} stands in for its packages").by_record()
     if request.container:
-        reading = f"Add `--image {request.container.image}`, which reads the image and needs no container engine."
-        fix = Fix(f"{reading} Or use an official image, with a release as its tag." if record else reading)
-        hint = ["With --depth static, its record would answer."] if record and record.of_official_image else []
-        return unanswered(f"The contents of {request.container.image} were not seen", *hint, fix=fix)
+        return _unseen_image(request.container.image, record)
     if request.gpu and not request.model_id:
         fix = Fix(f"Name a model with --model-id, or an environment that has {engine} with --python.")
         return unanswered(f"Nothing was judged: no model is named, and {engine} is not installed here", fix=fix)
     if request.gpu:
         return skipped(f"{engine} is not installed here, so only the hardware is judged")
     if record:
-        why = "its record serves only depth static" if record.is_exact else "it has no record"
-        summary = f"{engine} {request.engine_version} is not installed in {python}, and {why}"
-        static = " Or use --depth static." if record.is_exact else ""
-        return unanswered(summary, fix=Fix(f"Name the interpreter that has that release with --python.{static}"))
+        return _other_release(record, facts)
     if request.cluster:
         fix = Fix(f"Install {engine} on that node, where the Python that started Ray finds it.")
         return unanswered(f"{engine} is not installed in {python or 'its workers'}", fix=fix)
@@ -85,8 +78,22 @@ def _absent(facts: Facts) -> Finding:
     return unanswered(f"{engine} is not installed in {python}", fix=fix)
 
 
+def _unseen_image(image: str, record: RecordUsed | None) -> Finding:
+    reading = f"Add `--image {image}`, which reads the image and needs no container engine."
+    fix = Fix(f"{reading} Or use an official image, with a release as its tag." if record else reading)
+    hint = ["With --depth static, its record would answer."] if record and record.of_official_image else []
+    return unanswered(f"The contents of {image} were not seen", *hint, fix=fix)
+
+
+def _other_release(record: RecordUsed, facts: Facts) -> Finding:
+    why = "its record serves only depth static" if record.is_exact else "it has no record"
+    summary = f"{facts.plan.engine} {facts.request.engine_version} is not installed in {facts.stack.python}, and {why}"
+    static = " Or use --depth static." if record.is_exact else ""
+    return unanswered(summary, fix=Fix(f"Name the interpreter that has that release with --python.{static}"))
+
+
 def _record_answers(record: RecordUsed, request: Request) -> bool:
-    """Anyone's image may hold anything, and every deeper depth needs the real packages."""
+    """Tells whether a record is enough. Anyone's image may hold anything, and deeper checks need the packages."""
     return record.is_exact and request.depth == "static" and (record.of_official_image or not request.container)
 
 
@@ -95,12 +102,10 @@ def _unmet(requirement: Requirement, stack: Stack) -> Finding | None:
     install = stack.pip(f"install {requirement.install or repr(name + requirement.specifier)}")
     if name not in stack.packages and not requirement.optional:
         summary = f"{name} is not installed, and is needed for {requirement.needed_for}"
-        return failed(
-            summary, f"The interpreter is {stack.python}.", fix=Fix(f"Install {name}.", install), subject=name
-        )
+        fix = Fix(f"Install {name}.", install)
+        return failed(summary, f"The interpreter is {stack.python}.", fix=fix, subject=name)
     if installed and dotted(installed) not in SpecifierSet(requirement.specifier):
-        summary = (
-            f"{name} {stack.packages[name]} is installed, but {requirement.needed_for} needs {requirement.specifier}"
-        )
+        need = f"{requirement.needed_for} needs {requirement.specifier}"
+        summary = f"{name} {stack.packages[name]} is installed, but {need}"
         return failed(summary, fix=Fix(f"Install a matching {name}.", install), subject=name)
     return None

@@ -11,7 +11,7 @@ DEVICE_NAMES = {"cuda": "NVIDIA GPUs", "rocm": "AMD GPUs", "mps": "Apple GPUs", 
 
 
 def limit_findings(name: str, limits: Limits, facts: Facts, fix: Fix, rule: str) -> list[Finding]:
-    """Gives nothing when the kernel is known to be within its limits."""
+    """Compares a kernel's limits with the plan, and gives nothing when it is known to be within them."""
     plan, shape = facts.plan, facts.shape
     breaches = [*_of_device(limits, plan), *_of_dtype(limits, facts), *(_of_heads(limits, shape) if shape else ())]
     if breaches:
@@ -30,9 +30,8 @@ def _of_device(limits: Limits, plan: Plan) -> Iterator[str]:
     elif limits.devices and "cpu" not in limits.devices and plan.gpus_needed and not plan.gpus:
         yield "needs a GPU, and the process sees none"
     if floor := limits.min_capability:
-        yield from (
-            f"needs compute capability {dotted(floor)}; {found}" for found in falling_short(plan, floor).values()
-        )
+        for found in falling_short(plan, floor).values():
+            yield f"needs compute capability {dotted(floor)}; {found}"
     others = {
         gpu.name: gpu.capability for gpu in plan.gpus if gpu.capability and gpu.capability[0] not in limits.generations
     }

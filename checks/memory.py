@@ -67,16 +67,13 @@ def check_model_fits_on_gpus(facts: Facts) -> Iterator[Finding]:
     if not plan.memory:
         yield skipped("There is no GPU with a known size, or no tensor header to count")
         return
-    findings = []
+    # Alike GPUs would repeat one finding, so the tightest speaks for those that share its status.
+    by_status: dict[str, Finding] = {}
     for budget in sorted(plan.memory, key=lambda budget: budget.spare_bytes):
         gpu = gpus[budget.gpu or ""]
         notes = ["This GPU shares the host's RAM."] if gpu.unified else []
-        findings.append(
-            _judge(budget, facts, gpu.occupied_bytes, facts.machine.ram.holders if gpu.unified else gpu.holders, *notes)
-        )
-    # Alike GPUs would repeat one finding, so the tightest speaks for those that share its status.
-    by_status: dict[str, Finding] = {}
-    for finding in findings:
+        holders = facts.machine.ram.holders if gpu.unified else gpu.holders
+        finding = _judge(budget, facts, gpu.occupied_bytes, holders, *notes)
         by_status.setdefault(finding.status, finding)
     yield from by_status.values()
 
@@ -92,26 +89,26 @@ def check_model_fits_in_ram(facts: Facts) -> Iterator[Finding]:
     if facts.shape is None or not ram.total_bytes:
         return
     limit = [f"A {ram.limited_by} limit allows {size(ram.total_bytes)}."] if ram.limited_by else []
-    available = ram.total_bytes if facts.request.assume_idle else ram.available_bytes
     if plan.device == "cpu":
         for budget in plan.memory:
             yield _judge(budget, facts, ram.total_bytes - ram.available_bytes, ram.holders, *limit)
     elif plan.host_ram_bytes:
-        # CUDA's allocations are not charged to a cgroup.
-        shared = {gpu.id for gpu in plan.gpus if gpu.unified and not (ram.limited_by and gpu.vendor == "nvidia")}
-        on_gpus = sum(budget.needed_bytes for budget in plan.memory if budget.gpu in shared)
-        needed = plan.host_ram_bytes + plan.offloaded_bytes + on_gpus
-        summary = (
-            f"about {size(needed)} of RAM {'with' if on_gpus else 'beside'} the GPU, and {size(available)} is available"
-        )
-        fix = Fix("Raise the memory limit, or free some RAM.")
-        # Processes share most of their pages, and mapped weights give way.
-        if available < min(plan.host_ram_bytes / 2, GIB * plan.gpus_needed) + plan.offloaded_bytes:
-            yield failed(f"It needs {summary}", *limit, fix=fix)
-        elif available < needed:
-            yield warned(f"It needs {summary}", *limit, fix=fix)
-        else:
-            yield passed(f"Needs {summary}")
+        yield _ram_beside_gpus(facts, *limit)
+
+
+def _ram_beside_gpus(facts: Facts, *notes: str) -> Finding:
+    plan, ram = facts.plan, facts.machine.ram
+    available = ram.total_bytes if facts.request.assume_idle else ram.available_bytes
+    # CUDA's allocations are not charged to a cgroup.
+    shared = {gpu.id for gpu in plan.gpus if gpu.unified and not (ram.limited_by and gpu.vendor == "nvidia")}
+    on_gpus = sum(budget.needed_bytes for budget in plan.memory if budget.gpu in shared)
+    needed = plan.host_ram_bytes + plan.offloaded_bytes + on_gpus
+    need = f"about {size(needed)} of RAM {'with' if on_gpus else 'beside'} the GPU, and {size(available)} is available"
+    fix = Fix("Raise the memory limit, or free some RAM.")
+    # Processes share most of their pages, and mapped weights give way.
+    if available < min(plan.host_ram_bytes / 2, GIB * plan.gpus_needed) + plan.offloaded_bytes:
+        return failed(f"It needs {need}", *notes, fix=fix)
+    return warned(f"It needs {need}", *notes, fix=fix) if available < needed else passed(f"Needs {need}")
 
 
 @check("memory.disk", explained_by=["model.access", "model.files"])

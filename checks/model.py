@@ -49,7 +49,7 @@ def check_model_is_accessible(facts: Facts) -> Iterator[Finding]:
     has_own_token = bool(facts.request.definition and facts.request.definition.has_unseen_token)
     for each in (model, *model.companions.values()):
         if each.access and has_own_token and each.access.kind in ANOTHER_TOKEN_MAY_READ:
-            refusal = _access_finding(each.access, each, each is model).summary
+            refusal = each.access.summary or _denial(each.access, each)[0]
             yield unanswered(f"{refusal}, but the server has a token of its own", each.access.detail, fix=SAME_TOKEN)
         elif each.access:
             yield _access_finding(each.access, each, each is model)
@@ -64,8 +64,7 @@ def check_model_is_accessible(facts: Facts) -> Iterator[Finding]:
 
 
 def _access_finding(problem: AccessProblem, model: Model, is_served: bool) -> Finding:
-    name = problem.target if problem.target == model.id else f"{problem.target} (the adapter's base model)"
-    login = "hf auth login"
+    name = _target_name(problem, model)
     if problem.summary:
         finding = unanswered if problem.kind in ("unreachable", "out-of-sight") else failed
         return finding(problem.summary, *filter(None, [problem.detail]), fix=Fix(problem.fix))
@@ -75,8 +74,18 @@ def _access_finding(problem: AccessProblem, model: Model, is_served: bool) -> Fi
     if problem.kind == "out-of-sight":
         fix = Fix(STAND_IN if is_served else NO_STAND_IN)
         return unanswered(f"{name} could not be read", problem.detail, fix=fix)
+    summary, fix = _denial(problem, model)
+    return failed(summary, *([problem.detail] if problem.kind != "no-revision" else []), fix=fix)
+
+
+def _target_name(problem: AccessProblem, model: Model) -> str:
+    return problem.target if problem.target == model.id else f"{problem.target} (the adapter's base model)"
+
+
+def _denial(problem: AccessProblem, model: Model) -> tuple[str, Fix]:
+    name, login = _target_name(problem, model), "hf auth login"
     terms = f"Request access at https://huggingface.co/{problem.target}"
-    summary, fix = {
+    return {
         "no-path": (f"{name} is not a model", Fix("Correct the path, or mount the volume that holds it.")),
         "no-file": (f"{name} does not name one GGUF file", Fix("Name the file, or a quantization: owner/name:Q4_K_M.")),
         "bad-id": (f"{name} is neither a folder nor a valid Hub id", Fix("Correct the model id.")),
@@ -99,7 +108,6 @@ def _access_finding(problem: AccessProblem, model: Model, is_served: bool) -> Fi
             Fix("Download it first, or point HF_HOME at the cache that has it.", f"hf download {problem.target}"),
         ),
     }[problem.kind]
-    return failed(summary, *([problem.detail] if problem.kind != "no-revision" else []), fix=fix)
 
 
 @check("model.files", explained_by=["model.access"])
@@ -113,12 +121,9 @@ def check_files_are_whole(facts: Facts) -> Iterator[Finding]:
     model = facts.model
     if model is None or model.access:
         return
-    problems = [problem for problem in model.problems if _matters(problem, facts)]
     if model.is_derived and (facts.request.gpu or "weights" in facts.plan.unread_files):
-        problems = [each for each in problems if not (facts.request.gpu and _is_beside_the_point(each))]
         yield warned("The weights were not seen: their size was worked out from config.json", subject=WEIGHTS)
-    for name, companion in model.companions.items():
-        problems += [replace(each, file=f"{name}: {each.file}") for each in companion.problems]
+    problems = list(_file_problems(model, facts))
     for certain, damage in itertools.product((True, False), DAMAGE):
         if alike := [problem for problem in problems if (problem.certain, problem.damage) == (certain, damage)]:
             yield _file_finding(alike, model)
@@ -139,9 +144,15 @@ def _file_finding(alike: list[FileProblem], model: Model) -> Finding:
     return warned(summary, *evidence, doubt, fix=_repair(first, model), subject=first.subject)
 
 
-def _is_beside_the_point(problem: FileProblem) -> bool:
-    """A what-if on a config alone asks for none of the model's other files."""
-    return problem.damage == "missing" and not problem.file.startswith("adapter_")
+def _file_problems(model: Model, facts: Facts) -> Iterator[FileProblem]:
+    """Yields the problems that matter. A what-if on a config alone needs none of the model's other files."""
+    is_config_alone = model.is_derived and facts.request.gpu
+    for problem in model.problems:
+        is_excused = is_config_alone and problem.damage == "missing" and not problem.file.startswith("adapter_")
+        if _matters(problem, facts) and not is_excused:
+            yield problem
+    for name, companion in model.companions.items():
+        yield from (replace(each, file=f"{name}: {each.file}") for each in companion.problems)
 
 
 def _matters(problem: FileProblem, facts: Facts) -> bool:
@@ -172,9 +183,8 @@ def _repair(problem: FileProblem, model: Model) -> Fix:
         return Fix("Download it again.", shlex.join(["hf", "download", part.id, problem.file, "--force-download"]))
     if problem.damage == "lfs-pointer":
         folder = part.folder if part and part.folder else model.id
-        return Fix(
-            "The repository was cloned without Git LFS. Fetch its files.", f"git -C {shlex.quote(folder)} lfs pull"
-        )
+        pull = f"git -C {shlex.quote(folder)} lfs pull"
+        return Fix("The repository was cloned without Git LFS. Fetch its files.", pull)
     if problem.damage == "malformed" and problem.file.endswith(".json"):
         return Fix("Correct the file and save it as plain UTF-8, or restore the publisher's copy.")
     return Fix("Copy or download the file again.")

@@ -24,9 +24,8 @@ def check_kernels_can_be_compiled(facts: Facts) -> Iterator[Finding]:
     if tools.compiler is None and tools.named_compiler:
         yield say(f"CC names {tools.named_compiler}, which was not found", why, fix=Fix("Correct CC.", "unset CC"))
     elif tools.compiler is None:
-        yield say(
-            "There is no C compiler on PATH", why, fix=Fix("Install gcc, or set CC.", "apt-get install gcc libc6-dev")
-        )
+        fix = Fix("Install gcc, or set CC.", "apt-get install gcc libc6-dev")
+        yield say("There is no C compiler on PATH", why, fix=fix)
     elif not tools.python_headers:
         package = f"python{'.'.join(stack.python_version.split('.')[:2])}-dev"
         yield say("Python.h is not installed", why, fix=Fix("Install Python's headers.", f"apt-get install {package}"))

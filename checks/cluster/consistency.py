@@ -65,7 +65,7 @@ def _differences(
 
 
 def _settings(facts: Facts) -> Traits:
-    """They differ only where each machine has a command of its own."""
+    """Gives the settings to compare, which differ only where each machine has a command of its own."""
     request, topology = facts.request, facts.plan.topology
     settings = {
         "model": request.model_id,

@@ -11,7 +11,7 @@ VARIABLES = {"Gloo": GLOO_VARIABLE, "NCCL": NCCL_VARIABLE}
 
 
 def rays_interface(facts: Facts) -> str | None:
-    """Ray already talks over it, so it is known to join the machines."""
+    """Names the interface that Ray uses. Ray already talks over it, so it is known to join the machines."""
     interface = facts.node and facts.network and facts.network.holding(facts.node.address)
     return interface.name if interface else None
 

@@ -7,13 +7,13 @@ from doctor.facts import Facts, Finding, Fix, failed, warned
 
 
 def meeting_findings(facts: Facts) -> Iterator[Finding]:
-    """A command that is only tried on described machines may be a sketch, so there it is a warning."""
+    """Judges the rendezvous address. On described machines it only warns, since the command may be a sketch."""
     own = {address for each in facts.partners if each.network for address in _addresses(each)}
     say = failed if facts.request.definition or facts.request.cluster else warned
-    spreads = dict.fromkeys(
+    rendezvous = dict.fromkeys(
         (each.plan.topology.meeting_flag, each.plan.topology.meets_at) for each in facts.partners if each.plan.topology
     )
-    for flag, stated in spreads:
+    for flag, stated in rendezvous:
         if flag and (problem := _problem(flag, stated, own)):
             fix = Fix(f"Give every command {flag}, with an address of the machine that has rank 0.")
             yield say(f"The machines would not find each other: {problem}", fix=fix, subject=flag).by_rule()

@@ -1,6 +1,6 @@
 """The addresses that each node would give to the others."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from doctor.facts import Facts, Finding, Fix, failed, passed, skipped, warned
 from doctor.facts.base import some_of
@@ -43,13 +43,7 @@ def check_nodes_pick_reachable_addresses(facts: Facts) -> Iterator[Finding]:
 
 
 def _of_a_library(library: str, picks: list[tuple[Facts, Pick]]) -> Iterator[Finding]:
-    nodes, faults = [node for node, _ in picks], dict[str, list[tuple[Facts, Pick]]]()
-    owners = _owners(nodes)
-    is_ipv6_usual = sum(":" in (pick.address or "") for _, pick in picks) > len(picks) / 2
-    for node, pick in picks:
-        is_mixed = library == "Gloo" and pick.address and (":" in pick.address) != is_ipv6_usual
-        if fault := (OTHER_VERSION if is_mixed and not pick.is_loopback else _fault(node, pick, picks, owners)):
-            faults.setdefault(fault, []).append((node, pick))
+    nodes, faults = [node for node, _ in picks], _picks_by_fault(library, picks)
     for fault, having in faults.items():
         is_proven = all(node.node and node.node.traffic for node, _ in having)  # then the traffic has the last word
         if fault in (BRIDGE, APART) and is_proven:
@@ -63,20 +57,35 @@ def _of_a_library(library: str, picks: list[tuple[Facts, Pick]]) -> Iterator[Fin
         yield passed(f"{library} picks an address that the others should reach", *evidence, subject=library)
 
 
+def _picks_by_fault(library: str, picks: list[tuple[Facts, Pick]]) -> dict[str, list[tuple[Facts, Pick]]]:
+    faults: dict[str, list[tuple[Facts, Pick]]] = {}
+    owners = _owners([node for node, _ in picks])
+    is_ipv6_usual = sum(":" in (pick.address or "") for _, pick in picks) > len(picks) / 2
+    for node, pick in picks:
+        is_mixed = library == "Gloo" and pick.address and (":" in pick.address) != is_ipv6_usual
+        if fault := (OTHER_VERSION if is_mixed and not pick.is_loopback else _fault(node, pick, picks, owners)):
+            faults.setdefault(fault, []).append((node, pick))
+    return faults
+
+
 def _owners(nodes: list[Facts]) -> dict[str, set[str]]:
-    """Gives, for each address, the network namespaces that have it. The empty address stands for any."""
+    """Gives, for each address, the network namespaces that have it."""
     owners: dict[str, set[str]] = {}
     for network in filter(None, (node.network for node in nodes)):
-        for address in ("", *(interface.address for interface in network.interfaces)):
-            owners.setdefault(address, set()).add(network.namespace)
+        for interface in network.interfaces:
+            owners.setdefault(interface.address, set()).add(network.namespace)
     return owners
+
+
+def _are_one_machine(nodes: Iterable[Facts]) -> bool:
+    return len({node.network.namespace for node in nodes if node.network}) == 1
 
 
 def _fault(node: Facts, pick: Pick, picks: list[tuple[Facts, Pick]], owners: dict[str, set[str]]) -> str | None:
     assert node.node and node.network
     if pick.address is None:
         return NO_INTERFACE
-    if len(owners[""]) == 1:  # the nodes are processes of one machine
+    if _are_one_machine(each for each, _ in picks):
         return None
     if pick.is_loopback:
         return LOOPBACK
@@ -98,9 +107,9 @@ def _in_words(node: Facts, pick: Pick) -> str:
 
 
 def _of_the_engines_own_address(nodes: list[Facts]) -> Iterator[Finding]:
-    """Some engines find their workers by addresses of their own choosing, which must each be the one that Ray has."""
+    """Compares the address that the engine picks for each worker with the one that Ray has for it."""
     topology = nodes[0].plan.topology
-    if not (topology and topology.address_variable) or len(_owners(nodes)[""]) == 1:
+    if not (topology and topology.address_variable) or _are_one_machine(nodes):
         return
     variable = topology.address_variable
     taken = {
@@ -108,14 +117,14 @@ def _of_the_engines_own_address(nodes: list[Facts]) -> Iterator[Finding]:
         for node in nodes
         if node.network
     }
-    astray = [node.name for node in nodes if node.node and taken[node.name] != node.node.address]
-    if not astray:
+    misaddressed = [node.name for node in nodes if node.node and taken[node.name] != node.node.address]
+    if not misaddressed:
         return
-    evidence = (f"{name} would go by {taken[name]}." for name in astray[:MAX_LISTED])
+    evidence = (f"{name} would go by {taken[name]}." for name in misaddressed[:MAX_LISTED])
     fix = Fix(f"Before `ray start`, set {variable} on each node to the address that Ray has for it.")
     if len(set(taken.values())) < len(taken):
         summary = f"{nodes[0].plan.engine} would take two nodes for one, by their address"
         yield failed(summary, *evidence, fix=fix, subject=variable).by_rule()
     else:
-        summary = f"{nodes[0].plan.engine} would go by another address than Ray's on {some_of(astray)}"
+        summary = f"{nodes[0].plan.engine} would go by another address than Ray's on {some_of(misaddressed)}"
         yield warned(summary, *evidence, fix=fix, subject=variable).by_rule()

@@ -23,14 +23,11 @@ def check_ranks_can_be_placed(facts: Facts) -> Iterator[Finding]:
     """
     if not facts.machines:
         return
-    topology, assignments = (
-        facts.plan.topology,
-        [each.request.assignment for each in facts.machines if each.request.assignment],
-    )
+    topology = facts.plan.topology
+    assignments = [each.request.assignment for each in facts.machines if each.request.assignment]
     placed = [assignment for assignment in assignments if assignment.role == "ranks"]
-    if not any(assignment.offered_gpus or assignment.role == "alone" for assignment in assignments) or _is_short(
-        topology, placed
-    ):
+    has_any = any(assignment.offered_gpus or assignment.role == "alone" for assignment in assignments)
+    if not has_any or _is_short(topology, placed):
         yield _too_few(facts, assignments)
     elif topology and placed:
         yield from _of_the_commands(facts, topology, placed) or _of_the_links(facts, placed)
@@ -51,7 +48,8 @@ def _too_few(facts: Facts, assignments: list[RankAssignment]) -> Finding:
         usable = sum(not assignment.idle_because for assignment in assignments)
         return failed(f"The command is for {topology.nodes} machines, and has {usable}", *evidence, fix=ADD_MACHINES)
     evidence += [f"Other jobs have reserved {reserved} more."] if reserved else []
-    fix = FREE_GPUS if reserved and offered + reserved >= needed else ADD_GPUS if facts.node else ADD_MACHINES
+    add = ADD_GPUS if facts.node else ADD_MACHINES
+    fix = FREE_GPUS if reserved and offered + reserved >= needed else add
     summary = f"The deploy needs {counted(needed, 'GPU')}, and its machines offer {offered}"
     return failed(summary, *evidence, fix=fix)
 
@@ -60,9 +58,8 @@ def _of_the_commands(facts: Facts, topology: Topology, placed: list[RankAssignme
     if topology.lacks:
         summary = f"No machine has {topology.gpus} GPUs, and as it is written the command uses only its own"
         return [failed(summary, fix=topology.lacks).by_rule()]
-    if topology.nodes and (
-        topology.gpus % topology.nodes or any(assignment.gpus > assignment.offered_gpus for assignment in placed)
-    ):
+    is_overfull = any(assignment.gpus > assignment.offered_gpus for assignment in placed)
+    if topology.nodes and (topology.gpus % topology.nodes or is_overfull):
         return [skipped("The ranks do not fit their machines, whose own reports say why")]
     if topology.nodes and len(placed) > topology.nodes:
         summary = f"The command is for {topology.nodes} machines, and is started on {len(placed)}"
@@ -81,21 +78,22 @@ def _of_the_commands(facts: Facts, topology: Topology, placed: list[RankAssignme
 def _of_the_links(facts: Facts, placed: list[RankAssignment]) -> Iterator[Finding]:
     tensor = facts.plan.tensor_parallel
     layout = [f"{assignment.name}: {assignment.ranks}" for assignment in placed[:MAX_LISTED]]
-    names = {
-        assignment.name for assignment in placed if (assignment.first_rank or 0) % tensor or assignment.gpus % tensor
-    }
+    names = {each.name for each in placed if (each.first_rank or 0) % tensor or each.gpus % tensor}
     crossed = [each for each in facts.partners if each.name in names]
-    slow = [each for each in crossed if not _has_rdma(each)]
-    if not slow:
+    if slow := [each for each in crossed if not _has_rdma(each)]:
+        yield _slow_link(tensor, placed, slow, layout)
+    else:
         over = ", and tensor parallelism crosses RDMA" if crossed else ""
         yield passed(f"The ranks fit {counted(len(placed), 'machine')}{over}", *layout)
-        return
+
+
+def _slow_link(tensor: int, placed: list[RankAssignment], slow: list[Facts], layout: list[str]) -> Finding:
     links = [_link(each) for each in slow[:MAX_LISTED] if each.network]
     kind = "without RDMA" if links else "whose link was not seen"
     each_has, gpus = {assignment.gpus for assignment in placed}, sum(assignment.gpus for assignment in placed)
     within = f"{min(each_has)}, with {gpus // min(each_has)} pipeline stages" if len(each_has) == 1 else "one machine"
     fix = Fix(f"Unless they share InfiniBand, RoCE or NVLink, keep tensor parallelism to {within}.")
-    yield warned(f"Tensor parallelism of {tensor} crosses machines {kind}", *layout, *links, fix=fix, subject="link")
+    return warned(f"Tensor parallelism of {tensor} crosses machines {kind}", *layout, *links, fix=fix, subject="link")
 
 
 def _has_rdma(facts: Facts) -> bool:

@@ -37,13 +37,13 @@ def _blocked(sent: list[tuple[Facts, Traffic]]) -> Finding:
     evidence = [f"{name} to {each.node} at {each.address}: {each.error}." for name, each in links[:MAX_LISTED]]
     pairs = list(dict.fromkeys(f"{name} to {each.node}" for name, each in links))
     unreached, nodes = {each.address for _, each in links}, [node for node, _ in sent]
-    astray = [
+    misaddressed = [
         library
         for node in nodes
         for library, pick in node.picks.items()
         if node.node and pick.address in unreached - {node.node.address}
     ]
-    fix = set_the_interface(astray[0], nodes) if astray else OPEN_THE_LINK
+    fix = set_the_interface(misaddressed[0], nodes) if misaddressed else OPEN_THE_LINK
     return failed(f"There is no connection from {some_of(pairs)}", *evidence, fix=fix, subject="link")
 
 

@@ -11,10 +11,7 @@ from doctor.facts.library import GpuCode, Library
 from doctor.facts.stack import RecordUsed
 from doctor.plugin import check
 
-from .rocm.code import amd_code_findings
-
-# Libraries keep extra kernels for newer GPUs and choose at run time, so only a thin share is suspect.
-THIN_SHARE = 1 / 3
+from .rocm.code import THIN_DOUBT, THIN_SHARE, amd_code_findings
 
 
 @functools.cache
@@ -29,7 +26,7 @@ def runs_on(target: str, capability: MajorMinor) -> bool:
 
 
 def cuda_for_ptx(version: MajorMinor) -> MajorMinor:
-    """PTX 7.x came with CUDA 11.x, and so on. CUDA 12.6 brought no new one, so the rest of 12 is off by one."""
+    """Gives the CUDA that brought a PTX version. CUDA 12.6 brought none, so the rest of 12 is off by one."""
     major, minor = version
     return major + 4, minor + (major == 8 and minor >= 6)
 
@@ -69,9 +66,8 @@ def _doubt_of_record(finding: Finding, findings: list[Finding], record: RecordUs
         return f"That is so of the wheel of {engine} {record.version}. The image may have other targets."
     own = [library.title for library in record.libraries if not library.name.startswith("torch/")]
     if not own:
-        return (
-            f"The record holds torch's code, and none of {engine}'s own kernels." if finding.status == "pass" else None
-        )
+        only_torch = f"The record holds torch's code, and none of {engine}'s own kernels."
+        return only_torch if finding.status == "pass" else None
     if finding.status == "fail" and not any(each.subject in own for each in findings):
         return "That is so of the torch that pip takes by default. The same release is also built for other CUDAs."
     return None
@@ -84,11 +80,15 @@ def _judge_all(launched: Iterable[Library], facts: Facts) -> Iterator[Finding]:
         yield skipped("There is no GPU code to judge" if gpus else "There is no GPU to judge the code for")
         return
     for capability, name in gpus.items():
-        results = [_judge(library, capability, name, facts) for library in libraries]
-        problems = [finding for finding in results if finding.status != "pass"]
-        partial = sum(not _is_whole(library, capability, facts.machine.nvidia.cuda) for library in libraries)
-        summary = f"Every library has code for {name}" + (f", {partial} of {len(results)} in part" if partial else "")
-        yield from problems or [passed(summary, *(finding.summary for finding in results), subject=name)]
+        yield from _judge_for_gpu(libraries, capability, name, facts)
+
+
+def _judge_for_gpu(libraries: list[Library], capability: MajorMinor, gpu: str, facts: Facts) -> list[Finding]:
+    results = [_judge(library, capability, gpu, facts) for library in libraries]
+    problems = [finding for finding in results if finding.status != "pass"]
+    partial = sum(not _is_whole(library, capability, facts.machine.nvidia.cuda) for library in libraries)
+    summary = f"Every library has code for {gpu}" + (f", {partial} of {len(results)} in part" if partial else "")
+    return problems or [passed(summary, *(finding.summary for finding in results), subject=gpu)]
 
 
 class _Coverage(NamedTuple):
@@ -119,7 +119,7 @@ def _is_whole(library: Library, capability: MajorMinor, driver: MajorMinor | Non
 
 
 def _is_general_target(library: Library, capability: MajorMinor) -> bool:
-    """The units with the most targets are the general kernels. If they cover the GPU, the library is built for it."""
+    """Tells whether the general kernels, which are the units with the most targets, cover the GPU."""
     machine_code = [[target for target in code.targets if target.startswith("sm_")] for code in library.gpu_code]
     widest, *others = sorted(machine_code, key=len, reverse=True)
     return all(len(each) < len(widest) for each in others) and any(runs_on(target, capability) for target in widest)
@@ -143,7 +143,5 @@ def _judge(library: Library, capability: MajorMinor, gpu: str, facts: Facts) -> 
     coverage = f"some kernels ({runnable} of {total} units)" if runnable < total else "all kernels"
     summary = f"{title} has {coverage} for {sm}" + (f", {compiled} as PTX that the driver compiles" if compiled else "")
     if runnable < THIN_SHARE * total and not _is_general_target(library, capability):
-        return warned(
-            summary, "Whether the model needs the others shows only when it runs.", *evidence, fix=fix, subject=title
-        )
+        return warned(summary, THIN_DOUBT, *evidence, fix=fix, subject=title)
     return passed(summary)

@@ -32,7 +32,7 @@ def request_faults(facts: Facts) -> Iterator[Finding]:
 
 
 def _without_compute(facts: Facts, container: Container, request: GpuRequest, has_flag: bool) -> Iterator[Finding]:
-    """Only NVIDIA's hook obeys capabilities. --gpus calls it, while NVIDIA's runtime has used CDI since 1.18."""
+    """Finds capabilities that leave out CUDA. --gpus obeys them, but not CDI, which the runtime uses from 1.18."""
     by_flag = [name for name in request.capabilities if name in DRIVER_CAPABILITIES]
     stated = facts.request.launch.env.get(CAPABILITIES) if facts.request.launch else None
     given = by_flag or [name.strip() for name in (stated or "all").split(",")]

@@ -74,7 +74,7 @@ def check_driver_works(facts: Facts) -> Iterator[Finding]:
 
 
 def _objection(facts: Facts, cuda: MajorMinor) -> Finding | None:
-    """A doubt about the runtime gives way to a failure that is certain."""
+    """Gives the first objection to the driver. A doubt about the runtime gives way to a certain failure."""
     found = (_older_than_runtime(facts, cuda), _image_refusal(facts), _older_than_gpu(facts, cuda))
     record = facts.plan.record
     ordered = found if record is None or (record.is_exact and not facts.request.container) else reversed(found)
@@ -124,7 +124,7 @@ def _is_geforce(facts: Facts) -> bool:
 
 
 def _forward_compatibility(facts: Facts, runtime: MajorMinor) -> Finding | None:
-    """An image may carry a newer libcuda, which drives data-centre GPUs through an older kernel module."""
+    """Warns where the image's newer libcuda may drive data-centre GPUs through an older kernel module."""
     carried = facts.stack.image and facts.stack.image.compat_driver
     if not carried or _is_geforce(facts) or release(carried)[0] < DRIVER_FLOORS.get(runtime[0], 0):
         return None
@@ -137,7 +137,7 @@ def _forward_compatibility(facts: Facts, runtime: MajorMinor) -> Finding | None:
 
 
 def _older_than_gpu(facts: Facts, cuda: MajorMinor) -> Finding | None:
-    """A driver that was seen with its GPUs knows them. One that was only named may not."""
+    """Finds a named driver that is older than a GPU. One that was seen with its GPUs knows them."""
     if facts.machine.origin != "what-if" and not facts.request.driver:
         return None
     for gpu in facts.plan.gpus:
@@ -148,7 +148,7 @@ def _older_than_gpu(facts: Facts, cuda: MajorMinor) -> Finding | None:
 
 
 def _image_refusal(facts: Facts) -> Finding | None:
-    """The container runtime's own test: alternatives are split by spaces, and each is a list of conditions."""
+    """Applies NVIDIA_REQUIRE_CUDA, whose alternatives are split by spaces, and their conditions by commas."""
     env, driver = facts.stack.env, facts.machine.nvidia
     stated = env.get("NVIDIA_REQUIRE_CUDA", "")
     is_running = facts.machine.origin == "here" and facts.stack.image is None
@@ -159,7 +159,7 @@ def _image_refusal(facts: Facts) -> Finding | None:
         found = re.fullmatch(r"(cuda|driver|brand)([<>=!]+)(.+)", condition)
         if found and found[1] == "brand":
             return _is_geforce(facts) == (found[3].lower() in ("geforce", "geforcertx", "titan", "titanrtx"))
-        have = (driver.cuda if found[1] == "cuda" else release(driver.version)) if found else None
+        have = found and (driver.cuda if found[1] == "cuda" else release(driver.version))
         return not (found and have and found[2] in COMPARISONS) or bool(COMPARISONS[found[2]](have, release(found[3])))
 
     if not stated.strip() or any(all(map(holds, option.split(","))) for option in stated.split()):
@@ -184,10 +184,8 @@ def start_fault(driver: NvidiaDriver) -> Finding | None:
         summary, fix = MISMATCH if nvml == NVML_MISMATCH else CUDA_ERRORS[cuda]
         return failed(summary, *evidence, fix=fix)
     if nvml == NVML_NOT_LOADED and (cuda or not driver.has_libcuda):
-        fix = Fix(
-            "Load it, and check Secure Boot and DKMS if that fails. With no GPU, pass --device cpu.",
-            "sudo modprobe nvidia",
-        )
+        load = "Load it, and check Secure Boot and DKMS if that fails. With no GPU, pass --device cpu."
+        fix = Fix(load, "sudo modprobe nvidia")
         return failed("The driver is installed, but its kernel module is not loaded", *evidence, fix=fix)
     if cuda not in (0, CUDA_NO_DEVICE):
         fix = Fix("Look for Xid errors in `dmesg`, and check that the nvidia_uvm module is loaded.")

@@ -38,9 +38,8 @@ def _problems(gpu: Gpu, facts: Facts) -> Iterator[Finding]:
         yield failed(f"{name} has bad memory that it could not remap", fix=Fix("Have it replaced."), subject=name)
     elif health.uncorrected_ecc_errors:
         # Recent GPUs contain an error to the process that met it, so this does not prove that the next will fail.
-        yield warned(
-            f"{name} has had {counted(health.uncorrected_ecc_errors, 'uncorrected ECC error')}", fix=RESET, subject=name
-        )
+        errors = counted(health.uncorrected_ecc_errors, "uncorrected ECC error")
+        yield warned(f"{name} has had {errors}", fix=RESET, subject=name)
     elif health.remap_pending:
         yield warned(f"{name} has bad memory rows that wait for a reset", fix=RESET, subject=name)
     if health.slowdowns:
@@ -49,7 +48,7 @@ def _problems(gpu: Gpu, facts: Facts) -> Iterator[Finding]:
 
 
 def _taken(gpu: Gpu, allow: Fix) -> Iterator[Finding]:
-    """The mode counts only processes that compute. MPS sets it, and then admits any number through its server."""
+    """Finds a process that computes on an exclusive GPU. MPS's server is no obstacle, since it admits others."""
     holders = [holder for holder in gpu.holders if not holder.only_draws]
     if not holders or any((holder.name or "").startswith("nvidia-cuda-mps") for holder in holders):
         return

@@ -45,25 +45,30 @@ def check_gpus_are_visible(facts: Facts) -> Iterator[Finding]:
     if any(finding.status == "fail" for finding in misread):
         return
     if plan.device == "cpu":
-        if facts.request.device == "auto" and not plan.chooses_cpu:
-            yield warned(
-                "No GPU was found, so this is judged as a CPU deploy",
-                fix=Fix("Pass --device cpu if that is meant, or --device cuda to make a missing GPU a failure."),
-            )
-        else:
-            yield skipped("This is a CPU deploy")
-        return
-    if not plan.gpus_needed:
+        yield _on_cpu(facts)
+    elif not plan.gpus_needed:
         yield skipped("This machine's part of the deploy uses no GPU")
-        return
-    faults = [] if len(plan.gpus) >= plan.gpus_needed else [_shortage(facts)]
-    faults = [*(faults or _too_many_asked(facts)), *_wrong_torch(facts)]
-    if plan.device == "rocm" and plan.gpus:
-        faults += amd.doubts_of_visible_gpus(facts)
-    if not faults and not misread:
+    elif (faults := _faults(facts)) or misread:
+        yield from faults
+    else:
         names = sorted({f"{gpu.name} ({size(gpu.total_bytes)})" for gpu in plan.gpus})
         yield passed(f"{len(plan.gpus)} x {names[0]}" if len(names) == 1 else ", ".join(names))
-    yield from faults
+
+
+def _on_cpu(facts: Facts) -> Finding:
+    if facts.request.device != "auto" or facts.plan.chooses_cpu:
+        return skipped("This is a CPU deploy")
+    fix = Fix("Pass --device cpu if that is meant, or --device cuda to make a missing GPU a failure.")
+    return warned("No GPU was found, so this is judged as a CPU deploy", fix=fix)
+
+
+def _faults(facts: Facts) -> list[Finding]:
+    plan = facts.plan
+    faults = [_shortage(facts)] if len(plan.gpus) < plan.gpus_needed else _too_many_asked(facts)
+    faults += _wrong_torch(facts)
+    if plan.device == "rocm" and plan.gpus:
+        faults += amd.doubts_of_visible_gpus(facts)
+    return faults
 
 
 def _wrong_image(facts: Facts) -> Finding | None:
@@ -83,7 +88,7 @@ def _wrong_image(facts: Facts) -> Finding | None:
 
 
 def _too_many_asked(facts: Facts) -> list[Finding]:
-    """The container is never started, however few of them the server would use."""
+    """Fails a container that asks for more GPUs than there are, however few the server would use."""
     asked, present = (facts.request.container and facts.request.container.gpus) or "", len(facts.machine.gpus)
     if not asked.isdigit() or int(asked) <= present:
         return []
@@ -95,8 +100,8 @@ def _wrong_torch(facts: Facts) -> Iterator[Finding]:
     torch, device = facts.stack.torch, facts.plan.device
     if torch is None or not facts.plan.uses_torch or device == "mps" or (torch.hip if device == "rocm" else torch.cuda):
         return
-    built = "for ROCm" if torch.hip else "for CUDA" if torch.cuda else "for the CPU only"
-    wanted = "ROCm" if device == "rocm" else "CUDA"
+    wanted, other = ("ROCm", "CUDA") if device == "rocm" else ("CUDA", "ROCm")
+    built = f"for {other}" if torch.hip or torch.cuda else "for the CPU only"
     yield failed(
         f"torch {torch.version} is built {built}, so it cannot see the GPU",
         f"torch/version.py in {facts.stack.python} names no {wanted} version.",
@@ -120,7 +125,7 @@ def _shortage(facts: Facts) -> Finding:
 
 
 def _as_it_is_run(facts: Facts) -> Machine:
-    """A container that asks for NVIDIA's GPUs and has no driver is on a host that has none."""
+    """Gives the machine to blame. A container that asks for GPUs and has no driver is on a host with none."""
     container = facts.request.container
     asks = container and "nvidia" in (container.gpu_vendors or ())
     return replace(facts.machine, container=None) if asks else facts.machine
@@ -174,14 +179,14 @@ def _too_few(facts: Facts, present: list[Gpu]) -> Finding:
 
 def _attach(machine: Machine) -> Fix:
     if machine.container:
-        docker = Fix("Start the container with `--gpus all`, which needs the NVIDIA Container Toolkit on the host.")
-        return CONTAINER_FIXES.get(machine.container, docker)
+        docker = "Start the container with `--gpus all`, which needs the NVIDIA Container Toolkit on the host."
+        return CONTAINER_FIXES.get(machine.container, Fix(docker, topic="container-gpus"))
     if machine.wsl:
         return Fix("Install the NVIDIA driver on Windows, not inside WSL, and use WSL 2.")
-    through = (
-        " Pass the GPU through to this virtual machine." if machine.cpu.virtual and not machine.nvidia.pci_gpus else ""
-    )
-    return Fix(f"Attach a GPU and install the NVIDIA driver.{through} In a container, start it with `--gpus all`.")
+    needs_passthrough = machine.cpu.virtual and not machine.nvidia.pci_gpus
+    through = " Pass the GPU through to this virtual machine." if needs_passthrough else ""
+    text = f"Attach a GPU and install the NVIDIA driver.{through} In a container, start it with `--gpus all`."
+    return Fix(text, topic="container-gpus")
 
 
 def _no_driver(machine: Machine) -> Finding:
@@ -196,11 +201,9 @@ def _no_driver(machine: Machine) -> Finding:
         fix = Fix("In a container, add `compute` to NVIDIA_DRIVER_CAPABILITIES. On a host, reinstall the driver.")
         return failed("nvidia-smi's library is here, but CUDA's is not", *evidence, fix=fix)
     if machine.container:
-        return failed(
-            f"No GPU was passed through to this {machine.container} container", *evidence, fix=_attach(machine)
-        )
+        summary = f"No GPU was passed through to this {machine.container} container"
+        return failed(summary, *evidence, fix=_attach(machine))
     if driver.pci_gpus:
-        return failed(
-            "There is an NVIDIA GPU, but no driver", *evidence, fix=Fix("Install the NVIDIA driver, and reboot.")
-        )
+        fix = Fix("Install the NVIDIA driver, and reboot.")
+        return failed("There is an NVIDIA GPU, but no driver", *evidence, fix=fix)
     return failed("There is no NVIDIA GPU or driver on this machine", *evidence, fix=_attach(machine))

@@ -64,7 +64,7 @@ class Deploy(Generic[Options, Behaviour]):
 
     @property
     def stored_dtype(self) -> str:
-        """Gives float32 where the model names no floating type, as loaders do."""
+        """Gives the checkpoint's dtype, or float32 where it names no floating type, as loaders do."""
         return self.shape.dtype if self.shape and self.shape.dtype != "mixed" else "float32"
 
     @property
@@ -82,7 +82,7 @@ class Deploy(Generic[Options, Behaviour]):
         return [seen[each.id] for each in self.request.companions if each.role == role and each.id in seen]
 
     def device(self, serves_on_cpu: bool = True) -> Device:
-        """A GPU that is present but unusable is still chosen: quietly judging a CPU deploy instead would pass it."""
+        """Chooses the device. An unusable GPU is still chosen, since judging a CPU deploy instead would pass."""
         asked = self.request.device
         if asked == "cpu" or asked == "mps":
             return asked
@@ -101,10 +101,8 @@ class Deploy(Generic[Options, Behaviour]):
         assignment = self.request.assignment
         if split and split.topology and assignment and assignment.first_rank is not None:
             spans_machines = assignment.gpus < split.topology.gpus
-            gpus_needed, split = (
-                assignment.gpus,
-                replace(split, first_rank=assignment.first_rank, spans_machines=spans_machines),
-            )
+            gpus_needed = assignment.gpus
+            split = replace(split, first_rank=assignment.first_rank, spans_machines=spans_machines)
         needed = 0 if device == "cpu" else gpus_needed
         return Placement(
             device=device,

@@ -19,7 +19,7 @@ class Doubt(NamedTuple):
 
 
 def of_flags(flags: Iterable[str], line: CommandLine[Any]) -> Iterator[Doubt]:
-    """Flags that move the same memory share a doubt. One that is not listed names a file of flags that was not read."""
+    """Gives one doubt for the flags that move the same memory. An unlisted flag names an unread file of flags."""
     together: dict[str, list[str]] = {}
     for flag in flags:
         together.setdefault(line.memory_group(flag) or "", []).append(flag)

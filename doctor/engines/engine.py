@@ -64,9 +64,8 @@ class Serving:
 class Startup:
     """How a dry run starts the engine. It needs a `driver` or a `module`."""
 
-    driver: Path | None = (
-        None  # a package that runs in the target interpreter, as kernels_probe/simulation/driver.py says
-    )
+    # A package that runs in the target interpreter, as kernels_probe/simulation/driver.py says.
+    driver: Path | None = None
     module: str | None = None  # for a native engine: one that takes the same job in the doctor's own interpreter
     is_library: bool = False  # its driver is given a model to load, rather than a command
     devices: tuple[Device, ...] = ("cuda",)

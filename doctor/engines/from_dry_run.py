@@ -1,4 +1,4 @@
-"""Puts what the engine chose and counted in a dry run in the place of what the rules foretold."""
+"""Puts what the engine chose and counted in a dry run in the place of what the rules predicted."""
 
 import math
 from dataclasses import replace
@@ -15,8 +15,8 @@ ACTIVATIONS = "activations"
 MEASURED = "The weights and the cache are the engine's own figures, from a dry run."
 
 
-def overruled(parts: Parts, run: DryRun, attention_flag: Flag | None) -> Parts:
-    """A run that was refused for want of memory still gives its figures. One that could not tell gives nothing."""
+def apply_dry_run(parts: Parts, run: DryRun, attention_flag: Flag | None) -> Parts:
+    """Applies a run's choices and figures. One that was refused for want of memory still has figures."""
     if run.outcome == "unknown":
         return parts
     choices = _chosen(parts, run, attention_flag)
@@ -27,7 +27,7 @@ def overruled(parts: Parts, run: DryRun, attention_flag: Flag | None) -> Parts:
 
 
 def _refitted(choices: Choices, memory: Memory, shortest: int) -> tuple[Choices, Memory]:
-    """The engine fitted the context to a cache that lacked the margins of a real GPU, where it will shorten it more."""
+    """Shortens the fitted context further, since the dry run's cache lacked the margins of a real GPU."""
     lengths = choices.lengths
     excesses = (
         math.ceil((budget.uncertainty_bytes - budget.spare_bytes) / budget.kv_bytes_per_token)
@@ -58,16 +58,16 @@ def _chosen(parts: Parts, run: DryRun, attention_flag: Flag | None) -> Choices:
     )
 
 
-def _attention(foretold: Attention | None, run: DryRun, flag: Flag | None) -> Attention | None:
+def _attention(predicted: Attention | None, run: DryRun, flag: Flag | None) -> Attention | None:
     own_names = {word.lower(): name for word, name in flag.words.items()} if flag else {}
     taken = {word.lower(): own_names.get(word.lower(), word.lower()) for word in run.attention}
-    if foretold is None or not taken:
-        return foretold
+    if predicted is None or not taken:
+        return predicted
     for word, name in taken.items():
         # An engine may have one word for all versions of a kernel.
-        is_any_version = not word[-1].isdigit() and name.rstrip(digits) == foretold.name.rstrip(digits)
-        if name == foretold.name or is_any_version:
-            return replace_fact(foretold, is_guess=False)
+        is_any_version = not word[-1].isdigit() and name.rstrip(digits) == predicted.name.rstrip(digits)
+        if name == predicted.name or is_any_version:
+            return replace_fact(predicted, is_guess=False)
     return Attention(next(iter(taken.values())))
 
 

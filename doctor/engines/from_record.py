@@ -18,7 +18,7 @@ UNTAGGED = re.compile(r"0\.[01]\.dev|0\.0\.0")  # what a build from a shallow ch
 TAGGED_CUDA = re.compile(r"-cu(\d\d)(\d)\b")
 
 
-class StandIn(NamedTuple):
+class RecordedSoftware(NamedTuple):
     """What an engine plans from, in place of what was observed."""
 
     record: RecordUsed
@@ -37,16 +37,14 @@ def has_the_release(request: Request, stack: Stack) -> bool:
     return release(installed.version)[: len(asked)] == asked
 
 
-def stand_in(
+def from_record(
     engine: Engine[Any, Any], request: Request, machine: Machine, stack: Stack, model: Model | None
-) -> StandIn | None:
+) -> RecordedSoftware | None:
     records = engine.records
     if records is None or request.url or request.image or has_the_release(request, stack):
         return None
     named = _version(request.engine_version)
-    if named is None and (
-        stack.python or stack.libraries
-    ):  # the packages that were seen are better grounds than a guess
+    if named is None and (stack.python or stack.libraries):  # packages that were seen are better than a guess
         return None
     version = records.nearest(Version(named.public)) if named else next(reversed(records.releases), None)
     if version is None:
@@ -62,7 +60,7 @@ def stand_in(
         libraries=used.libraries,
         env=stack.env,
     )
-    return StandIn(used, stack, model and replace(model, implementation=_implementation(model, record)))
+    return RecordedSoftware(used, stack, model and replace(model, implementation=_implementation(model, record)))
 
 
 def _version(text: str | None) -> Version | None:
@@ -87,7 +85,7 @@ def _as_used(
 
 
 def _is_like_the_wheel(engine: Engine[Any, Any], request: Request, machine: Machine, named: Version | None) -> bool:
-    """Records are of the wheel for CUDA on x86-64 Linux. A local version, such as +cpu, names another."""
+    """Tells whether the build is the recorded one, for CUDA on x86-64 Linux. A version with +cpu is not."""
     build = engine.installation.build_of(request.container.image) if request.container else None
     is_its_platform = machine.cpu.arch == "x86_64" and (machine.os == "linux" or request.container is not None)
     return is_its_platform and build in (None, "cuda") and not (named and named.local)
@@ -109,12 +107,12 @@ def _tagged_cuda(image: str) -> MajorMinor | None:
 
 
 def _variables_seen(engine: Engine[Any, Any], stack: Stack) -> dict[str, str]:
-    """They are this environment's, whichever release is installed in it."""
+    """Gives the engine's variables in this environment, whichever release is installed in it."""
     return stack.engines[engine.name].env if engine.name in stack.engines else {}
 
 
 def _implementation(model: Model, record: Record) -> Implementation | None:
-    """The transformers that is installed here says nothing of the one beside that release."""
+    """Says whether the release's own transformers knows the model. The one installed here is no guide."""
     if model.shape is None or not record.transformers_types:
         return None
     if model.shape.model_type in record.transformers_types:

@@ -16,7 +16,7 @@ def refusal(
     basis: Basis = "rule",
     subject: str | None = None,
 ) -> Finding:
-    """The deploy will not work."""
+    """Objects that the deploy will not work."""
     return _objection("fail", check, rule, summary, evidence, fix, basis, subject)
 
 
@@ -29,7 +29,7 @@ def caution(
     basis: Basis = "rule",
     subject: str | None = None,
 ) -> Finding:
-    """The deploy may not work, or not as it was meant to."""
+    """Objects that the deploy may not work, or not as it was meant to."""
     return _objection("warn", check, rule, summary, evidence, fix, basis, subject)
 
 

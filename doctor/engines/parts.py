@@ -63,7 +63,7 @@ class Precision:
 
 @dataclass(frozen=True, kw_only=True)
 class Lengths:
-    """In tokens."""
+    """The lengths of a deploy, in tokens."""
 
     total: int
     prompt: int
@@ -115,7 +115,7 @@ class Memory:
 
 @dataclass(frozen=True, kw_only=True)
 class Parts:
-    """The fields mean what those of a Plan do."""
+    """All that an engine decides. The fields mean what those of a Plan do."""
 
     choices: Choices
     memory: Memory = field(default_factory=Memory)

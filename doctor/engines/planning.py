@@ -10,20 +10,21 @@ from doctor.engines.common.baselines import cpu_baselines
 from doctor.engines.common.commands import command_objections
 from doctor.engines.common.models import overflows_in_float16
 from doctor.engines.common.settings import unsupported_settings
-from doctor.engines.deploy import Deploy
+from doctor.engines.deploy import AnyDeploy, Deploy
 from doctor.engines.doubts import described, of_flags, widened
 from doctor.engines.engine import Engine
-from doctor.engines.from_dry_run import overruled
-from doctor.engines.from_record import UNTAGGED, has_the_release, stand_in
+from doctor.engines.from_dry_run import apply_dry_run
+from doctor.engines.from_record import UNTAGGED, from_record, has_the_release
 from doctor.engines.objections import caution
-from doctor.engines.parts import Placement
+from doctor.engines.parts import Kernels, Placement
 from doctor.engines.registry import engine_named
+from doctor.engines.releases import Version
 from doctor.facts import Finding, Fix, unanswered
 from doctor.facts.base import dotted, release
 from doctor.facts.dry_run import DryRun
 from doctor.facts.machine import Machine
 from doctor.facts.model import Model
-from doctor.facts.plan import Plan
+from doctor.facts.plan import CpuBaseline, Plan
 from doctor.facts.request import Launch, Request
 from doctor.facts.stack import RecordUsed, Stack
 from doctor.target import changed_variables
@@ -34,32 +35,16 @@ NAME_THE_MACHINES = Fix("Name them all: with --cluster ADDRESS, a --machine for 
 def resolve(
     request: Request, machine: Machine, stack: Stack, model: Model | None, dry_run: DryRun | None = None
 ) -> Plan:
-    """It is pure, so that a replay, a what-if and the search for a fix are all just another call."""
+    """Builds the Plan. It is pure, so a replay, a what-if and the search for a fix are each just another call."""
     engine, launch = engine_named(request.engine), request.launch or Launch()
     installed = stack.engines.get(engine.name)
     stated = request.engine_version or (installed and installed.version) or None
-    known = () if not stated or UNTAGGED.match(stated) else release(stated.removeprefix("b"))
+    known = _known_release(stated)
     version = known or engine.releases.newest
-    is_at_hand = has_the_release(request, stack)
-    record, stack, model = stand_in(engine, request, machine, stack, model) or (None, stack, model)
-    image = (request.image or request.container.image) if request.container else None
-    deploy = Deploy(
-        request=request,
-        machine=machine,
-        stack=stack,
-        model=model,
-        command_line=engine.command_line,
-        options=engine.command_line.typed(request.options, changed_variables(stack.env, launch.env)),
-        behaviour=engine.releases.behaviour(version, is_known=bool(known)),
-        version=dotted(version),
-        image_build=engine.installation.build_of(image) if image else None,
-        record=record,
-        has_the_release=is_at_hand,
-    )
-    parts = engine.plan(deploy)
+    deploy = _deploy(engine, request, machine, stack, model, known)
+    record, parts = deploy.record, engine.plan(deploy)
     if dry_run:
-        parts = overruled(parts, dry_run, engine.command_line.settings.get("attention"))
-    took_every_flag = bool(dry_run and dry_run.starts and engine.startup and engine.startup.sees_only is None)
+        parts = apply_dry_run(parts, dry_run, engine.command_line.settings.get("attention"))
     placement, precision, kernels = parts.choices.placement, parts.choices.precision, parts.choices.kernels
     memory, lengths = parts.memory, parts.memory.fitted_lengths or parts.choices.lengths
     doubts = (*memory.doubts, *of_flags(_unmeasured(launch, engine, dry_run), engine.command_line))
@@ -98,7 +83,7 @@ def resolve(
         bitsandbytes=kernels.bitsandbytes,
         libraries=() if record else kernels.libraries,
         launched=() if record else kernels.launched,
-        cpu_baselines=cpu_baselines(machine, stack, kernels.bitsandbytes) if kernels.uses_torch and not record else (),
+        cpu_baselines=_cpu_baselines(deploy, kernels),
         memory=tuple(widened(budget, doubts) for budget in memory.budgets),
         memory_doubts=tuple(described(doubt, tightest) for doubt in doubts),
         when_short=memory.when_short,
@@ -118,20 +103,51 @@ def resolve(
             *memory.objections,
             *command_objections(deploy),
         ),
-        not_checked=(
-            *parts.not_checked,
-            *(() if took_every_flag else _unmodelled(launch)),
-            *_unchecked(launch),
-            *_assumed(engine, known),
-        ),
+        not_checked=(*parts.not_checked, *_not_checked(engine, launch, dry_run, known)),
     )
+
+
+def _known_release(stated: str | None) -> Version | None:
+    return None if not stated or UNTAGGED.match(stated) else release(stated.removeprefix("b")) or None
+
+
+def _deploy(
+    engine: Engine[Any, Any],
+    request: Request,
+    machine: Machine,
+    stack: Stack,
+    model: Model | None,
+    known: Version | None,
+) -> AnyDeploy:
+    version, is_at_hand = known or engine.releases.newest, has_the_release(request, stack)
+    record, stack, model = from_record(engine, request, machine, stack, model) or (None, stack, model)
+    image = (request.image or request.container.image) if request.container else None
+    variables = changed_variables(stack.env, request.launch.env if request.launch else {})
+    return Deploy(
+        request=request,
+        machine=machine,
+        stack=stack,
+        model=model,
+        command_line=engine.command_line,
+        options=engine.command_line.typed(request.options, variables),
+        behaviour=engine.releases.behaviour(version, is_known=known is not None),
+        version=dotted(version),
+        image_build=engine.installation.build_of(image) if image else None,
+        record=record,
+        has_the_release=is_at_hand,
+    )
+
+
+def _cpu_baselines(deploy: AnyDeploy, kernels: Kernels) -> tuple[CpuBaseline, ...]:
+    applies = kernels.uses_torch and not deploy.record
+    return cpu_baselines(deploy.machine, deploy.stack, kernels.bitsandbytes) if applies else ()
 
 
 def _with_only(launched: tuple[str, ...], record: RecordUsed) -> RecordUsed:
     return replace(record, libraries=tuple(library for library in record.libraries if library.name in launched))
 
 
-def _newer_than_the_rules(engine: Engine[Any, Any], version: tuple[int, ...]) -> Iterator[Finding]:
+def _newer_than_the_rules(engine: Engine[Any, Any], version: Version) -> Iterator[Finding]:
     if engine.releases.is_beyond(version):
         yield caution(
             "engine.flags",
@@ -144,11 +160,9 @@ def _newer_than_the_rules(engine: Engine[Any, Any], version: tuple[int, ...]) ->
 
 
 def _unseen_machines(request: Request, placement: Placement) -> Iterator[Finding]:
-    """A command that starts one machine's share is judged for that. One that starts them all is not answered."""
-    topology, has_ranks = (
-        placement.split.topology,
-        request.assignment is not None and request.assignment.first_rank is not None,
-    )
+    """Objects to nodes that were not seen. A command that starts only one node's share is judged for that."""
+    topology = placement.split.topology
+    has_ranks = request.assignment is not None and request.assignment.first_rank is not None
     if has_ranks or not placement.split.spans_machines:
         return
     summary = "This deploy needs GPUs on other machines, which were not seen"
@@ -166,19 +180,13 @@ def _unmeasured(launch: Launch, engine: Engine[Any, Any], dry_run: DryRun | None
     return list(launch.unmodelled_memory)
 
 
-def _unmodelled(launch: Launch) -> Iterator[str]:
-    if flags := (*launch.unmodelled_memory, *launch.unmodelled):
+def _not_checked(engine: Engine[Any, Any], launch: Launch, run: DryRun | None, known: Version | None) -> Iterator[str]:
+    took_every_flag = run and run.starts and engine.startup and engine.startup.sees_only is None
+    if not took_every_flag and (flags := (*launch.unmodelled_memory, *launch.unmodelled)):
         yield f"These flags are not modelled: {', '.join(flags)}."
-
-
-def _unchecked(launch: Launch) -> Iterator[str]:
     if launch.skipped:
         yield f"The shell line's other commands were neither run nor judged: {', '.join(launch.skipped)}."
     if launch.model:
         yield f"The command's own model, {launch.model}, was not seen: --model-id stood in for it."
-
-
-def _assumed(engine: Engine[Any, Any], known: tuple[int, ...]) -> Iterator[str]:
-    if engine.releases.history.rules_age and not known:
-        newest = dotted(engine.releases.newest)
-        yield f"{engine.name} {newest} is assumed: set --engine-version."
+    if engine.releases.history.rules_age and known is None:
+        yield f"{engine.name} {dotted(engine.releases.newest)} is assumed: set --engine-version."

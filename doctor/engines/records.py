@@ -100,7 +100,7 @@ class Records:
 
 
 def _runs(holders: set[str], releases: list[str]) -> Iterator[str]:
-    """The last run is left open, so that a new release changes only the lines of what it changed."""
+    """Yields the runs of releases. The last is left open, so a new release changes only its own lines."""
     for is_held, group in itertools.groupby(releases, holders.__contains__):
         run = list(group)
         if is_held and run[-1] == releases[-1]:

@@ -38,7 +38,7 @@ class History(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class Releases(Generic[Behaviour]):
-    """`file` has a [trait.NAME] table for each field of `behaviour`, which must forbid unknown fields."""
+    """An engine's behaviour by release. `file` has a [trait.NAME] table for each field, and no other is allowed."""
 
     def __init__(self, behaviour: type[Behaviour], file: Path | None = None) -> None:
         self._behaviour, self._file = behaviour, file
@@ -68,8 +68,8 @@ class Releases(Generic[Behaviour]):
         traits = self.history.trait
         if self._file and not self.newest:
             raise ValueError("`newest` must name the last release that was read")
-        if strays := traits.keys() - set(self._behaviour.__struct_fields__):
-            raise ValueError(f"the trait {min(strays)} is no field of {self._behaviour.__name__}")
+        if unknown := traits.keys() - set(self._behaviour.__struct_fields__):
+            raise ValueError(f"the trait {min(unknown)} is no field of {self._behaviour.__name__}")
         for name, trait in traits.items():
             if not trait.since or not all(map(release, trait.since)):
                 raise ValueError(f"each key of {name}'s `since` must be a release, and it needs one")

@@ -40,8 +40,8 @@ def validate(engine: Engine[Any, Any]) -> None:
     if engine.logs and not engine.logs.is_file():
         raise ValueError(f"its logs, {engine.logs}, are not a file")
     changed = {name for kind in engine.memory_reductions for changes in kind for name in changes}
-    if strays := changed - engine.command_line.flags.keys() - set(Request.__struct_fields__):
-        raise ValueError(f"its memory_reductions change {min(strays)}, which is no setting or option")
+    if unknown := changed - engine.command_line.flags.keys() - set(Request.__struct_fields__):
+        raise ValueError(f"its memory_reductions change {min(unknown)}, which is no setting or option")
 
 
 def _require(owner: object, name: str, kind: type) -> None:

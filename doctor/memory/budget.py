@@ -24,10 +24,10 @@ def budget(
     overhead: dict[str, float],
     uncertainty: float,
     context_limit: int | None,
-    yielding: float = 0,
+    reclaimable: float = 0,
     held: float | None = None,
 ) -> MemoryBudget:
-    """`gpu` is None for the host's RAM."""
+    """Adds up what one device holds. `gpu` is None for the host's RAM."""
     parts = {name: round(amount) for name, amount in overhead.items() if amount}
     capacity = round(available) - round(weights) - sum(parts.values())
     longest = cache.longest_within(capacity / sequences)
@@ -43,6 +43,6 @@ def budget(
         kv_capacity_bytes=capacity,
         max_context=min(longest, context_limit or longest),
         overhead_parts=parts,
-        reclaimable_bytes=round(yielding),
+        reclaimable_bytes=round(reclaimable),
         held_bytes=None if held is None else round(held),
     )

@@ -21,7 +21,7 @@ class CacheCost:
 
     @property
     def per_token(self) -> int:
-        """While the sequence is shorter than any window."""
+        """Gives the bytes for each token, while the sequence is shorter than any window."""
         return round(self.full_per_token + self.sliding_per_token)
 
     def with_more(self, per_token: float) -> "CacheCost":
@@ -103,12 +103,9 @@ class _Entries:
         if shape.compression:  # one head serves as key and value, and its scales take 8 bytes
             return shape.head_dim + ROPE_VALUES + 8 if self.element == 1 else shape.head_dim * self.element
         if shape.latent_dim and self.keeps_latents:  # one head, whole on every GPU
-            is_packed = shape.index_dim and self.element == 1
-            return (
-                _in_fp8(shape.latent_dim - ROPE_VALUES) + 2 * ROPE_VALUES
-                if is_packed
-                else shape.latent_dim * self.element
-            )
+            if shape.index_dim and self.element == 1:
+                return _in_fp8(shape.latent_dim - ROPE_VALUES) + 2 * ROPE_VALUES
+            return shape.latent_dim * self.element
         heads = shape.kv_heads_of(kind)
         values = max(heads.count // self.tensor_parallel, 1) * (heads.key_dim + heads.value_dim)
         # A decoder also keeps the encoder's keys and values, for an input that is taken to be as long.
@@ -123,7 +120,7 @@ class _Entries:
         return (self.of("sliding") + index) / ratio if ratio > 1 else 0
 
     def waiting(self, ratio: int) -> float:
-        """A token waits as its values and their scores, in float32."""
+        """Gives the bytes of a token that waits to be compressed: its values and their scores, in float32."""
         values = 2 * (self.shape.head_dim + self.shape.index_dim) if ratio == INDEXED_RATIO else self.shape.head_dim
         return 2 * values * 4 if ratio > 1 else 0
 

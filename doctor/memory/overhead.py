@@ -15,7 +15,7 @@ VIDEO_POSITION_FACTOR = 4  # video takes positions past the text's
 
 
 def cuda_context(gpu: Gpu | None) -> float:
-    """It grows with the number of multiprocessors: about 0.1 GiB on a T4, and 0.5 on an H100."""
+    """Estimates a CUDA context, which grows with the multiprocessors: 0.1 GiB on a T4, and 0.5 on an H100."""
     architecture = gpu.architecture if gpu else Architecture()
     if architecture.reaches(HOPPER):
         return CONTEXT_FROM_HOPPER_BYTES
@@ -23,19 +23,19 @@ def cuda_context(gpu: Gpu | None) -> float:
 
 
 def libraries(gpu: Gpu | None, communicates: bool) -> float:
-    """cuBLAS's workspace, and NCCL's buffers, which are far larger with NVLink's many channels."""
+    """Estimates cuBLAS's workspace, and NCCL's buffers, which are far larger with NVLink's many channels."""
     if gpu is not None and gpu.total_bytes > LARGE_GPU_BYTES:
         return LARGE_WITH_NCCL_BYTES if communicates else LARGE_WORKSPACE_BYTES
     return WITH_NCCL_BYTES if communicates else WORKSPACE_BYTES
 
 
 def prefill(shape: Shape, tokens: int, element: int, tensor_parallel: int) -> float:
-    """The peak within one layer: the gate, the up projection and their product, beside the residual stream."""
+    """Estimates one layer's peak: the gate, the up projection and their product, beside the residual stream."""
     return tokens * (3 * shape.intermediate / tensor_parallel + 4 * shape.hidden) * element
 
 
 def encoding(vision: VisionEncoder, tokens: int, element: int, tensor_parallel: int) -> float:
-    """The peak within one layer of a vision encoder, which takes all the patches of those tokens at once."""
+    """Estimates one layer's peak in a vision encoder, which takes all the patches of those tokens at once."""
     wide = (3 if vision.is_gated else 2) * vision.intermediate / tensor_parallel
     return tokens * vision.patches_per_token * (wide + 7 * vision.hidden) * element
 
@@ -55,6 +55,6 @@ def rotary_table(shape: Shape, element: int) -> float:
 
 
 def lora_slots(shape: Shape, layers: int, rank: int, slots: int, element: int, tensor_parallel: int) -> float:
-    """Every slot has room for every projection at the highest rank. One side of each is split across the GPUs."""
+    """Counts slots with room for every projection at the highest rank. The GPUs split one side of each."""
     projected = (2 * shape.heads + 2 * shape.kv_heads) * shape.head_dim + 3 * shape.intermediate
     return layers * slots * rank * element * (7 * shape.hidden + projected / tensor_parallel)

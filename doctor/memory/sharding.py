@@ -12,7 +12,7 @@ WHOLE = re.compile(r"\.(q_a_proj|kv_a_proj\w*|wq_a|wkv|indexer|compressor|e?h_pr
 
 
 @dataclass(frozen=True)
-class Stage:
+class PipelineStage:
     """The layers that one GPU holds, and how many GPUs share each of them."""
 
     layers: range
@@ -24,19 +24,19 @@ class Stage:
 
 
 def layers_of_stage(layers: int, number: int, stages: int) -> range:
-    """Spare layers go to the stages just before the last, which holds the head."""
+    """Gives a stage's layers. Spare ones go to the stages just before the last, which holds the head."""
     each, spare = divmod(layers, stages)
     sizes = [each + 1 if stages - 1 - spare <= stage < stages - 1 else each for stage in range(stages)]
     start = sum(sizes[:number])
     return range(start, start + sizes[number])
 
 
-def weights_on(stage: Stage, held: list[Held], shape: Shape) -> float:
+def weights_on(stage: PipelineStage, held: list[Held], shape: Shape) -> float:
     has_head = any(item.role is Role.HEAD for item in held)
     return sum(item.bytes * _present(item, stage, shape, has_head) / _ways(item, stage, shape) for item in held)
 
 
-def _present(item: Held, stage: Stage, shape: Shape, has_head: bool) -> float:
+def _present(item: Held, stage: PipelineStage, shape: Shape, has_head: bool) -> float:
     if (stage.is_first and stage.is_last) or item.role is Role.TOWER:
         return 1
     if layers := [layer for layer in item.group.layers if layer < len(shape.layers)]:
@@ -44,7 +44,7 @@ def _present(item: Held, stage: Stage, shape: Shape, has_head: bool) -> float:
     return stage.is_first or (stage.is_last and not has_head) if item.role is Role.EMBEDDING else stage.is_last
 
 
-def _ways(item: Held, stage: Stage, shape: Shape) -> int:
+def _ways(item: Held, stage: PipelineStage, shape: Shape) -> int:
     name = item.group.name
     if item.role in (Role.SMALL, Role.ROUTER) or len(item.group.shape) < 2 or WHOLE.search(name):
         return 1

@@ -131,10 +131,9 @@ def _predicting(group: TensorGroup, role: Role, shape: Shape) -> int:
 def _bytes_each(group: TensorGroup, role: Role, holding: Holding) -> float:
     quantization, element = holding.quantization, DTYPE_BYTES[holding.dtype]
     is_scale = quantization is not None and not quantization.at_load and bool(SCALE.search(group.name))
-    if quantization and quantization.dequantized_because and (is_scale or group.dtype not in STORED_FLOATS):
-        return 0 if is_scale else group.elements * _values_per_element(group) * element
-    if is_scale or group.dtype not in STORED_FLOATS:
-        return group.bytes
+    if is_scale or group.dtype not in STORED_FLOATS:  # it is stored quantized
+        is_dequantized = quantization and quantization.dequantized_because
+        return _dequantized_bytes(group, element, is_scale) if is_dequantized else group.bytes
     if _within(group, holding.float32_modules):
         return group.elements * 4
     convertible = role in holding.quantized_roles and not _within(group, holding.unquantized_modules)
@@ -153,13 +152,13 @@ def _within(group: TensorGroup, modules: tuple[str, ...]) -> bool:
     return any(f".{module}." in f".{group.name}." for module in modules)
 
 
-def _values_per_element(group: TensorGroup) -> int:
-    """4-bit values are packed into bytes or into 32-bit words."""
-    return {"U8": 2, "I8": 2, "I32": 8}.get(group.dtype, 1)
+def _dequantized_bytes(group: TensorGroup, element: int, is_scale: bool) -> int:
+    values_per_element = {"U8": 2, "I8": 2, "I32": 8}.get(group.dtype, 1)  # 4-bit values are packed into these
+    return 0 if is_scale else group.elements * values_per_element * element
 
 
 def quantized_bytes(group: TensorGroup, quantization: Quantization) -> float:
-    """With the scales, which `get_memory_footprint()` leaves out."""
+    """Gives a tensor's size with its scales, which `get_memory_footprint()` leaves out."""
     count = group.elements
     if quantization.method in ("nf4", "fp4"):
         blocks = count / 64

@@ -13,6 +13,7 @@ from .variables import OVERRIDE, Override, override_for, override_value, variabl
 SPIRV = "amdgcnspirv"  # the runtime compiles it for whichever GPU it finds
 # Libraries keep extra kernels for some GPUs and choose at run time, so only a thin share is suspect.
 THIN_SHARE = 1 / 3
+THIN_DOUBT = "Whether the model needs the others shows only when it runs."
 
 
 class Agent(NamedTuple):
@@ -25,14 +26,14 @@ class Agent(NamedTuple):
     override: Override | None = None
 
     def runs(self, target: str) -> bool:
-        """Code that does not name a feature runs with it on or off."""
+        """Tells whether code for a target runs here. Code that names no feature runs with it on or off."""
         processor, *features = target.split(":")
         settings = {"sramecc": self.sramecc, "xnack": self.xnack}
         suits = all(settings.get(feature[:-1]) in (None, feature.endswith("+")) for feature in features)
         return suits and processor in (self.architecture.target, self.architecture.family, SPIRV)
 
     def is_named_by(self, file_target: str) -> bool:
-        """A file may be for a group of targets, such as gfx110X or gfx11."""
+        """Tells whether a file is for this GPU, alone or in a group such as gfx110X or gfx11."""
         own, stem = self.architecture, file_target.removesuffix("X")
         return file_target == own.family or stem in (own.target, own.target[:-1], own.generation)
 
@@ -64,7 +65,7 @@ def _agent(gpu: Gpu, facts: Facts) -> Agent | None:
 
 
 def _will_launch(library: Library, facts: Facts) -> bool:
-    """torch links to all of ROCm. It falls back from hipBLASLt except for FP8, and needs RCCL only between GPUs."""
+    """Tells whether a library's kernels run. torch links to all of ROCm, but needs hipBLASLt only for FP8."""
     plan, title = facts.plan, library.title
     if library.name not in plan.launched or not (library.hip_code or library.kernel_files):
         return False
@@ -98,8 +99,7 @@ def _bundles(library: Library, agent: Agent, facts: Facts) -> Finding:
     # The units with the most targets are the general kernels.
     is_general = max(library.hip_code, key=lambda code: len(code.targets)) in runnable
     if units < THIN_SHARE * total and not is_general:
-        doubt = "Whether the model needs the others shows only when it runs."
-        return warned(summary, doubt, *evidence, fix=fix, subject=title)
+        return warned(summary, THIN_DOUBT, *evidence, fix=fix, subject=title)
     return passed(summary)
 
 

@@ -51,7 +51,7 @@ def _give_devices(machine: Machine) -> Fix:
 
 
 def _join(groups: list[str], machine: Machine) -> Fix:
-    """Groups go by number, since an image's `render` is seldom the host's."""
+    """Gives the fix that joins the groups, by number, since an image's `render` is seldom the host's."""
     if machine.container == "kubernetes":
         return Fix(f"Add {', '.join(groups)} to the pod's securityContext.supplementalGroups.")
     if machine.container == "podman":
@@ -77,7 +77,7 @@ def doubts_of_visible_gpus(facts: Facts) -> Iterator[Finding]:
 
 
 def _longer_inner_mask(facts: Facts) -> Iterator[Finding]:
-    """torch raises an error for this, where it counts the GPUs through amdsmi."""
+    """Warns of a HIP mask that is longer than ROCR's, which torch refuses where it counts through amdsmi."""
     hip, rocr = (facts.machine.masks.get(f"{layer}_VISIBLE_DEVICES") for layer in ("HIP", "ROCR"))
     if facts.plan.uses_torch and hip and rocr and hip.count(",") > rocr.count(","):
         summary = "HIP_VISIBLE_DEVICES lists more GPUs than ROCR_VISIBLE_DEVICES leaves, which torch may refuse"
@@ -102,7 +102,7 @@ def _override(override: Override, gpu: Gpu, facts: Facts) -> Iterator[Finding]:
 
 
 def _container_groups(facts: Facts) -> Iterator[Finding]:
-    """A device keeps the number of its group inside a container. Only a warning, as the image may have that group."""
+    """Warns of a container's user outside /dev/kfd's group. It cannot fail, as the image may add the group."""
     container, group = facts.request.container, facts.machine.amd.kfd_group
     options = " ".join(container.options) if container else ""
     user = USER.search(options)

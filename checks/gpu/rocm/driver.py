@@ -59,7 +59,7 @@ def start_fault(machine: Machine) -> Finding | None:
 
 
 def _listed(version: str, is_named: bool) -> Driver | None:
-    """A person may name the release. The module's own numbers overlap with those, and are tried first."""
+    """Looks a driver up by its module's version, and then by the release, which a person may have named."""
     numbers = release(version)
     by_module = (driver for driver in DRIVERS if numbers[:3] == driver.module)
     by_release = (driver for driver in DRIVERS if is_named and numbers[:2] == driver.release)
@@ -67,7 +67,7 @@ def _listed(version: str, is_named: bool) -> Driver | None:
 
 
 def _pairing(driver: Driver, runtime: tuple[int, ...]) -> Finding:
-    """AMD tests these pairs. Others often work, so none fails."""
+    """Judges the driver against the ROCm releases that AMD tests it with. Others often work, so none fails."""
     name, rocm = f"AMD's driver {dotted(driver.release)}", f"ROCm {dotted(runtime)}"
     if driver.newest_rocm and runtime > driver.newest_rocm:
         summary = f"{name} supports ROCm up to {dotted(driver.newest_rocm)}, and the stack is built for {rocm}"

@@ -18,7 +18,7 @@ class Override(NamedTuple):
 
     @property
     def architecture(self) -> AmdArchitecture | None:
-        """Gives None for a value that ROCm rejects, as topology.c in its libhsakmt does."""
+        """Parses the value as topology.c in libhsakmt does, and gives None for one that ROCm rejects."""
         found = THREE_NUMBERS.fullmatch(self.value)
         numbers = [int(part) for part in found.groups()] if found else []
         if not numbers or any(number > most for number, most in zip(numbers, LARGEST_NUMBERS, strict=True)):
@@ -30,7 +30,7 @@ class Override(NamedTuple):
 
 
 def variable(name: str, facts: Facts) -> str | None:
-    """The command's own setting wins, then its image's, then the machine's."""
+    """Looks a variable up in the command, then in its image, then on the machine."""
     launch = facts.request.launch
     if launch and name in launch.env:
         return launch.env[name]

@@ -36,7 +36,7 @@ class ParserSource:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        """Errs towards too many: any string that looks like a flag counts, and so does each typed field of a class."""
+        """Lists every string that looks like a flag, and each typed field of a class, so it errs towards too many."""
         return if_plausible({flag.replace("_", "-") for flag in self._names} | {"--config"})
 
     @property
@@ -72,7 +72,7 @@ def _flags_of(node: ast.AST) -> Iterator[str]:
 
 
 def _is_hidden(annotation: ast.expr) -> bool:
-    """A field that is no flag would make a true abbreviation look ambiguous."""
+    """Tells whether a field is no flag. Counting it would make a true abbreviation look ambiguous."""
     return any(
         isinstance(node, ast.keyword) and node.arg == "no_cli" and literal(node.value) for node in ast.walk(annotation)
     )

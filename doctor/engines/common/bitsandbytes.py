@@ -12,7 +12,7 @@ FIRST_WITH_FALLBACK = (0, 50)
 
 
 class _Runtime(NamedTuple):
-    """The one that torch was built with."""
+    """The CUDA or ROCm that torch was built with."""
 
     name: str
     major: int
@@ -20,7 +20,7 @@ class _Runtime(NamedTuple):
 
 
 def library_for(device: Device, machine: Machine, stack: Stack) -> BitsandbytesLibrary:
-    """It goes by the version that torch was built with, not by the driver or nvcc."""
+    """Chooses the library by the version that torch was built with, and not by the driver or nvcc."""
     suffix = {"windows": ".dll", "darwin": ".dylib"}.get(machine.os, ".so")
     runtime = _runtime(device, stack.torch)
     if runtime is None:

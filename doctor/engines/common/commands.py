@@ -39,7 +39,7 @@ def command_objections(deploy: AnyDeploy) -> Iterator[Finding]:
 
 
 def _unseen_flag_files(deploy: AnyDeploy, launch: Launch) -> Iterator[Finding]:
-    """Such a file may set anything. Only a warm-up, in which the engine reads it, answers for it."""
+    """Reports each file of flags that was not seen. Only a warm-up, in which the engine reads it, answers."""
     line = deploy.command_line
     for flag in launch.unmodelled_memory if deploy.request.depth != "warmup" else ():
         if (name := line.name_of(flag)) and line.flags[name].takes is YAML_FILE:
@@ -63,7 +63,7 @@ def _unknown_flags(deploy: AnyDeploy, launch: Launch) -> Iterator[Finding]:
 
 
 def _title(deploy: AnyDeploy) -> str:
-    return deploy.looked_up_in.replace("the ", "The ", 1)
+    return deploy.looked_up_in if deploy.record else f"The installed {deploy.request.engine}"
 
 
 def _meanings(flag: str, known: tuple[str, ...], line: CommandLine[Any]) -> list[str]:

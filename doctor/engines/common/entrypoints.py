@@ -17,7 +17,7 @@ REPLACE_BY_OPTION = "put `--entrypoint env` before the image"
 
 
 def keeps_entrypoint_of(images: str, request: Request) -> bool:
-    """With --image, the real entrypoint was read, and is already part of the command."""
+    """Tells whether such an image's entrypoint runs unseen. With --image, it is already part of the command."""
     container = request.container
     return bool(container and container.keeps_entrypoint and not request.image and re.search(images, container.image))
 

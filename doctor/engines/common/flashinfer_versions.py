@@ -32,7 +32,7 @@ def flashinfer_version_objections(deploy: AnyDeploy) -> Iterator[Finding]:
 
 
 def _cache_matches(cache: str, version: str) -> bool:
-    """The cache's version ends in that of its CUDA, as 0.6.14+cu129 does."""
+    """Compares the cache's version with FlashInfer's. It ends in that of its CUDA, as 0.6.14+cu129 does."""
     if release(version) < MATCHES_WHOLE_VERSION_FROM:
         return cache.startswith(version)
     return cache == version or cache.startswith(f"{version}+")

@@ -4,15 +4,21 @@ import contextlib
 import math
 import mmap
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from doctor.engines.deploy import AnyDeploy
 from doctor.engines.objections import approval, refusal
+from doctor.engines.parts import Choices, Memory
 from doctor.facts import Finding
 from doctor.facts.base import MIB
+from doctor.facts.machine import Gpu
 from doctor.facts.model import Model, Shape, TensorGroup
+from doctor.facts.plan import MemoryBudget
 from doctor.memory import overhead
+from doctor.memory.budget import budget, free_on, free_ram
+from doctor.memory.kv_cache import CacheCost
 
 # For each value in a cache of that type.
 CACHE_BYTES = {
@@ -35,6 +41,56 @@ PROJECTOR = "clip"
 IN_EVERY_BUILD = b"gptneox\0"  # among the names of architectures
 
 
+@dataclass(frozen=True)
+class GgmlLayout:
+    """A model's layers across places: the plan's GPUs, by position, and RAM."""
+
+    deploy: AnyDeploy
+    choices: Choices
+    shape: Shape
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        return self.choices.placement.gpus
+
+    @property
+    def layer_count(self) -> int:
+        return len(self.shape.layers) + 1  # the head counts as one
+
+    def budgets(
+        self, weights: Counter[int], caches: Mapping[int, CacheCost], tokens: int, compute: float, pages: bool
+    ) -> dict[int, MemoryBudget]:
+        """Gives the budget of each place in `caches`. With `pages`, the weights in RAM can be paged out."""
+        idle, budgets = self.deploy.request.assume_idle, {}
+        for place, cache in caches.items():
+            gpu = None if place == RAM else self.gpus[place]
+            runtime = overhead.cuda_context(gpu) if gpu else PROCESS_BYTES
+            budgets[place] = budget(
+                gpu,
+                available=free_on(gpu, idle) if gpu else free_ram(self.deploy.machine.ram, idle),
+                weights=weights[place],
+                cache=cache,
+                tokens=tokens,
+                sequences=self.choices.lengths.batch_size,
+                overhead={"activations": compute, "runtime": runtime},
+                uncertainty=(compute + runtime) / 2,
+                context_limit=self.choices.lengths.limit,
+                reclaimable=weights[place] if place == RAM and pages else 0,
+            )
+        return budgets
+
+    def memory(self, budgets: Mapping[int, MemoryBudget]) -> Memory:
+        ram, when_short = budgets[RAM], "The weights will be read from disk again and again, very slowly."
+        if not self.gpus:
+            return Memory(budgets=(ram,), when_short=when_short)
+        return Memory(
+            budgets=tuple(each for place, each in budgets.items() if place != RAM),
+            when_short=when_short,
+            host_ram_bytes=PROCESS_BYTES + ram.reclaimable_bytes,
+            offloaded_bytes=ram.weights_bytes + ram.kv_bytes - ram.reclaimable_bytes,
+        )
+
+
 def padded(tokens: int) -> int:
     return math.ceil(tokens / CELL_PADDING) * CELL_PADDING
 
@@ -42,7 +98,7 @@ def padded(tokens: int) -> int:
 def placed_weights(
     tensors: Sequence[TensorGroup], places: Sequence[int], *, experts_in_ram: int = 0, always_copies_head: bool = False
 ) -> Counter[int]:
-    """`places` has that of each layer, and then that of the head. The first `experts_in_ram` layers' experts stay."""
+    """Sums the weights by place, given each layer's and then the head's. The first layers' experts may stay."""
     found, head = Counter[int](), places[-1]
     is_tied = all(group.name != "output.weight" for group in tensors)
     for group in tensors:
@@ -75,7 +131,7 @@ def compute_bytes(shape: Shape, batch: int, tokens: int, has_flash: bool) -> flo
 
 @contextlib.contextmanager
 def contents_of(path: Path) -> Iterator[mmap.mmap | bytes]:
-    """A file that cannot be read is empty."""
+    """Maps a file into memory. One that cannot be read is empty."""
     with contextlib.ExitStack() as opened:
         content: mmap.mmap | bytes = b""
         with contextlib.suppress(OSError, ValueError):

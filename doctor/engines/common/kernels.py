@@ -43,7 +43,7 @@ def torch_kernels(
     launched: Iterable[str],
     imported: Iterable[str] = (),
 ) -> Kernels:
-    """The kernels of the libraries in `launched` will run. Those in `imported` are merely loaded."""
+    """Gives the Kernels of an engine on torch. Libraries in `launched` run, and those in `imported` only load."""
     stack, running, library = deploy.stack, ["torch/*", *launched], None
     if precision.method in BITSANDBYTES_METHODS:
         library = bitsandbytes.library_for(placement.device, deploy.machine, stack)
@@ -65,7 +65,7 @@ def torch_kernels(
 
 
 def needed_by_transformers(stack: Stack) -> Iterator[Requirement]:
-    """Yields what it insists on when it is imported, apart from torch."""
+    """Yields what transformers requires when it is imported, apart from torch."""
     return (found for found in stack.transformers_requires if found.at_import and found.package != "torch")
 
 
@@ -88,7 +88,7 @@ def flashinfer_objections(stack: Stack, kernels: Kernels) -> Iterator[Finding]:
 
 
 def sparse_attention_objections(deploy: AnyDeploy, placement: Placement) -> Iterator[Finding]:
-    """The engine picks the kernel, so this only warns. A dry run has its own answer."""
+    """Warns of sparse attention before Hopper. It cannot fail, since the engine picks the kernel."""
     if deploy.shape and deploy.shape.index_dim and placement.architecture.is_below(HOPPER):
         summary = f"The kernels that {deploy.request.engine} has for sparse attention need compute capability 9.0"
         yield caution("attention.supported", "sparse-kernels-run", summary, fix="Use Hopper or newer GPUs.")

@@ -1,6 +1,6 @@
 """What engines that read Hugging Face checkpoints make of a model."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from doctor.engines.common.quantization import checkpoint_objections
 from doctor.engines.deploy import AnyDeploy
@@ -28,7 +28,7 @@ def scaled_context(shape: Shape | None) -> int | None:
 
 
 def lengths_of(deploy: AnyDeploy, usual: int, limit: int | None, refuses_longer: bool, batch_size: int = 1) -> Lengths:
-    """`usual` is the length that the engine takes when it is not told."""
+    """Gives the lengths of a deploy. `usual` is the one that the engine takes when it is not told."""
     total = deploy.request.max_total_tokens or usual
     crashes = deploy.shape is not None and deploy.shape.learned_positions
     prompt = deploy.request.max_input_tokens or total
@@ -38,7 +38,7 @@ def lengths_of(deploy: AnyDeploy, usual: int, limit: int | None, refuses_longer:
 def model_objections(
     deploy: AnyDeploy, at_load: Collection[str], own_types: Collection[str] = (), basis: Basis = "observed"
 ) -> Iterator[Finding]:
-    """`at_load` lists the methods that the engine applies to 16-bit weights.
+    """Judges the model's type, and its quantization against `at_load`, the methods for 16-bit weights.
 
     `own_types` are the model types that it reads without transformers, and `basis` is what that list rests on.
     """
@@ -57,9 +57,8 @@ def model_objections(
         )
         return
     if shape.model_type in own_types:
-        yield approval(
-            "model.architecture", "own-model-type", f"{deploy.request.engine} knows {shape.model_type}", basis
-        )
+        summary = f"{deploy.request.engine} knows {shape.model_type}"
+        yield approval("model.architecture", "own-model-type", summary, basis)
     elif model.implementation:
         yield _known_to_transformers(deploy, model, shape.model_type, basis)
     elif deploy.record and (listed := set(shape.architectures) & set(deploy.installed.architectures)):
@@ -73,9 +72,8 @@ def _known_to_transformers(deploy: AnyDeploy, model: Model, model_type: str, bas
     if model.implementation and model.implementation.known:
         return approval("model.architecture", rule, f"{installed} knows {model_type}", deploy.basis)
     if model.remote_code and deploy.request.trust_remote_code:
-        return approval(
-            "model.architecture", rule, f"{model_type} is defined by the model's own code, which is trusted"
-        )
+        summary = f"{model_type} is defined by the model's own code, which is trusted"
+        return approval("model.architecture", rule, summary)
     if model.remote_code:
         return refusal(
             "model.architecture",
@@ -87,9 +85,8 @@ def _known_to_transformers(deploy: AnyDeploy, model: Model, model_type: str, bas
         )
     if not model_type:
         summary = "config.json has no model_type, so no loader can tell what it is"
-        return refusal(
-            "model.architecture", rule, summary, fix="Restore the publisher's config.json.", basis="observed"
-        )
+        fix = "Restore the publisher's config.json."
+        return refusal("model.architecture", rule, summary, fix=fix, basis="observed")
     saved_by = model.config.get("transformers_version")
     upgrade = None if deploy.record else deploy.stack.pip("install -U transformers")
     return refusal(
@@ -102,7 +99,10 @@ def _known_to_transformers(deploy: AnyDeploy, model: Model, model_type: str, bas
     )
 
 
-def adapter_objections(deploy: AnyDeploy, rank_limit: int | None) -> Iterator[Finding]:
+def adapter_objections(
+    deploy: AnyDeploy, rank_limit: int | None, own_misfit: Callable[[Model], Finding | None] = lambda _: None
+) -> Iterator[Finding]:
+    """Judges the adapters. `own_misfit` is the engine's stricter test, for one that passes the common one."""
     if deploy.model and deploy.model.adapter:
         yield refusal(
             "engine.flags",
@@ -111,7 +111,8 @@ def adapter_objections(deploy: AnyDeploy, rank_limit: int | None) -> Iterator[Fi
             fix=f"Serve its base model, and name the adapter with {deploy.flag('adapters')}.",
         )
     for adapter in deploy.companions("adapter"):
-        yield from _misfit(adapter, deploy.model)
+        if misfit := _misfit(adapter, deploy.model) or own_misfit(adapter):
+            yield misfit
         if rank_limit and rank_of(adapter) > rank_limit:
             summary = f"The adapter {adapter.id} has rank {rank_of(adapter)}, and the limit is {rank_limit}"
             fix = f"Raise {deploy.flag('lora_rank')} to its rank or above."
@@ -119,16 +120,17 @@ def adapter_objections(deploy: AnyDeploy, rank_limit: int | None) -> Iterator[Fi
             yield refusal("engine.flags", "adapter-within-rank", summary, fix=fix, basis=basis)
 
 
-def _misfit(adapter: Model, model: Model | None) -> Iterator[Finding]:
-    """A start does not withdraw it, since an engine may skip what it cannot place."""
+def _misfit(adapter: Model, model: Model | None) -> Finding | None:
+    """Compares an adapter's tensors with the model's. A start proves nothing: an engine may skip those that misfit."""
     if not (adapter.adapter and model and model.checkpoint) or model.is_gguf:
-        return
+        return None
     if any("consolidated" in name for name in model.checkpoint.weight_files):  # Mistral's names are mapped at load
-        return
+        return None
     for problem in adapter_against_base(adapter.adapter.tensors, model.tensors):
         summary = f"The adapter {adapter.id} does not fit the model: {problem}"
         fix = Fix("Serve the model that the adapter was trained on.")
-        yield failed(summary, fix=fix, subject=adapter.id, id="model.files")
+        return failed(summary, fix=fix, subject=adapter.id, id="model.files")
+    return None
 
 
 def rank_of(adapter: Model) -> int:

@@ -19,7 +19,7 @@ from doctor.launch.effect import MORE_WEIGHTS, SPECULATION, Effect, Span
 from doctor.memory import overhead
 from doctor.memory.budget import free_on, free_ram
 from doctor.memory.kv_cache import CacheCost, cache_cost, prediction_bytes_per_token
-from doctor.memory.sharding import Stage, layers_of_stage, weights_on
+from doctor.memory.sharding import PipelineStage, layers_of_stage, weights_on
 from doctor.memory.weights import DTYPE_BYTES, Held, Holding, Role, held_weights, prediction_layers, prediction_weights
 
 FP8_CACHE = ({"kv_cache_dtype": "fp8"},)
@@ -56,7 +56,7 @@ class Share:
     gpu: Gpu | None  # None for the RAM of a CPU deploy
     total: int
     free: int
-    stage: Stage
+    stage: PipelineStage
     weights: float
     encoders: float  # the part of the weights that reads images and sound
     offloaded: float
@@ -68,7 +68,7 @@ class Share:
 
 
 def cache_dtype(deploy: AnyDeploy, stored_by: tuple[str, ...] = ()) -> str | None:
-    """`stored_by` lists the methods whose checkpoints choose the cache's type, if the command does not."""
+    """Gives the cache's type. Unless the command sets it, checkpoints in the methods of `stored_by` do."""
     if deploy.request.kv_cache_dtype != "auto":
         return deploy.request.kv_cache_dtype
     if deploy.shape and deploy.shape.compression:
@@ -78,19 +78,13 @@ def cache_dtype(deploy: AnyDeploy, stored_by: tuple[str, ...] = ()) -> str | Non
 
 
 def shares(deploy: AnyDeploy, choices: Choices, layout: Layout) -> list[Share]:
-    """Gives none where the model or the devices cannot be counted."""
+    """Counts what the model puts on each device, or gives nothing where either cannot be counted."""
     model, shape, placement = deploy.model, deploy.shape, choices.placement
     if model is None or shape is None or not model.tensors or model.is_gguf:
         return []
     held = _held(model, shape, choices.precision.dtype, choices.precision.quantization)
-    counter = _Counter(
-        deploy,
-        choices,
-        layout,
-        model,
-        shape,
-        [item for item in held if layout.loads_encoders or item.role is not Role.TOWER],
-    )
+    loaded = [item for item in held if layout.loads_encoders or item.role is not Role.TOWER]
+    counter = _ShareCounter(deploy, choices, layout, model, shape, loaded)
     if placement.device == "cpu":
         return [counter.share(None, 0)]
     sized = [gpu for gpu in placement.gpus if gpu.total_bytes]
@@ -105,7 +99,7 @@ def shares(deploy: AnyDeploy, choices: Choices, layout: Layout) -> list[Share]:
 
 
 @dataclass(frozen=True)
-class _Counter:
+class _ShareCounter:
     deploy: AnyDeploy
     choices: Choices
     layout: Layout
@@ -136,14 +130,14 @@ class _Counter:
         precision = self.choices.precision
         return CACHE_BYTES.get(precision.kv_cache_dtype or "", DTYPE_BYTES[precision.dtype])
 
-    def _buffers(self, stage: Stage) -> float:
+    def _buffers(self, stage: PipelineStage) -> float:
         element, layout = DTYPE_BYTES[self.choices.precision.dtype], self.layout
         slots = overhead.lora_slots(
             self.shape, len(stage.layers), layout.lora_rank, layout.lora_slots, element, stage.tensor_parallel
         )
         return overhead.rotary_table(self.shape, element) + slots
 
-    def _cache(self, stage: Stage) -> CacheCost:
+    def _cache(self, stage: PipelineStage) -> CacheCost:
         layout = self.layout
         cost = cache_cost(
             self.shape,
@@ -173,9 +167,9 @@ class _Counter:
             yield weights_on(_stage(self.shape, split, 0, 1), held, self.shape), layers * per_token
 
 
-def _stage(shape: Shape, split: Split, number: int, stages: int) -> Stage:
+def _stage(shape: Shape, split: Split, number: int, stages: int) -> PipelineStage:
     layers = layers_of_stage(len(shape.layers), number, stages)
-    return Stage(layers, split.tensor, split.attention, split.experts, number == 0, number == stages - 1)
+    return PipelineStage(layers, split.tensor, split.attention, split.experts, number == 0, number == stages - 1)
 
 
 def _held(model: Model, shape: Shape, dtype: str, quantization: Quantization | None) -> list[Held]:
@@ -226,6 +220,5 @@ def naming_holders(objection: Finding, share: Share, deploy: AnyDeploy) -> Findi
     gpu = share.gpu
     if gpu is None or (gpu.occupied_bytes or 0) < NOTABLE_BYTES or deploy.request.assume_idle:
         return objection
-    return replace(
-        objection, evidence=(*objection.evidence, in_use(gpu.occupied_bytes or 0, gpu.holders)), fix=MAKE_ROOM
-    )
+    holders = in_use(gpu.occupied_bytes or 0, gpu.holders)
+    return replace(objection, evidence=(*objection.evidence, holders), fix=MAKE_ROOM)

@@ -16,7 +16,7 @@ def launches(plan: Plan, prefix: str) -> bool:
 
 
 def has_datacentre_blackwell(plan: Plan) -> bool:
-    """Only these GPUs run the TensorRT-LLM attention that FlashInfer ships ready-made."""
+    """Tells whether a GPU can run the TensorRT-LLM attention that FlashInfer ships ready-made."""
     return any(gpu.capability and gpu.capability[0] == 10 for gpu in plan.gpus)
 
 

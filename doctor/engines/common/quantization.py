@@ -26,7 +26,7 @@ FORMATS_READ = {
 
 
 def quantization_of(deploy: AnyDeploy, at_load: Collection[str], limits: Limits) -> Quantization | None:
-    """The serving engines always quantize bitsandbytes' scales too."""
+    """Gives the quantization that a serving engine uses. It always quantizes bitsandbytes' scales too."""
     stored = deploy.model.quantization if deploy.model else None
     method = deploy.stored_method or deploy.request.quantize
     if method is None:
@@ -50,7 +50,7 @@ def kernel_name(deploy: AnyDeploy) -> str:
 
 
 def least_capability(deploy: AnyDeploy, floors: Floors) -> MajorMinor | None:
-    """Every scheme in the checkpoint must run, so the most demanding decides."""
+    """Gives the compute capability that the most demanding scheme in the checkpoint needs."""
     return max((floor for _, floor in _floors(deploy, floors) if isinstance(floor, tuple)), default=None)
 
 
@@ -76,7 +76,7 @@ def _floors(deploy: AnyDeploy, floors: Floors) -> Iterator[tuple[str, MajorMinor
 
 
 def checkpoint_objections(deploy: AnyDeploy, model: Model, at_load: Collection[str]) -> Iterator[Finding]:
-    """`at_load` lists the methods that the engine applies to 16-bit weights."""
+    """Compares the method asked for with the stored one. `at_load` lists those that convert 16-bit weights."""
     asked = deploy.request.quantize
     stored = deploy.stored_method or _undeclared_method(model, asked)
     if stored is None and not model.remote_code and (formats := undeclared_formats(model.tensors)):
@@ -119,12 +119,12 @@ def _basis(asked: str) -> Basis:
 
 
 def _reads(kernel: str, stored: str) -> bool:
-    """A kernel's name, such as awq_marlin or moe_wna16, stands for the formats that it reads."""
+    """Tells whether a kernel, such as awq_marlin or moe_wna16, reads the stored format."""
     if stored in BITSANDBYTES_METHODS:  # its int8 and fp4 are not those of other kernels
         return stored == kernel
     return stored in kernel or stored in FORMATS_READ.get(kernel, ())
 
 
 def _undeclared_method(model: Model, asked: str | None) -> str | None:
-    """Some checkpoints for this kernel have no quantization_config, and rely on the flag."""
+    """Gives w8a8_int8 for a checkpoint that has no quantization_config, and relies on the flag."""
     return asked if asked == "w8a8_int8" and any(group.dtype == "I8" for group in model.tensors) else None

@@ -32,7 +32,7 @@ def method_name(quantization: Quantization) -> str:
 def method_refusal(
     deploy: AnyDeploy, quantization: Quantization, lacking: Collection[str], aliases: Aliases
 ) -> Finding | None:
-    """`lacking` stands in for the engine's own list of the methods that it allows on ROCm."""
+    """Refuses a method that the engine lacks on ROCm. `lacking` serves where its own list was not read."""
     name, listed = method_name(quantization), deploy.installed.rocm_quantizations if deploy.has_the_release else ()
     names = {name, deploy.request.quantize, *aliases.get(name, ())}
     if name in UNLISTED_METHODS or (names & set(listed) if listed else name not in lacking):
@@ -66,7 +66,7 @@ def number_format_finding(deploy: AnyDeploy, choices: Choices, quantization: Qua
 
 
 def _without_fp8(deploy: AnyDeploy, quantization: Quantization, architecture: AmdArchitecture) -> Finding:
-    """Scales by tensor or channel go to torch._scaled_mm. Blocks, experts and Radeons may reach a Triton kernel."""
+    """Objects to FP8 on a card without it. Blocks, experts and Radeons may reach Triton, so they only warn."""
     stored = deploy.model.quantization if deploy.model else None
     may_use_triton = bool(stored and stored.block_size) or deploy.has_experts or architecture.generation != "gfx9"
     summary = f"{quantization.label} needs FP8 instructions, which {architecture.target} does not have"
@@ -76,7 +76,7 @@ def _without_fp8(deploy: AnyDeploy, quantization: Quantization, architecture: Am
 
 
 def missing_aiter(deploy: AnyDeploy, attention: str) -> Iterator[Finding]:
-    """Only a warning, since AMD's images may hold it as a checkout with no metadata."""
+    """Warns that AITER was not found. AMD's images may hold it as a checkout with no metadata."""
     if deploy.is_installed and not AITER_PACKAGES & deploy.stack.packages.keys():
         summary = f"{attention} attention needs AITER, which was not found"
         yield caution("engine.packages", "aiter-is-installed", summary, fix="Install it, or use Triton's attention.")

@@ -33,7 +33,7 @@ class _Problem(NamedTuple):
 def split_objections(
     deploy: AnyDeploy, split: Split, *, replicates_kv_heads: bool, expert_groups: int | None = None
 ) -> Iterator[Finding]:
-    """`expert_groups` is how many sets of GPUs get whole experts, where a split can break their FP8 blocks."""
+    """Refuses a split that the model does not divide by. `expert_groups` sets of GPUs get whole experts."""
     model, shape = deploy.model, deploy.shape
     if model is None or shape is None or split.tensor == 1 or not shape.heads:
         return
@@ -46,7 +46,7 @@ def split_objections(
 
 
 def node_objections(deploy: AnyDeploy, nodes: int, rank: int, gpus: int | None) -> Iterator[Finding]:
-    """`gpus` is how many the machines must share evenly, where that is known."""
+    """Judges the node's rank, and whether the nodes can share `gpus` evenly, where that is known."""
     if not 0 <= rank < nodes:
         summary = f"{deploy.flag('node_rank')} {rank} is outside a deploy of {counted(nodes, 'machine')}"
         fix = f"Give each machine a rank from 0 to {nodes - 1}, or correct {deploy.flag('nodes')}."
@@ -90,13 +90,9 @@ class _Division:
 
     def _of_experts(self, gpus: int) -> _Problem | None:
         block, width = self.stored and self.stored.block_size, self.shape.expert_intermediate
-        if (
-            block
-            and self._has_fp8_experts
-            and self.expert_groups
-            and width % block == 0
-            and width // max(gpus // self.expert_groups, 1) % block
-        ):
+        if not (block and self._has_fp8_experts and self.expert_groups):
+            return None
+        if width % block == 0 and width // max(gpus // self.expert_groups, 1) % block:
             summary = f"Experts split across {gpus} GPUs break the FP8 blocks of {block}"
             return _Problem("expert-blocks-stay-whole", summary, "rule")
         return None

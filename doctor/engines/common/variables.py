@@ -35,7 +35,7 @@ def malformed(env: Mapping[str, str], kinds: Mapping[str, str]) -> Iterator[tupl
 
 
 def variable_objection(deploy: AnyDeploy, name: str, kind: str, *, is_fatal: bool, basis: Basis) -> Finding:
-    """One that is not fatal stops the engine only if something comes to read it."""
+    """Objects to a malformed variable. One that is not fatal stops the engine only if it is read."""
     value, engine = environment(deploy)[name], deploy.request.engine
     summary = f"{name} must be {kind}, and is {value[:LONGEST_SHOWN]!r}"
     evidence = [f"{engine} stops on it at start-up." if is_fatal else f"{engine} may stop on it, or ignore it."]

@@ -75,7 +75,7 @@ class LlamaCpp(Engine[Options, Fact]):
         )
 
     def sized_for(self, context: int, sequences: int | None) -> Changes:
-        """Its context is shared out among the slots. Unless it is told, it leaves layers that do not fit in RAM."""
+        """Shares the context among the slots, and asks for every layer, or those that do not fit stay in RAM."""
         total = padded(context) * sequences if sequences and sequences > 1 else context
         slots = {"slots": sequences} if sequences else {}
         return {"max_total_tokens": total, "batch_size": None, "gpu_layers": EVERY_LAYER, **slots}

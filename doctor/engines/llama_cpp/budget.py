@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from doctor.engines.common.ggml import CELL_PADDING, PROCESS_BYTES, RAM
+from doctor.engines.common.ggml import CELL_PADDING, RAM
 from doctor.engines.doubts import Doubt
-from doctor.engines.llama_cpp.layout import Layout
+from doctor.engines.llama_cpp.layout import LlamaLayout
 from doctor.engines.llama_cpp.options import LlamaDeploy
 from doctor.engines.objections import caution
 from doctor.engines.parts import Choices, Memory
@@ -26,24 +26,19 @@ def memory(deploy: LlamaDeploy, choices: Choices) -> Memory:
     model, shape, placement = deploy.model, deploy.shape, choices.placement
     if not (model and shape and model.tensors and model.is_gguf) or len(placement.gpus) < min(placement.gpus_needed, 1):
         return Memory()
-    layout = Layout(deploy, choices, shape, model.tensors)
+    layout = LlamaLayout(deploy, choices, shape, model.tensors)
     layers, tokens = _fitted(layout)
-    budgets = layout.budgets(layers, tokens)
-    ram = budgets.pop(RAM)
     is_by_rows = deploy.options.split_mode in ("row", "tensor") and len(placement.gpus) > 1
-    return Memory(
-        budgets=tuple(budgets.values()) or (ram,),
+    return replace(
+        layout.memory(layout.budgets_with(layers, tokens)),
         fitted_lengths=replace(choices.lengths, total=tokens, prompt=min(choices.lengths.prompt, tokens)),
         doubts=(BY_ROWS,) if is_by_rows else (),
-        when_short="The weights will be read from disk again and again, very slowly.",
-        host_ram_bytes=PROCESS_BYTES + ram.reclaimable_bytes if budgets else 0,
-        offloaded_bytes=ram.weights_bytes + ram.kv_bytes - ram.reclaimable_bytes if budgets else 0,
         assumptions=tuple(_assumptions(layout, layers, tokens)),
         objections=tuple(_slowness(layout, layers)),
     )
 
 
-def _fitted(layout: Layout) -> tuple[int, int]:
+def _fitted(layout: LlamaLayout) -> tuple[int, int]:
     """Gives the layers on the GPUs and the context. --fit first shortens a context that was not given."""
     deploy, options, tokens = layout.deploy, layout.deploy.options, layout.choices.lengths.total
     layers = layout.layer_count if options.gpu_layers < 0 else min(options.gpu_layers, layout.layer_count)
@@ -53,7 +48,8 @@ def _fitted(layout: Layout) -> tuple[int, int]:
     margin = (int(stated_margin[0]) if stated_margin else USUAL_MARGIN_MIB) * MIB
 
     def fits(layers: int, tokens: int) -> bool:
-        return all(each.spare_bytes >= margin for place, each in layout.budgets(layers, tokens).items() if place != RAM)
+        budgets = layout.budgets_with(layers, tokens)
+        return all(each.spare_bytes >= margin for place, each in budgets.items() if place != RAM)
 
     if not (deploy.request.max_total_tokens or options.keeps_context):
         lengths = range(min(options.fit_context, tokens), tokens + 1, CELL_PADDING)
@@ -63,7 +59,7 @@ def _fitted(layout: Layout) -> tuple[int, int]:
     return layers, tokens
 
 
-def _placed_by_hand(layout: Layout) -> str | None:
+def _placed_by_hand(layout: LlamaLayout) -> str | None:
     """Names the flag for which --fit gives up moving layers. The load then goes on with all of them on the GPUs."""
     options, launch = layout.deploy.options, layout.deploy.request.launch or Launch()
     is_split = len(layout.gpus) > 1
@@ -84,11 +80,11 @@ def _fits_itself(deploy: LlamaDeploy) -> bool:
 
 
 def _largest(candidates: range, fits: Callable[[int], bool]) -> int:
-    """Gives the first if none fits."""
+    """Gives the largest candidate that fits, or the first if none does."""
     return candidates[max(bisect.bisect(candidates, False, key=lambda each: not fits(each)) - 1, 0)]
 
 
-def _assumptions(layout: Layout, layers: int, tokens: int) -> Iterator[str]:
+def _assumptions(layout: LlamaLayout, layers: int, tokens: int) -> Iterator[str]:
     if tokens < layout.choices.lengths.total:
         yield f"llama.cpp will shorten the context to about {tokens:,} tokens, to fit."
     if layout.gpus and layers < layout.layer_count:
@@ -98,7 +94,7 @@ def _assumptions(layout: Layout, layers: int, tokens: int) -> Iterator[str]:
         yield f"With {flag}, --fit moves no layer to RAM."
 
 
-def _slowness(layout: Layout, layers: int) -> Iterator[Finding]:
+def _slowness(layout: LlamaLayout, layers: int) -> Iterator[Finding]:
     if layout.gpus and layers < layout.layer_count and layout.deploy.options.gpu_layers < 0:
         summary = f"Only about {layers} of {layout.layer_count} layers fit on the GPU, so it will be slow"
         fix = "Use a smaller quantization, or set --n-gpu-layers to accept it."

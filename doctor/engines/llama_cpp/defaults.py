@@ -26,7 +26,7 @@ def choose(deploy: LlamaDeploy) -> Choices:
 
 
 def cache_types(deploy: LlamaDeploy) -> tuple[str, str]:
-    """Gives the keys' and the values'. The doctor's own option sets both, and a command has a flag for each."""
+    """Gives the types of keys and values. The doctor's option sets both, and a command has a flag for each."""
     keys = CACHE_WORDS.get(deploy.request.kv_cache_dtype, deploy.request.kv_cache_dtype)
     return keys, deploy.options.value_cache_dtype or ("f16" if deploy.request.launch else keys)
 
@@ -57,7 +57,7 @@ def _placement(deploy: LlamaDeploy) -> Placement:
 
 
 def _lengths(deploy: LlamaDeploy) -> Lengths:
-    """It caps each slot at the model's length, so a longer context is never refused."""
+    """Gives the lengths. It caps each slot at the model's length, so a longer context is never refused."""
     context = deploy.shape.context if deploy.shape else None
     total = deploy.request.max_total_tokens or context or FALLBACK_CONTEXT
     limit = context * max(deploy.options.slots, 1) if context else None

@@ -13,7 +13,7 @@ BACK_ENDS = {"cuda": ("cuda", "vulkan"), "rocm": ("hip", "vulkan")}
 
 
 def implementation(architecture: str, libraries: tuple[Library, ...], target: Target) -> Implementation | None:
-    """A build knows an architecture only if the name is among its strings."""
+    """Looks an architecture up among the strings of the build."""
     for library in libraries:
         if library.title == "libllama" or (library.is_root and not library.title.startswith("lib")):
             with contents_of(target.file(library.path)) as content:
@@ -27,7 +27,7 @@ def is_cuda_build(stack: Stack) -> bool:
 
 
 def has_back_end(stack: Stack, device: str) -> bool:
-    """A build that is linked statically shows its back ends through the libraries that they need."""
+    """Tells whether the build can drive the device. A static one shows that by the libraries that it needs."""
     names = " ".join(library.name for library in stack.libraries)
     is_split = "libggml" in names
     has_it = any(f"ggml-{back_end}" in names for back_end in BACK_ENDS.get(device, ()))

@@ -7,59 +7,27 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from doctor.engines.common import ggml
-from doctor.engines.common.ggml import PROCESS_BYTES, RAM, padded
+from doctor.engines.common.ggml import RAM, padded
 from doctor.engines.llama_cpp.defaults import cache_types
 from doctor.engines.llama_cpp.options import LlamaDeploy
-from doctor.engines.parts import Choices
-from doctor.facts.machine import Gpu
-from doctor.facts.model import Shape, TensorGroup
+from doctor.facts.model import TensorGroup
 from doctor.facts.plan import MemoryBudget
-from doctor.memory import overhead
-from doctor.memory.budget import budget, free_on, free_ram
+from doctor.memory.budget import free_on
 from doctor.memory.kv_cache import CacheCost, cache_cost
 
 AUTO_SLOTS = 4
 
 
 @dataclass(frozen=True)
-class Layout:
+class LlamaLayout(ggml.GgmlLayout):
     deploy: LlamaDeploy
-    choices: Choices
-    shape: Shape
     tensors: tuple[TensorGroup, ...]
 
-    @property
-    def gpus(self) -> tuple[Gpu, ...]:
-        return self.choices.placement.gpus
-
-    @property
-    def layer_count(self) -> int:
-        """The head counts as one."""
-        return len(self.shape.layers) + 1
-
-    def budgets(self, gpu_layers: int, tokens: int) -> dict[int, MemoryBudget]:
-        """Gives each place's."""
-        options, idle = self.deploy.options, self.deploy.request.assume_idle
-        places = self._places(gpu_layers)
-        weights = self._weights(places)
+    def budgets_with(self, gpu_layers: int, tokens: int) -> dict[int, MemoryBudget]:
+        options, places = self.deploy.options, self._places(gpu_layers)
+        caches = {place: self._cache(places, place) for place in (*range(len(self.gpus)), RAM)}
         compute = ggml.compute_bytes(self.shape, options.micro_batch, tokens, has_flash=options.flash is not False)
-        budgets = {}
-        for place, gpu in (*enumerate(self.gpus), (RAM, None)):
-            runtime = overhead.cuda_context(gpu) if gpu else PROCESS_BYTES
-            is_paged = place == RAM and options.mmap and not options.mlock
-            budgets[place] = budget(
-                gpu,
-                available=free_on(gpu, idle) if gpu else free_ram(self.deploy.machine.ram, idle),
-                weights=weights[place],
-                cache=self._cache(places, place),
-                tokens=padded(tokens),
-                sequences=1,
-                overhead={"activations": compute, "runtime": runtime},
-                uncertainty=(compute + runtime) / 2,
-                context_limit=self.choices.lengths.limit,
-                yielding=weights[place] if is_paged else 0,
-            )
-        return budgets
+        return self.budgets(self._weights(places), caches, padded(tokens), compute, options.mmap and not options.mlock)
 
     def _places(self, gpu_layers: int) -> list[int]:
         """Gives the place of each layer, and then of the head."""
@@ -93,7 +61,7 @@ class Layout:
         return replace(cost.with_more(drafts), state_bytes=cost.state_bytes * slots)
 
     def _window_cells(self, window: int, slots: int) -> int:
-        """Slots that were asked for have a cache each, unless they are told to share one."""
+        """Counts a sliding layer's cells. Slots that were asked for have a cache each, unless told to share."""
         options = self.deploy.options
         if options.shares_cache or options.slots <= 0:
             return padded(window * slots + options.micro_batch)

@@ -35,7 +35,7 @@ def _devices(deploy: LlamaDeploy, placement: Placement) -> Iterator[Finding]:
 
 
 def _bare_flash_flag(deploy: LlamaDeploy) -> Iterator[Finding]:
-    """It came to take a value before --fit came, so a build that has --fit needs one."""
+    """Refuses --flash-attn without a value in a build that has --fit, which came after the value did."""
     uses = deploy.command_line.uses(deploy.request.launch.arguments if deploy.request.launch else ())
     if "--fit" in deploy.installed.flags and any(use.name == "flash" and not use.values for use in uses):
         summary = "--flash-attn needs a value in this build"

@@ -34,6 +34,7 @@ LEFT_OUT_VARIABLES = re.compile(
 )
 BAD_ARGUMENT = re.compile(r"^(error while handling (argument|environment).*|error: .*|.*chat template .* not .*)", re.M)
 BAD_MODEL = re.compile(r"(gguf_init\w*: (?!failed to read magic).*)|error loading model: (.*)")
+STAGE_BY_WORD = {"vocabulary": "tokenizer", "tensor": "weights"}  # in its complaint about a model
 GOT_THROUGH = re.compile(r"mmap failed")
 NOT_ITS_FAULT = re.compile(r"download|curl|offline|Permission denied|alloc|backend|\bdevices?\b|CUDA|symbol", re.I)
 REACH = (
@@ -98,11 +99,11 @@ def _confine(scratch: Path) -> None:
 
 
 def read_log(log: str) -> Answer:
-    """The first complaint decides. Whatever is not plainly about the arguments or the file cannot tell."""
+    """Reads the outcome from the first complaint. One not plainly about the arguments or the file cannot tell."""
     stage, words = "arguments", ""
     if found := BAD_MODEL.search(log):
         words = found[1] or found[2]
-        stage = "tokenizer" if "vocabulary" in words else "weights" if "tensor" in words else "configuration"
+        stage = next((stage for word, stage in STAGE_BY_WORD.items() if word in words), "configuration")
     elif found := BAD_ARGUMENT.search(log):
         words = found[0]
     if GOT_THROUGH.search(words):

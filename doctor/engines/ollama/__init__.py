@@ -69,7 +69,7 @@ class Ollama(Engine[Options, Behaviour]):
         )
 
     def across_gpus(self, gpus: int) -> Changes:
-        """Left alone, it takes the fewest that hold the load."""
+        """Asks it to spread the model. Left alone, it takes the fewest GPUs that hold the load."""
         return {"num_shard": None, **({"spreads": True} if gpus > 1 else {})}
 
     def inspect_program(self, asked: InstalledEngine, target: Target) -> InstalledEngine:

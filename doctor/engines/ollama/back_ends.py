@@ -28,22 +28,30 @@ def why_unusable(deploy: OllamaDeploy, device: Device, gpus: tuple[Gpu, ...]) ->
     if device not in LIBRARIES or _has_vulkan(deploy):
         return None
     if not any(LIBRARIES[device] in each for each in present):
-        has = f"has only {', '.join(present)}" if present else "has no library for any GPU"
-        vulkan = " Or set OLLAMA_VULKAN=1." if any("vulkan" in each for each in present) else ""
-        return Unusable(f"Its lib/ollama {has}.", f"Install a build for this GPU, with all of its lib/ollama.{vulkan}")
+        return _without_library(present)
     allowed = [each for each in _allowed(deploy) if LIBRARIES[device] in each]
     if not allowed:
         return Unusable(f"OLLAMA_LLM_LIBRARY is {named}, and it has {', '.join(present)}.", "Unset OLLAMA_LLM_LIBRARY.")
     if device == "cuda" and not any(_drives(each, gpu, deploy) for each in allowed for gpu in gpus):
-        known = {"a driver for CUDA": deploy.machine.nvidia.cuda, "compute capability": gpus[0].capability}
-        machine = " and ".join(f"{what} {dotted(level)}" for what, level in known.items() if level)
-        why = f"None of {', '.join(allowed)} suits {machine}."
-        return Unusable(why, "Install a build for an older CUDA or, if the driver is at fault, upgrade it.")
+        return _unsuited_cuda(allowed, deploy.machine.nvidia.cuda, gpus[0])
     return None
 
 
+def _without_library(present: tuple[str, ...]) -> Unusable:
+    has = f"has only {', '.join(present)}" if present else "has no library for any GPU"
+    vulkan = " Or set OLLAMA_VULKAN=1." if any("vulkan" in each for each in present) else ""
+    return Unusable(f"Its lib/ollama {has}.", f"Install a build for this GPU, with all of its lib/ollama.{vulkan}")
+
+
+def _unsuited_cuda(back_ends: list[str], driver: MajorMinor | None, gpu: Gpu) -> Unusable:
+    known = {"a driver for CUDA": driver, "compute capability": gpu.capability}
+    machine = " and ".join(f"{what} {dotted(version)}" for what, version in known.items() if version)
+    why = f"None of {', '.join(back_ends)} suits {machine}."
+    return Unusable(why, "Install a build for an older CUDA or, if the driver is at fault, upgrade it.")
+
+
 def _by_image_name(deploy: OllamaDeploy, device: Device, gpus: tuple[Gpu, ...]) -> Unusable | None:
-    """--privileged also brings in the graphics that are built into AMD's CPUs, which nobody means."""
+    """Finds an image without ROCm. Graphics built into a CPU, which --privileged brings in, do not count."""
     container = deploy.request.container
     if device != "rocm" or container is None or _takes_vulkan(deploy) or all(gpu.unified for gpu in gpus):
         return None
@@ -59,7 +67,7 @@ def libraries(deploy: OllamaDeploy, device: Device) -> tuple[str, ...]:
 
 
 def cuda_runtime(deploy: OllamaDeploy, gpus: tuple[Gpu, ...]) -> MajorMinor | None:
-    """It takes the newest that works."""
+    """Gives the newest CUDA among the back ends that work, which is the one that Ollama takes."""
     usable = (each for each in _allowed(deploy) if any(_drives(each, gpu, deploy) for gpu in gpus))
     newest = max(filter(None, map(_cuda_of, usable)), default=None)
     return (newest, 0) if newest else None
@@ -89,7 +97,7 @@ def _cuda_of(back_end: str) -> int | None:
 
 
 def _drives(back_end: str, gpu: Gpu, deploy: OllamaDeploy) -> bool:
-    """What is not known does not count against it."""
+    """Tells whether a back end can drive a GPU. What is not known does not count against it."""
     cuda, driver = _cuda_of(back_end), deploy.machine.nvidia.cuda
     if cuda is None:
         return True

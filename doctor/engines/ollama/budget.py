@@ -4,12 +4,12 @@ import bisect
 from collections.abc import Iterator
 from dataclasses import replace
 
-from doctor.engines.common.ggml import PROCESS_BYTES, RAM
+from doctor.engines.common.ggml import RAM
 from doctor.engines.objections import caution, refusal
 from doctor.engines.ollama.back_ends import why_unusable
-from doctor.engines.ollama.layout import Layout
+from doctor.engines.ollama.layout import OllamaLayout
 from doctor.engines.ollama.options import OllamaDeploy
-from doctor.engines.parts import Choices, Memory
+from doctor.engines.parts import Choices, Memory, Placement
 from doctor.facts import Finding
 from doctor.facts.base import counted
 
@@ -17,30 +17,26 @@ CONTEXT_STEP = 1024
 
 
 def fitted(deploy: OllamaDeploy, choices: Choices) -> tuple[Choices, Memory]:
-    """The choices keep only the GPUs that get a layer."""
+    """Counts the memory, and gives choices that keep only the GPUs that get a layer."""
     model, shape, placement = deploy.model, deploy.shape, choices.placement
-    is_countable = model and shape and shape.layers and model.tensors and model.is_gguf
-    has_its_gpus = len(placement.gpus) >= placement.gpus_needed and all(gpu.total_bytes for gpu in placement.gpus)
-    if not (model and shape and is_countable and has_its_gpus):
+    if not (model and shape and shape.layers and model.tensors and model.is_gguf and _has_gpus(deploy, placement)):
         return choices, Memory()
-    if placement.gpus and why_unusable(deploy, placement.device, placement.gpus):
-        return choices, Memory()
-    layout = Layout(deploy, choices, model, shape, choices.lengths.total)
-    budgets = layout.budgets()
-    ram = budgets.pop(RAM)
-    if used := tuple(placement.gpus[place] for place in budgets):
+    layout = OllamaLayout(deploy, choices, shape, model, choices.lengths.total)
+    budgets = layout.used_budgets()
+    if used := tuple(placement.gpus[place] for place in budgets if place != RAM):
         choices = replace(choices, placement=replace(placement, gpus=used, gpus_needed=len(used)))
-    return choices, Memory(
-        budgets=tuple(budgets.values()) if placement.gpus else (ram,),
-        when_short="The weights will be read from disk again and again, very slowly.",
-        host_ram_bytes=PROCESS_BYTES + ram.reclaimable_bytes if placement.gpus else 0,
-        offloaded_bytes=ram.weights_bytes + ram.kv_bytes - ram.reclaimable_bytes if placement.gpus else 0,
-        assumptions=(f"{layout.gpu_layers} of {layout.layer_count} layers run on the GPU.",) if placement.gpus else (),
-        objections=tuple(_fall_back(layout)),
-    )
+    assumptions = (f"{layout.gpu_layers} of {layout.layer_count} layers run on the GPU.",) if placement.gpus else ()
+    return choices, replace(layout.memory(budgets), assumptions=assumptions, objections=tuple(_fall_back(layout)))
 
 
-def _fall_back(layout: Layout) -> Iterator[Finding]:
+def _has_gpus(deploy: OllamaDeploy, placement: Placement) -> bool:
+    """Tells whether every GPU that it needs is there, of a known size, and usable by this build."""
+    if len(placement.gpus) < placement.gpus_needed or not all(gpu.total_bytes for gpu in placement.gpus):
+        return False
+    return not (placement.gpus and why_unusable(deploy, placement.device, placement.gpus))
+
+
+def _fall_back(layout: OllamaLayout) -> Iterator[Finding]:
     is_as_asked = layout.gpu_layers == min(layout.parameters.num_gpu, layout.layer_count)
     if not layout.gpus or is_as_asked or layout.gpu_layers == layout.layer_count:
         return
@@ -55,7 +51,7 @@ def _fall_back(layout: Layout) -> Iterator[Finding]:
         yield caution("memory.vram", "layers-fit", summary, load, rest, fix=_fix(layout), basis="observed")
 
 
-def _fix(layout: Layout) -> str:
+def _fix(layout: OllamaLayout) -> str:
     lengths = range(CONTEXT_STEP, layout.tokens, CONTEXT_STEP)
     fitting = bisect.bisect(
         lengths, False, key=lambda tokens: replace(layout, tokens=tokens).gpu_layers < layout.layer_count

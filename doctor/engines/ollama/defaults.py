@@ -40,11 +40,8 @@ def runner(deploy: OllamaDeploy) -> Runner:
         return "llama-server"
     optional = OPTIONAL_IN_OWN_RUNNER if deploy.options.new_engine else ()
     has_projector = deploy.model is not None and "projector" in deploy.model.companions
-    return (
-        "own"
-        if architecture(deploy) in (*deploy.behaviour.own_runner, *optional) and not has_projector
-        else "llama.cpp"
-    )
+    is_own = architecture(deploy) in (*deploy.behaviour.own_runner, *optional) and not has_projector
+    return "own" if is_own else "llama.cpp"
 
 
 def embeds(deploy: OllamaDeploy) -> bool:
@@ -57,7 +54,7 @@ def can_flash(deploy: OllamaDeploy) -> bool:
 
 
 def has_flash(deploy: OllamaDeploy) -> bool:
-    """Left alone, llama.cpp turns it on for itself."""
+    """Tells whether flash attention is on. Left alone, llama.cpp turns it on for itself."""
     if deploy.options.flash is None and runner(deploy) != "own":
         return True
     return _sets_flash(deploy)
@@ -96,7 +93,7 @@ def _placement(deploy: OllamaDeploy) -> Placement:
 
 
 def _lengths(deploy: OllamaDeploy, placement: Placement) -> Lengths:
-    """It cuts the context to the model's length, so a longer one is never refused."""
+    """Gives the lengths. It cuts the context to the model's length, so a longer one is never refused."""
     memory = sum(max(gpu.total_bytes - deploy.options.reserved_bytes, 0) for gpu in placement.gpus)
     usual = next(tokens for gib, tokens in deploy.behaviour.contexts if memory >= gib * GIB)
     total, limit = asked_context(deploy) or usual, deploy.shape.context if deploy.shape else None

@@ -9,7 +9,7 @@ FORCED_STEPS = 1000 * STEPS  # num_gpu is obeyed, however little room there is
 
 
 class Filling:
-    """`sizes` are the layers' bytes. `rooms` give each GPU's place, and its bytes for layers."""
+    """The GPUs that layers go to. `sizes` are the layers' bytes, and `rooms` each GPU's place and free bytes."""
 
     def __init__(self, sizes: Sequence[int], rooms: Sequence[tuple[int, float]], is_forced: bool = False) -> None:
         self._size_of_last = list(accumulate(reversed(sizes), initial=0))  # by the number of layers

@@ -51,14 +51,14 @@ def _foreign(folder: str, target: Target) -> tuple[str, ...]:
 
 
 def _library_folder(program: str, target: Target) -> str:
-    """As ml/path.go finds it."""
+    """Finds the folder of its libraries, as ml/path.go does."""
     own = os.path.dirname(program)
     places = (os.path.join(above, "lib", "ollama") for above in (os.path.dirname(own), own, f"{own}/build"))
     return next((place for place in places if os.path.isdir(target.file(place))), own)
 
 
 def implementation(architecture: str, program: str, target: Target) -> Implementation | None:
-    """Up to 0.24 the program holds llama.cpp and models of its own. From 0.30, llama-server lies beside it."""
+    """Looks an architecture up in the program, up to 0.24, or in the llama-server beside it, from 0.30."""
     program = target.real_path(program)
     with contents_of(target.file(program)) as content:
         if content.find(IN_EVERY_BUILD) >= 0:
@@ -72,7 +72,7 @@ def implementation(architecture: str, program: str, target: Target) -> Implement
 
 
 def _in_llama_cpp(architecture: str, content: mmap.mmap | bytes) -> bool:
-    """So large a program holds many other names, such as phi4. The linker moves a few out of the table, though."""
+    """Searches llama.cpp's table, since the program holds other names too. The linker moves a few out of it."""
     table = TABLE.search(content)
     if table is None:  # another compiler has laid them out
         return has_string(content, architecture)
@@ -80,7 +80,7 @@ def _in_llama_cpp(architecture: str, content: mmap.mmap | bytes) -> bool:
 
 
 def _in_own_code(architecture: str, content: mmap.mmap | bytes) -> bool:
-    """Each name that its Go code registers starts with a package's, as qwen35 does with qwen3. llama3 is none."""
+    """Searches the Go packages. A registered name starts with one, as qwen35 does with qwen3 and llama3 with none."""
     packages = (name if name[-1:].isdigit() else name + rb"(?!\d)" for name in OWN_PACKAGE.findall(content))
     plain = re.sub("[-_]", "", architecture).encode()
     return any(re.match(package, plain) for package in packages) and content.find(architecture.encode()) >= 0

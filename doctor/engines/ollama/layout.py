@@ -6,18 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from doctor.engines.common import ggml
-from doctor.engines.common.ggml import PROCESS_BYTES, RAM, padded
+from doctor.engines.common.ggml import RAM, padded
 from doctor.engines.ollama.defaults import has_flash, runner
 from doctor.engines.ollama.filling import Filling
 from doctor.engines.ollama.models import Parameters, parameters_of
 from doctor.engines.ollama.options import OllamaDeploy
-from doctor.engines.parts import Choices
 from doctor.facts.base import MIB
-from doctor.facts.machine import Gpu
 from doctor.facts.model import Model, Shape, TensorGroup
 from doctor.facts.plan import MemoryBudget
-from doctor.memory import overhead
-from doctor.memory.budget import budget, free_on, free_ram
+from doctor.memory.budget import free_on
 from doctor.memory.kv_cache import CacheCost, cache_cost
 
 LEFT_FREE_BYTES = 457 * MIB  # on each GPU
@@ -27,25 +24,14 @@ LONG_MEMORY, LONG_MEMORY_TOKENS = ("gptoss", "gpt-oss", "gemma4"), 4096  # their
 
 
 @dataclass(frozen=True)
-class Layout:
+class OllamaLayout(ggml.GgmlLayout):
     deploy: OllamaDeploy
-    choices: Choices
     model: Model
-    shape: Shape
     tokens: int  # in each sequence
 
     @functools.cached_property
     def parameters(self) -> Parameters:
         return parameters_of(self.model)
-
-    @property
-    def gpus(self) -> tuple[Gpu, ...]:
-        return self.choices.placement.gpus
-
-    @property
-    def layer_count(self) -> int:
-        """The head counts as one."""
-        return len(self.shape.layers) + 1
 
     @property
     def gpu_layers(self) -> int:
@@ -59,36 +45,20 @@ class Layout:
             return placed
         return [*[RAM] * (self.layer_count - 1 - len(placed)), *placed, RAM]
 
-    def budgets(self) -> dict[int, MemoryBudget]:
-        """Gives that of the RAM, and of each GPU that gets a layer."""
-        weights, idle = self._weights(self.places), self.deploy.request.assume_idle
+    def used_budgets(self) -> dict[int, MemoryBudget]:
+        """Gives the budget of the RAM, and of each GPU that gets a layer."""
+        caches = {place: self._cache(place) for place in sorted({*self.places, RAM})}
         compute = self._compute_bytes(has_flash(self.deploy))
-        budgets = {}
-        for place in sorted({*self.places, RAM}):
-            gpu = None if place == RAM else self.gpus[place]
-            runtime = overhead.cuda_context(gpu) if gpu else PROCESS_BYTES
-            budgets[place] = budget(
-                gpu,
-                available=free_on(gpu, idle) if gpu else free_ram(self.deploy.machine.ram, idle),
-                weights=weights[place],
-                cache=self._cache([layer for layer, where in enumerate(self.places) if where == place]),
-                tokens=self._cells,
-                sequences=self.choices.lengths.batch_size,
-                overhead={"activations": compute, "runtime": runtime},
-                uncertainty=(compute + runtime) / 2,
-                context_limit=self.choices.lengths.limit,
-                yielding=weights[place] if gpu is None and self._may_page else 0,
-            )
-        return budgets
+        return self.budgets(self._weights(self.places), caches, self._cells, compute, self._may_page)
 
     @property
     def _may_page(self) -> bool:
-        """Elsewhere it refuses a model for which the RAM is short."""
+        """Tells whether it pages weights from disk. Elsewhere it refuses a model for which the RAM is short."""
         return runner(self.deploy) == "llama-server" or self.deploy.machine.os == "darwin"
 
     @functools.cached_property
     def _filling(self) -> Filling:
-        """The head is the first to stay in RAM."""
+        """Assigns the layers to GPUs. The head is the first to stay in RAM."""
         sizes = self._layer_bytes()
         rooms = self._rooms(sizes[0])
         whole = self._on_fewest_gpus(sizes, rooms)
@@ -107,12 +77,10 @@ class Layout:
 
         For llama.cpp it only estimates: it keeps one layer's worth free, and takes no account of flash attention.
         """
-        is_estimated = runner(self.deploy) == "llama.cpp"
-        graph = (
-            self._compute_bytes(False) + first_layer_bytes
-            if is_estimated
-            else self._compute_bytes(has_flash(self.deploy))
-        )
+        if runner(self.deploy) == "llama.cpp":
+            graph = self._compute_bytes(False) + first_layer_bytes
+        else:
+            graph = self._compute_bytes(has_flash(self.deploy))
         reserved = LEFT_FREE_BYTES + self.deploy.options.reserved_bytes + graph
         free = (max(free_on(gpu, self.deploy.request.assume_idle) - reserved, 0) for gpu in self.gpus)
         return sorted(enumerate(free), key=lambda room: -room[1])
@@ -131,7 +99,8 @@ class Layout:
         found[places[-1]] += sum(ggml.total_bytes(each.tensors) for each in self.model.companions.values())
         return found
 
-    def _cache(self, layers: list[int]) -> CacheCost:
+    def _cache(self, place: int) -> CacheCost:
+        layers = [layer for layer, where in enumerate(self.places) if where == place]
         return cache_cost(self.shape, self._element_bytes, layers=layers, window_slack=self._window_slack)
 
     @property
@@ -152,7 +121,7 @@ class Layout:
 
     @property
     def _cells(self) -> int:
-        """For each sequence. Its own runner pads their sum, and llama.cpp each."""
+        """Counts the cache's cells for each sequence. Its own runner pads their sum, and llama.cpp each."""
         sequences = self.choices.lengths.batch_size if runner(self.deploy) == "own" else 1
         return padded(self.tokens * sequences) // sequences
 

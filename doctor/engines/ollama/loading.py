@@ -46,7 +46,7 @@ class _PrivateStore:
         for layer in (stored.manifest.config, *(stored.manifest.layers or ())):
             source = stored.blobs.folder.absolute() / layer.file
             if layer.kind in WEIGHTS:
-                self._stand_in(layer.file, source)
+                self._add_header_only(layer.file, source)
             elif source.is_file():  # of any other, the server will complain in its own words
                 shutil.copyfile(source, self._blob(layer.file))
         manifest = self._folder.joinpath("manifests", *stored.name.parts)
@@ -54,9 +54,9 @@ class _PrivateStore:
         manifest.write_bytes(stored.manifest_bytes)
 
     def add_file(self, path: Path) -> str:
-        """Gives its digest. Ollama verifies one only as it is uploaded or pulled, so that of the path serves."""
+        """Adds a file, and gives the digest of its path. Ollama verifies one only as it is uploaded or pulled."""
         digest = hashlib.sha256(os.fsencode(path)).hexdigest()
-        self._stand_in(f"sha256-{digest}", path)
+        self._add_header_only(f"sha256-{digest}", path)
         return f"sha256:{digest}"
 
     def uses_all_weights(self, name: str) -> bool:
@@ -69,13 +69,13 @@ class _PrivateStore:
             self._blob(blob).unlink()
             self._blob(blob).symlink_to(source)
 
-    def _stand_in(self, blob: str, source: Path) -> None:
+    def _add_header_only(self, blob: str, source: Path) -> None:
         size = source.stat().st_size
-        with source.open("rb") as real, self._blob(blob).open("wb") as hollow:
+        with source.open("rb") as real, self._blob(blob).open("wb") as sparse:
             length = read_gguf(real, size, TYPES).length
             real.seek(0)
-            hollow.write(real.read(length))
-            hollow.truncate(size)
+            sparse.write(real.read(length))
+            sparse.truncate(size)
         self._weights[blob] = source
 
     def _blob(self, name: str) -> Path:

@@ -28,7 +28,7 @@ class Name(NamedTuple):
 
     @property
     def parts(self) -> tuple[str, str, str, str]:
-        """The path of its manifest in a store."""
+        """Gives the path of its manifest in a store."""
         return self.host, self.namespace, self.model, self.tag
 
     @property

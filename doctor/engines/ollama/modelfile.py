@@ -49,7 +49,7 @@ PARAMETERS: dict[str, tuple[str, Callable[[str], Any]]] = {
 
 
 class BadModelfile(Exception):
-    """`ollama create` would stop here."""
+    """A fault at which `ollama create` would stop."""
 
 
 @dataclass
@@ -76,13 +76,13 @@ def parse_modelfile(text: str) -> Modelfile:
         elif instruction == "message" and subject in ROLES:
             found.messages.append({"role": subject, "content": value})
         elif instruction == "message":
-            raise BadModelfile(f"line {line} has a MESSAGE whose role is none of {', '.join(ROLES)}")
+            raise BadModelfile(f"Line {line} has a MESSAGE whose role is none of {', '.join(ROLES)}")
         elif instruction == "requires" and not RELEASE.fullmatch(value):
-            raise BadModelfile(f"on line {line}, REQUIRES must be a release, such as 0.14.0")
+            raise BadModelfile(f"On line {line}, REQUIRES must be a release, such as 0.14.0")
         elif instruction in TEXTS:
             found.texts[instruction] = value
     if not found.bases:
-        raise BadModelfile("it has no FROM line")
+        raise BadModelfile("It has no FROM line")
     return found
 
 
@@ -94,10 +94,10 @@ def _instructions(text: str) -> Iterator[tuple[int, str, str, str]]:
         head = HEAD.match(text, between.end())
         instruction = (head[1] or head[3]).lower() if head else ""
         if head is None or instruction not in INSTRUCTIONS:
-            raise BadModelfile(f"line {line} is no instruction with a value, such as FROM or PARAMETER")
+            raise BadModelfile(f"Line {line} is no instruction with a value, such as FROM or PARAMETER")
         value = VALUE.match(text, head.end())
         if value is None:
-            raise BadModelfile(f"the quotes that open on line {line} are never closed")
+            raise BadModelfile(f"The quotes that open on line {line} are never closed")
         yield line, instruction, head[2] or "", _printable(value[1] or value[2] or (value[3] or "").strip())
         position, line = value.end(), line + value[0].count("\n")
 
@@ -111,13 +111,13 @@ def _set_parameter(parameters: dict[str, Any], name: str, text: str, line: int) 
     if DEPRECATED.fullmatch(name):
         return
     if not name:
-        raise BadModelfile(f"line {line} has a PARAMETER without one space, a name and a value")
+        raise BadModelfile(f"Line {line} has a PARAMETER without one space, a name and a value")
     if name not in PARAMETERS:
-        raise BadModelfile(f"line {line} sets {name}, which is no parameter.{did_you_mean(name, PARAMETERS)}")
+        raise BadModelfile(f"Line {line} sets {name}, which is no parameter.{did_you_mean(name, PARAMETERS)}")
     kind, read = PARAMETERS[name]
     try:
         value = read(text)
     except ValueError:
         comment = " A comment must have a line of its own." if "#" in text else ""
-        raise BadModelfile(f"on line {line}, {name} must be {kind}.{comment}") from None
+        raise BadModelfile(f"On line {line}, {name} must be {kind}.{comment}") from None
     parameters[name] = [*parameters.get(name, ()), value] if name == "stop" else value

@@ -21,7 +21,7 @@ TYPES = TENSOR_TYPES | {4: TENSOR_TYPES[MXFP4]}  # its first files of gpt-oss ha
 
 
 class Parameters(Fact, frozen=True, kw_only=True):
-    """A model's own, which win over the server's variables."""
+    """A model's own parameters, which win over the server's variables."""
 
     num_ctx: int = 0
     num_batch: int = 512
@@ -51,8 +51,8 @@ def _parts(recipe: Recipe) -> Iterator[tuple[str, Model]]:
             yield layer.kind, read_gguf_files(recipe.stored.blobs, [layer.file], TYPES)
     for path in (*recipe.files, *filter(None, [recipe.adapter])):
         part = read_gguf_files(Source(str(path), path.parent), [path.name], TYPES)
-        is_projector = part.shape is not None and part.shape.model_type == "clip"
-        yield "adapter" if path == recipe.adapter else "projector" if is_projector else "model", part
+        kind = "projector" if part.shape and part.shape.model_type == "clip" else "model"
+        yield "adapter" if path == recipe.adapter else kind, part
 
 
 def _parameters(recipe: Recipe) -> Parameters:

@@ -81,16 +81,16 @@ class OllamaCommandLine(CommandLine[Options]):
 
     def positional(self, words: Sequence[str]) -> tuple[dict[str, Any], Sequence[str]]:
         match list(words):
-            case ["serve" | "start", *strays]:
-                return {}, strays
+            case ["serve" | "start", *unexpected]:
+                return {}, unexpected
             case ["run", model, *_prompt]:
                 return {"subcommand": "run", "model_id": model}, ()
-            case ["pull", model, *strays]:
-                return {"subcommand": "pull", "model_id": model}, strays
-            case ["create", name, *strays]:
-                return {"subcommand": "create", "created_name": name}, strays
-            case ["cp", model, name, *strays]:
-                return {"subcommand": "cp", "model_id": model, "created_name": name}, strays
+            case ["pull", model, *unexpected]:
+                return {"subcommand": "pull", "model_id": model}, unexpected
+            case ["create", name, *unexpected]:
+                return {"subcommand": "create", "created_name": name}, unexpected
+            case ["cp", model, name, *unexpected]:
+                return {"subcommand": "cp", "model_id": model, "created_name": name}, unexpected
             case ["run" | "pull" | "create" | "cp" as subcommand] | ["cp" as subcommand, _]:
                 return {"subcommand": subcommand, "lacks_name": True}, ()
         return {}, words
@@ -115,7 +115,7 @@ class OllamaCommandLine(CommandLine[Options]):
         return ["create", "model", "--file", file]
 
     def loaded_by(self, clients: Sequence[Mapping[str, Any]]) -> list[bool]:
-        """One that runs what another has created brings none."""
+        """Tells which clients bring a model. One that runs what another has created brings none."""
         created = {_plain(values["created_name"]) for values in clients if "created_name" in values}
         return [_plain(values["model_id"]) not in created for values in clients]
 

@@ -14,6 +14,7 @@ from doctor.engines.ollama.manifests import DEFAULT_HOST, SMALL_BYTES, WEIGHTS, 
 from doctor.engines.ollama.modelfile import BadModelfile, Modelfile, parse_modelfile
 from doctor.engines.ollama.options import Options
 from doctor.errors import did_you_mean
+from doctor.facts.model import AccessKind
 from doctor.facts.request import Launch, Request
 from doctor.models.source import Source
 from doctor.target import Target
@@ -60,7 +61,7 @@ class Recipe:
 
 
 class Resolver(contextlib.ExitStack):
-    """Use it in a `with` block, whose end closes its connections. Its methods raise AccessError."""
+    """A finder of recipes, which raises AccessError. The end of its `with` block closes its connections."""
 
     def __init__(self, request: Request, options: Options, target: Target) -> None:
         super().__init__()
@@ -89,8 +90,7 @@ class Resolver(contextlib.ExitStack):
                 modelfile = parse_modelfile(text_of(file.read(SMALL_BYTES)))
         except (BadModelfile, OSError) as error:
             summary = f"`ollama create` will refuse {path.name}"
-            detail = f"{str(error)[:1].upper()}{str(error)[1:]}"
-            raise problem("no-file", path, summary, detail, fix="Correct the file.") from error
+            raise problem("no-file", path, summary, str(error), fix="Correct the file.") from error
 
         def beside(written: str) -> Path:
             return path.parent / self._target.expand_user(written)
@@ -136,8 +136,8 @@ class Resolver(contextlib.ExitStack):
         if not stores:
             summary, why = f"{name} is not in its registry", "It may be in the container's store, which is unseen."
             raise problem("out-of-sight", name, summary, why, fix="Check the name, or give its Modelfile with --file.")
-        if closed := next(filter(store.is_closed, stores), None):
-            summary, why = f"{name} is not in its registry", f"It may be in {closed}, which this user may not read."
+        if forbidden := next(filter(store.is_forbidden, stores), None):
+            summary, why = f"{name} is not in its registry", f"It may be in {forbidden}, which this user may not read."
             raise problem("out-of-sight", name, summary, why, fix=AS_ITS_USER)
         held = [each for folder in stores for each in store.names_in(folder)]
         detail = f"Looked in {' and '.join(map(str, stores))}, and in {name.host}.{did_you_mean(str(name), held)}"
@@ -148,7 +148,7 @@ class Resolver(contextlib.ExitStack):
 
 
 def _holds_weights(file: Path) -> bool:
-    """Its name counts too, since it may be damaged. A Modelfile may be called anything."""
+    """Tells weights from a Modelfile, by content or, since they may be damaged, by name."""
     with contextlib.suppress(OSError), file.open("rb") as content:
         return bool(NAME_OF_WEIGHTS.search(file.name)) or content.read(4) == b"GGUF"
     return True
@@ -179,9 +179,8 @@ def _decoded(name: Name, content: bytes, blobs: Source, place: str) -> Stored:
     except msgspec.DecodeError as error:
         summary, fix = f"The manifest of {name} is malformed", f"Run `ollama pull {name}`."
         # A proxy may have answered in the registry's place.
-        raise problem(
-            "no-file" if blobs.kind == "folder" else "unreachable", name, summary, f"{error}.", fix=fix
-        ) from error
+        kind: AccessKind = "no-file" if blobs.kind == "folder" else "unreachable"
+        raise problem(kind, name, summary, f"{error}.", fix=fix) from error
     if not manifest.of_kind(WEIGHTS[0]):
         summary, why = f"{name} has no GGUF file", "It runs on Ollama's own servers, or through MLX."
         raise problem("out-of-sight", name, summary, why, fix=IN_THE_CLOUD)

@@ -23,7 +23,7 @@ PULL_FIRST = "Pull it with `ollama pull`, and run this again."
 
 
 class RegistrySource(Source):
-    """It sends no credentials."""
+    """A registry's blobs, which are read with no credentials."""
 
     def __init__(self, name: Name, client: httpx2.Client) -> None:
         super().__init__(str(name), Path(name.host))
@@ -60,13 +60,13 @@ class RegistrySource(Source):
         except NoReply as error:
             raise self._unreachable(f"{origin(error.url)}: {error}") from error
 
-    def _get(self, path: str, headers: dict[str, str], most_bytes: int, may_be_absent: bool = False) -> Reply:
+    def _get(self, path: str, headers: dict[str, str], max_bytes: int, may_be_absent: bool = False) -> Reply:
         name = self._name
         url = f"{name.scheme}://{name.host}/v2/{name.namespace}/{name.model}/{path}"
 
         def ask(seconds: float) -> Reply:
             request = self._client.build_request("GET", url, headers=headers)
-            return exchange(self._client, request, Allowance(seconds, most_bytes, SLOW_LINK_SECONDS))
+            return exchange(self._client, request, Allowance(seconds, max_bytes, SLOW_LINK_SECONDS))
 
         try:
             reply = with_retries(ask)

@@ -43,7 +43,7 @@ def _gpu(deploy: OllamaDeploy, placement: Placement) -> Iterator[Finding]:
 
 
 def _libraries(deploy: OllamaDeploy) -> Iterator[Finding]:
-    """Another release of ggml has the same symbols and other structures, so it links and then crashes."""
+    """Warns of another release's ggml, which has the same symbols and other structures, so it links and crashes."""
     for path in deploy.installed.foreign_libraries:
         summary = "Ollama would load another program's library in the place of its own, and may crash"
         fix = "Install Ollama in a prefix of its own, apart from llama.cpp."

@@ -15,7 +15,7 @@ OF_THE_SERVICE = f"/usr/share/ollama/{IN_HOME}"  # scripts/install.sh makes that
 
 
 def stores(request: Request, options: Options, target: Target) -> Iterator[Path]:
-    """A server that is typed has its user's store. A client or a unit may be served by the system's service."""
+    """Yields the stores to search. A typed server has its user's, and a client or a unit may use the service's."""
     launch = request.launch or Launch()
     if launch.container or request.image:
         inside = options.store or f"{launch.env.get('HOME') or '/root'}/{IN_HOME}"
@@ -34,7 +34,7 @@ def stores(request: Request, options: Options, target: Target) -> Iterator[Path]
 
 
 def manifest_in(store: Path, name: Name) -> Path | None:
-    """Ollama matches each part of a name in any case."""
+    """Finds a model's manifest, matching each part of its name in any case, as Ollama does."""
     path = store / "manifests"
     for part in name.parts:
         alike = [each for each in _listed(path) if each.lower() == part.lower()]
@@ -44,8 +44,8 @@ def manifest_in(store: Path, name: Name) -> Path | None:
     return path if os.path.isfile(path) else None
 
 
-def is_closed(store: Path) -> bool:
-    """The service's store often is, to other users."""
+def is_forbidden(store: Path) -> bool:
+    """Tells whether this user may not read a store, as is often so of the service's."""
     try:
         os.listdir(store / "manifests")
     except OSError as error:

@@ -15,7 +15,7 @@ WORD = re.compile(r"(?<![\w.$])[A-Za-z_]\w*")
 
 
 def template_fault(template: str) -> str:
-    """Gives a sentence, or nothing."""
+    """Describes the first fault in a sentence, or gives an empty text if there is none."""
     depth, position, counted, line = 0, 0, 0, 1
     while (start := template.find("{{", position)) >= 0:
         line += template.count("\n", counted, start)

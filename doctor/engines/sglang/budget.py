@@ -75,7 +75,7 @@ def _budget(deploy: SglangDeploy, choices: Choices, share: Share) -> MemoryBudge
         uncertainty=runtime / 2 + 0.01 * share.weights,
         context_limit=choices.lengths.limit,
         held=share.free - kept if share.gpu else None,
-        yielding=share.cache.of_sequence(tokens),
+        reclaimable=share.cache.of_sequence(tokens),
     )
 
 

@@ -43,12 +43,12 @@ def _placement(deploy: SglangDeploy) -> Placement:
         pipeline=options.pipeline,
         first_rank=options.node_rank * needed,
         spans_machines=options.nodes > 1,
-        topology=_spread(deploy, world),
+        topology=_topology(deploy, world),
     )
     return deploy.placed(deploy.device(serves_on_cpu=False), needed, split)
 
 
-def _spread(deploy: SglangDeploy, gpus: int) -> Topology:
+def _topology(deploy: SglangDeploy, gpus: int) -> Topology:
     nodes, rank = deploy.options.nodes, deploy.options.node_rank
     if nodes > 1:
         address = meeting_address(deploy, *MEETING_FLAGS)

@@ -54,7 +54,7 @@ def _variables(deploy: SglangDeploy, choices: Choices) -> Iterator[Finding]:
 
 
 def _proxy(deploy: SglangDeploy) -> Iterator[Finding]:
-    """It sends itself a request with `requests` once it listens, and ends itself if that fails."""
+    """Warns of a proxy in the way of the request that SGLang sends itself, and without which it ends."""
     options, env = deploy.options, environment(deploy)
     flags = deploy.request.launch.flags if deploy.request.launch else ()
     if options.node_rank > 0 or "--skip-server-warmup" in flags:
@@ -75,7 +75,7 @@ def _proxy(deploy: SglangDeploy) -> Iterator[Finding]:
 
 
 def _either_case(env: Mapping[str, str], name: str) -> str:
-    """The name in lower case wins, even when it is empty."""
+    """Looks a variable up in lower case, which wins even when it is empty, and then in upper case."""
     return env.get(name, env.get(name.upper(), ""))
 
 

@@ -43,12 +43,12 @@ def inspect(package: Path, version: str) -> InstalledEngine:
 
 
 def _entry_classes(file: Path) -> Iterator[str]:
-    """Its registry imports each model's file and takes EntryClass. The files are too many to parse."""
+    """Finds the EntryClass that its registry takes from a model's file. The files are too many to parse."""
     for assigned in re.findall(r"\nEntryClass\b[^=\n]*= (\[[^\]]*|\([^)]*|\w+)", text_of(file)):
         yield from CLASS_NAME.findall(re.sub("#.*", "", assigned))
 
 
 def _quantizations(source: Module) -> tuple[str, ...]:
-    """Some are added to the table only on certain platforms, so the keys of every table count."""
+    """Lists the keys of every table, since some methods are added only on certain platforms."""
     keys = (literal(key) for node in source.nodes() if isinstance(node, ast.Dict) for key in node.keys)
     return tuple(sorted({key for key in keys if isinstance(key, str)}))

@@ -35,13 +35,16 @@ def kernels(deploy: SglangDeploy, placement: Placement, precision: Precision) ->
 
 def _usual_attention(deploy: SglangDeploy, placement: Placement) -> str:
     """Follows get_default_attn_backend, and the choices that it makes for particular models."""
-    shape, architecture = deploy.shape or Shape(model_type=""), placement.architecture
+    shape = deploy.shape or Shape(model_type="")
     if placement.device == "cpu":
         return "sdpa"
     if shape.index_dim:
         return "dsv4" if shape.compression else "nsa"
-    if placement.device != "cuda":
-        return "aiter"
+    return _attention_on_cuda(deploy, shape, placement) if placement.device == "cuda" else "aiter"
+
+
+def _attention_on_cuda(deploy: SglangDeploy, shape: Shape, placement: Placement) -> str:
+    architecture = placement.architecture
     if not shape.latent_dim and shape.widest_head > (FLASH.max_head_dim or 0):
         return "triton"
     if architecture.is_hopper and deploy.behaviour.prefers_flash_attention_3:

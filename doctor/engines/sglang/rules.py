@@ -77,7 +77,7 @@ def _rocm(deploy: SglangDeploy, choices: Choices) -> Iterator[Finding]:
 
 
 def _image_for_other_cards(deploy: SglangDeploy, targets: list[str]) -> Iterator[Finding]:
-    """Only a warning, as the name is all that was seen."""
+    """Warns of an image that is tagged for other cards. Its name is all that was seen."""
     container = None if deploy.request.image else deploy.request.container
     tag = container.image.rpartition(":")[2].split("-") if container else ()
     built = next((target for target, suffix in IMAGE_TAGS.items() if suffix in tag), None)

@@ -65,17 +65,14 @@ def _available(deploy: TgiDeploy, share: Share, besides_cache: float, cache: flo
 
 
 def _budget(deploy: TgiDeploy, choices: Choices, shape: Shape, share: Share, tokens: int) -> MemoryBudget:
-    element, (_, prefill) = (
-        DTYPE_BYTES[choices.precision.dtype],
-        warm_up_batch(deploy, choices.placement, choices.lengths),
-    )
+    element = DTYPE_BYTES[choices.precision.dtype]
+    _, prefill = warm_up_batch(deploy, choices.placement, choices.lengths)
     activations = overhead.prefill(shape, prefill, element, share.stage.tensor_parallel)
     if deploy.behaviour.keeps_prompt_logits:
         activations += 2 * prefill * shape.vocab * element  # and their softmax
     runtime = overhead.cuda_context(share.gpu) + overhead.libraries(share.gpu, choices.placement.uses_nccl)
-    available = max(
-        _available(deploy, share, share.weights + activations + runtime, share.cache.of_sequence(tokens)), 0
-    )
+    besides_cache = share.weights + activations + runtime
+    available = max(_available(deploy, share, besides_cache, share.cache.of_sequence(tokens)), 0)
     return budget(
         share.gpu,
         available=available,

@@ -42,13 +42,13 @@ def _usual_shards(deploy: TgiDeploy, device: Device) -> int:
 
 
 def counts_gpus(deploy: TgiDeploy) -> bool:
-    """The launcher counts the entries of a mask, so every GPU that one names is used. A container has one."""
+    """Tells whether there is a mask, all of whose GPUs the launcher then uses. A container has one."""
     is_masked = deploy.machine.masks.keys() & {"CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"}
     return bool(is_masked or deploy.request.container) or deploy.machine.origin == "what-if"
 
 
 def _dtype(deploy: TgiDeploy, placement: Placement, method: str | None) -> str:
-    """It takes float16 for most families, whatever the checkpoint says."""
+    """Gives the dtype, which is float16 for most families, whatever the checkpoint says."""
     if model_type(deploy) == LLAMA_4:
         return "bfloat16"
     if deploy.request.dtype != "auto":

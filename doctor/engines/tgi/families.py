@@ -15,7 +15,7 @@ def model_type(deploy: TgiDeploy) -> str:
 
 
 def is_implemented(deploy: TgiDeploy) -> bool:
-    """A model that was not seen is taken to be. TGI calls any other an AutoModel."""
+    """Tells whether TGI has its own code for the model. One that was not seen gets the benefit of the doubt."""
     return deploy.shape is None or deploy.shape.model_type in deploy.behaviour.implemented_types
 
 
@@ -38,6 +38,6 @@ def is_loaded_by_transformers(deploy: TgiDeploy, placement: Placement) -> bool:
 
 
 def on_intel(deploy: TgiDeploy, placement: Placement) -> bool:
-    """Intel's image runs the flash code on a CPU. An installation that was not seen may be that one."""
+    """Tells whether Intel's image may run the flash code on a CPU. An unseen installation may be that one."""
     has_extension = "intel-extension-for-pytorch" in deploy.stack.packages
     return placement.device == "cpu" and (has_extension or not deploy.is_installed)

@@ -18,7 +18,7 @@ GEMMA_3_HEAD_DIM = 256
 
 @dataclass(frozen=True)
 class LauncherConfig:
-    """The launcher knows one spelling of most figures, and looks only at the top level. Zero means unknown."""
+    """A config as the launcher reads it: the top level, and one spelling of most figures. Zero means unknown."""
 
     stated: Mapping[str, Any]
     reads_text_config: bool
@@ -53,7 +53,7 @@ class LauncherConfig:
         return tokens if tokens > FEWEST_BELIEVED_TOKENS else None
 
     def tokens_held_by(self, vram_bytes: float) -> int | None:
-        """This is the launcher's own rough sum, which counts the projections into attention as a single row."""
+        """Repeats the launcher's rough sum, which counts the projections into attention as a single row."""
         vocab, experts = self._number("vocab_size"), self._number("num_local_experts") or 1
         if not (self._is_whole and vocab) or self.method:
             return None
@@ -97,7 +97,7 @@ def _first_count(section: Mapping[str, Any], *keys: str) -> int:
 
 
 def launcher_config(deploy: TgiDeploy) -> LauncherConfig | None:
-    """Gives None where it has none: a method that it has no word for makes it drop the whole file."""
+    """Gives the launcher's config, or None: a method that it has no word for makes it drop the whole file."""
     if deploy.model is None or deploy.shape is None:
         return None
     config = LauncherConfig(deploy.model.config, deploy.behaviour.reads_text_config)
@@ -128,7 +128,7 @@ def computed_prefill(deploy: TgiDeploy, placement: Placement) -> int:
 
 
 def stated_wiggle_room(deploy: TgiDeploy) -> float | None:
-    """Gives None unless TGI_WIGGLE_ROOM is read, and is a share that the shards take."""
+    """Gives TGI_WIGGLE_ROOM, if it is read and is a share that the shards take."""
     try:
         share = float(deploy.options.wiggle_room)
     except ValueError:

@@ -57,7 +57,7 @@ def infers_lengths(deploy: TgiDeploy) -> bool:
 
 
 def why_prompts_stay_whole(deploy: TgiDeploy, placement: Placement) -> str | None:
-    """Gives None where it cuts a long prompt into chunks."""
+    """Says why TGI does not cut a long prompt into chunks, or gives None where it does."""
     options, behaviour = deploy.options, deploy.behaviour
     if not behaviour.can_chunk_prompts:
         return "This release cannot cut a prompt into chunks."
@@ -73,7 +73,7 @@ def why_prompts_stay_whole(deploy: TgiDeploy, placement: Placement) -> str | Non
 
 
 def _derives(deploy: TgiDeploy) -> bool:
-    """An old launcher does not derive one limit from the other. A command that the doctor builds sets both."""
+    """Tells whether one limit follows the other, as in a new launcher or a command that the doctor builds."""
     return deploy.behaviour.derives_lengths or deploy.request.launch is None
 
 

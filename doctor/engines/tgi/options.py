@@ -31,7 +31,7 @@ disable-crash-reports payload-limit graceful-termination-timeout disable-custom-
 
 
 def _flag(name: str, takes: Kind = TEXT, words: dict[str, str] | None = None, **more: Any) -> Flag:
-    """The launcher also reads each flag from a variable of the same name."""
+    """Makes a flag that the launcher also reads from a variable of the same name."""
     variable = name.removeprefix("--").replace("-", "_").upper()
     return Flag(name, takes=takes, variable=variable, words=words, only_words=bool(words), **more)
 

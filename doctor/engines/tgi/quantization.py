@@ -31,7 +31,7 @@ def reads_as_asked(deploy: TgiDeploy) -> bool:
 
 
 def ignores_method(deploy: TgiDeploy, placement: Placement) -> bool:
-    """Of the methods that work while loading, it passes only 8-bit bitsandbytes on to transformers."""
+    """Tells whether TGI drops the method. It passes only 8-bit bitsandbytes on to transformers."""
     asked = deploy.request.quantize
     if deploy.stored_method or asked not in AT_LOAD or asked == "int8" or _is_refused_for_auto_model(deploy):
         return False

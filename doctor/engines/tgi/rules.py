@@ -91,7 +91,7 @@ def _whole_prompt(deploy: TgiDeploy, choices: Choices, why: str) -> Iterator[Fin
 
 
 def _batch(deploy: TgiDeploy, choices: Choices) -> Iterator[Finding]:
-    """From 2.4 only the launcher's check of a stated total is left, since a flash model then ignores the flag."""
+    """Judges --max-batch-total-tokens. From 2.4 a flash model ignores it, and only the launcher's test is left."""
     stated, lengths, behaviour = deploy.options.batch_tokens, choices.lengths, deploy.behaviour
     needed = (deploy.request.max_total_tokens or 0) if behaviour.derives_lengths else lengths.total
     why = "It must hold one sequence."
@@ -121,14 +121,10 @@ def _values(deploy: TgiDeploy) -> Iterator[Finding]:
 
 def _dtypes(deploy: TgiDeploy) -> Iterator[Finding]:
     request = deploy.request
-    for name, value, known in (
-        ("dtype", request.dtype, DTYPES),
-        ("kv_cache_dtype", request.kv_cache_dtype, CACHE_DTYPES),
-    ):
-        if value not in ("auto", "fp8_e4m3", *known.values()):
-            yield refusal(
-                "engine.flags", "dtype-exists", f"TGI has no {deploy.flag(name)} {value}", fix="Leave it out."
-            )
+    for name, known in (("dtype", DTYPES), ("kv_cache_dtype", CACHE_DTYPES)):
+        if (value := getattr(request, name)) not in ("auto", "fp8_e4m3", *known.values()):
+            summary = f"TGI has no {deploy.flag(name)} {value}"
+            yield refusal("engine.flags", "dtype-exists", summary, fix="Leave it out.")
 
 
 def _cache(deploy: TgiDeploy, choices: Choices) -> Iterator[Finding]:
@@ -166,7 +162,7 @@ def _attention(deploy: TgiDeploy, choices: Choices) -> Iterator[Finding]:
 
 
 def _window(deploy: TgiDeploy, choices: Choices) -> Iterator[Finding]:
-    """It reads the top of config.json, whether or not the model uses that window."""
+    """Refuses inputs beyond the window at the top of config.json, whether or not the model uses it."""
     window = deploy.model.config.get("sliding_window") if deploy.model else None
     is_beyond = isinstance(window, int) and 0 < window < choices.lengths.prompt and has_input_limit(deploy)
     if is_beyond and deploy.behaviour.checks_window and not _has_windows(deploy, choices.placement):

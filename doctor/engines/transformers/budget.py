@@ -40,11 +40,8 @@ def memory(deploy: TransformersDeploy, choices: Choices) -> Memory:
 def _assumptions(deploy: TransformersDeploy, choices: Choices) -> Iterator[str]:
     load = f"{counted(choices.lengths.batch_size, 'sequence')} of {choices.lengths.total:,} tokens"
     yield f"transformers reserves nothing ahead, so memory is judged for {load}."
-    if (
-        not deploy.behaviour.loads_stored_dtype
-        and deploy.request.dtype == "auto"
-        and choices.precision.dtype != "float32"
-    ):
+    takes_stored_dtype = deploy.request.dtype == "auto" and choices.precision.dtype != "float32"
+    if takes_stored_dtype and not deploy.behaviour.loads_stored_dtype:
         yield 'Your code must ask for the dtype "auto": without one, transformers 4 loads float32.'
 
 
@@ -98,10 +95,8 @@ def _rooms(deploy: TransformersDeploy, placement: Placement) -> list[tuple[Gpu |
 
 
 def _budgets(deploy: TransformersDeploy, choices: Choices, model: Model, shape: Shape) -> Iterator[MemoryBudget]:
-    held, rooms = (
-        held_weights(model.tensors, shape, _holding(deploy, choices, model)),
-        _rooms(deploy, choices.placement),
-    )
+    held = held_weights(model.tensors, shape, _holding(deploy, choices, model))
+    rooms = _rooms(deploy, choices.placement)
     adapter = sum(group.elements * group.count * 4 for group in model.adapter.tensors) if model.adapter else 0
     weights = total_bytes(held) + adapter  # PEFT keeps adapters in float32
     overhead = {"runtime": RUNTIME_BYTES, "activations": _activations(choices, shape, held), **_loading(choices, held)}

@@ -8,7 +8,6 @@ from doctor.engines.objections import caution, refusal
 from doctor.engines.transformers.behaviour import TransformersDeploy
 from doctor.facts import Finding, Fix
 from doctor.facts.plan import Device
-from doctor.facts.stack import Stack
 from doctor.models.figures import text_section
 
 ON = ("true", "1", "y", "yes", "on")
@@ -29,7 +28,7 @@ def fetched_triton_kernels(deploy: TransformersDeploy, device: Device) -> list[s
 
 
 def offline_objections(deploy: TransformersDeploy, device: Device) -> Iterator[Finding]:
-    """Offline, a kernel that is not in the cache stops the load. transformers does not fall back to its own."""
+    """Objects to kernels that an offline load lacks. transformers does not fall back to its own."""
     cache = offline_kernel_cache(deploy.request, deploy.machine, deploy.stack)
     if cache and (lacking := [each for each in _fetched(deploy, device) if each not in cache.versions]):
         summary = "The Hub is set to offline, and kernels that transformers takes from it are not cached"
@@ -42,7 +41,7 @@ def offline_objections(deploy: TransformersDeploy, device: Device) -> Iterator[F
 
 
 def fetches_not_checked(deploy: TransformersDeploy, device: Device) -> Iterator[str]:
-    """Online, it asks the Hub at every start, even for kernels that are cached. Only a real load shows the answer."""
+    """Notes that transformers asks the Hub at every start, even for cached kernels, which only a load tests."""
     is_left_open = deploy.request.depth in ("static", "dry-run") and not _is_told_to_be_offline(deploy)
     if is_left_open and (needed := _fetched(deploy, device)):
         yield (
@@ -52,10 +51,10 @@ def fetches_not_checked(deploy: TransformersDeploy, device: Device) -> Iterator[
 
 
 def _is_told_to_be_offline(deploy: TransformersDeploy) -> bool:
-    """A CI runner's own variables say nothing of another machine, so there only the deploy's count."""
+    """Tells whether the deploy is offline. This machine's variables say nothing of another's."""
     request = deploy.request
     inherits = request.image or (deploy.machine.origin == "here" and not request.definition)
-    return is_offline(request, deploy.stack if inherits else Stack())
+    return is_offline(request, deploy.stack.env if inherits else {})
 
 
 def _used(deploy: TransformersDeploy, device: Device) -> list[str]:

@@ -62,12 +62,9 @@ def _quantizer(deploy: TransformersDeploy, method: str) -> Iterator[Finding]:
     summary = f"transformers {deploy.version} cannot load {method} weights"
     if method == "undeclared":
         summary = "config.json's quantization_config names no quant_method"
-    fix = Fix(
-        "Upgrade transformers, or use an engine that has this format.", deploy.stack.pip("install -U transformers")
-    )
-    yield refusal(
-        "quant.supported", "method-exists", summary, f"It knows {', '.join(known)}.", fix=fix, basis="observed"
-    )
+    upgrade, evidence = deploy.stack.pip("install -U transformers"), f"It knows {', '.join(known)}."
+    fix = Fix("Upgrade transformers, or use an engine that has this format.", upgrade)
+    yield refusal("quant.supported", "method-exists", summary, evidence, fix=fix, basis="observed")
 
 
 def _unconverted_layers(deploy: TransformersDeploy, model: Model, quantization: Quantization) -> Iterator[Finding]:

@@ -71,11 +71,10 @@ class Vllm(Engine[Options, Behaviour]):
 
     def plan(self, deploy: VllmDeploy) -> Parts:
         from doctor.engines.vllm.budget import memory
-        from doctor.engines.vllm.defaults import choose
+        from doctor.engines.vllm.defaults import choose, with_implied_options
         from doctor.engines.vllm.rules import objections
-        from doctor.engines.vllm.settling import settled
 
-        deploy = settled(deploy)
+        deploy = with_implied_options(deploy)
         choices = choose(deploy)
         found = (*objections(deploy, choices), *environment_objections(deploy, choices))
         return python_server.parts(deploy, choices, memory(deploy, choices), found)

@@ -87,16 +87,11 @@ def _layout(deploy: VllmDeploy, choices: Choices) -> paged.Layout:
 
 
 def _speculation(options: Options) -> str | None:
-    """With no method and no model, it looks for the checkpoint's own layers."""
+    """Names the method of speculation. With no method and no model, it looks for the checkpoint's own layers."""
     if not (options.speculative or options.speculation or options.draft):
         return None
-    return str(
-        options.speculation
-        or options.speculative.get("method")
-        or options.draft
-        or options.speculative.get("model")
-        or "mtp"
-    )
+    method = options.speculation or options.speculative.get("method")
+    return str(method or options.draft or options.speculative.get("model") or "mtp")
 
 
 def _fitted(choices: Choices, budgets: list[MemoryBudget]) -> Choices:
@@ -106,7 +101,7 @@ def _fitted(choices: Choices, budgets: list[MemoryBudget]) -> Choices:
 
 
 def _least_shm_bytes(deploy: VllmDeploy, choices: Choices) -> int:
-    """Its executor for several processes on one machine refuses to start unless a worker's queue fits."""
+    """Gives the size of a worker's queue, which must fit for several processes to start on one machine."""
     split, executor = choices.placement.split, deploy.options.executor
     has_workers = executor == "mp" or (executor is None and split.tensor * split.pipeline > 1)
     is_local = not (split.spans_machines or deploy.options.nodes > 1 or deploy.options.asks_for_ray)
@@ -163,7 +158,7 @@ def _text_peak(deploy: VllmDeploy, choices: Choices, shape: Shape, share: Share)
 
 
 def _free_at_start(deploy: VllmDeploy, choices: Choices, shares: list[Share]) -> Iterator[Finding]:
-    """It wants its whole share to be free, however small the model, and after its own CUDA context exists."""
+    """Tests that its whole share is free, however small the model, once its own CUDA context exists."""
     checks = deploy.behaviour.checks_free_memory and is_v1(deploy, choices.placement, choices.precision)
     doubt = doubt_about(deploy, choices.placement)
     if not checks or choices.placement.device == "cpu" or (is_extensible(deploy, choices.placement) and not doubt):
@@ -185,7 +180,7 @@ def _free_at_start(deploy: VllmDeploy, choices: Choices, shares: list[Share]) ->
 
 
 def _stated_cache(deploy: VllmDeploy, budgets: tuple[MemoryBudget, ...]) -> Iterator[Finding]:
-    """It allocates all that it is told to, whatever one sequence needs."""
+    """Tests that a stated cache fits. vLLM allocates all of it, whatever one sequence needs."""
     stated, tightest = deploy.options.cache_bytes, min(budgets, key=lambda each: each.kv_capacity_bytes)
     short = stated - tightest.kv_capacity_bytes
     if stated and short > MIB and tightest.spare_bytes >= 0:
@@ -197,7 +192,7 @@ def _stated_cache(deploy: VllmDeploy, budgets: tuple[MemoryBudget, ...]) -> Iter
 
 
 def _concurrency(deploy: VllmDeploy, held: int) -> Iterator[Finding]:
-    """In a launch command, --max-num-seqs is a ceiling rather than a need."""
+    """Warns of a cache too small for the batch. In a launch command, --max-num-seqs is only a ceiling."""
     wanted = deploy.request.batch_size
     if wanted and not deploy.request.launch and 0 < held < wanted:
         summary = f"The cache holds {counted(held, 'sequence')} of the full length, not {wanted:,}: the rest will wait"

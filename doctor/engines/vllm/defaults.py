@@ -19,6 +19,15 @@ from doctor.facts.plan import Limits, Quantization
 FALLBACK_CONTEXT = 2048
 
 
+def with_implied_options(deploy: VllmDeploy) -> VllmDeploy:
+    """Sets the options whose meaning depends on the release, unless the command states them outright."""
+    behaviour, launch = deploy.behaviour, deploy.request.launch
+    implied = dict.fromkeys(deploy.options.false_in_file if behaviour.reads_false_in_file else (), False)
+    if behaviour.tower_flag_enables_lora and launch and "--enable-tower-connector-lora" in launch.flags:
+        implied.setdefault("lora", True)
+    return deploy.with_options(**{name: value for name, value in implied.items() if name not in deploy.request.options})
+
+
 def choose(deploy: VllmDeploy) -> Choices:
     placement = _placement(deploy)
     precision = Precision(

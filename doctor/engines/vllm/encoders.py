@@ -30,7 +30,7 @@ def peak(deploy: VllmDeploy, choices: Choices, shape: Shape, share: Share) -> fl
 
 
 def doubts(deploy: VllmDeploy, share: Share, encoding: float, other_peak: float) -> Iterator[Doubt]:
-    """The image's size is set by files and flags that are not read, and a limit of no images leaves the encoder out."""
+    """Doubts the peak: unread files and flags set the image's size, and a limit of none drops the encoder."""
     if not share.encoders:
         return
     flags = deploy.request.launch.flags if deploy.request.launch else ()

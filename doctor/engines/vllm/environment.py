@@ -89,7 +89,7 @@ def _variables(deploy: VllmDeploy) -> Iterator[Finding]:
 
 
 def within_sentence_limit(deploy: VllmDeploy, lengths: Lengths) -> Lengths:
-    """The length in a sentence-transformers config takes the place of the one in config.json."""
+    """Puts the length in a sentence-transformers config in the place of the one in config.json."""
     model, request = deploy.model, deploy.request
     if not (model and model.sentence_limit and deploy.behaviour.reads_sentence_config):
         return lengths

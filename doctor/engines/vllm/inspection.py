@@ -22,11 +22,10 @@ def inspect(package: Path, version: str) -> InstalledEngine:
     methods = Module(package / "model_executor/layers/quantization/__init__.py")
     cache_types = _first_of(package, "config/cache.py", "config/__init__.py", "config.py").keys("CacheDType")
     back_ends = Module(package / "v1/attention/backends/registry.py").classes()
+    has_both_parsers = {"--port", "--dtype"} <= set(flags)  # the server's and the engine's
     return InstalledEngine(
         version=version,
-        flags=flags
-        if {"--port", "--dtype"} <= set(flags)
-        else (),  # one from the server's parser, one from the engine's
+        flags=flags if has_both_parsers else (),
         choices=parser.choices
         | {
             "--kv-cache-dtype": cache_types or parser.choices.get("--kv-cache-dtype", ()),

@@ -79,18 +79,27 @@ def _usual_attention(deploy: VllmDeploy, placement: Placement, precision: Precis
         return "sparse_mla"
     if shape.latent_dim:
         return "mla" if architecture.is_hopper or architecture.is_datacenter_blackwell else "triton"
+    return _plain_attention_on_cuda(deploy, shape, placement, precision)
+
+
+def _plain_attention_on_cuda(deploy: VllmDeploy, shape: Shape, placement: Placement, precision: Precision) -> str:
+    architecture, behaviour = placement.architecture, deploy.behaviour
     has_flash = _flash_runs(deploy, shape, placement, precision)
-    lacks_fp8_reader = precision.has_fp8_cache and bool(placement.gpus) and not architecture.is_hopper
+    takes_flash = has_flash and _flash_reads_cache(placement, precision)
     if not is_v1(deploy, placement, precision):
-        return "flash_attention_2" if has_flash and not lacks_fp8_reader else "xformers"
+        return "flash_attention_2" if takes_flash else "xformers"
     has_flashinfer = _flashinfer_runs(deploy, shape, placement, precision)
     if has_flashinfer and architecture.is_datacenter_blackwell and behaviour.blackwell_prefers_flashinfer:
         return "flashinfer"
-    if has_flash and not lacks_fp8_reader:
+    if takes_flash:
         return "flash_attention_2"
     if has_flashinfer and behaviour.falls_back_to_flashinfer:
         return "flashinfer"
     return "triton" if shape.has_sinks or has_flash else behaviour.attention_without_flash
+
+
+def _flash_reads_cache(placement: Placement, precision: Precision) -> bool:
+    return not precision.has_fp8_cache or not placement.gpus or placement.architecture.is_hopper
 
 
 def _flash_runs(deploy: VllmDeploy, shape: Shape, placement: Placement, precision: Precision) -> bool:

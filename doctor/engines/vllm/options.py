@@ -28,14 +28,12 @@ from doctor.launch.flag import (
 AT_LOAD = ("nf4", "fp8", "experts_int8", "torchao", "mxfp8", "fp8_per_tensor", "fp8_per_block", "fp8_per_channel")
 # These too are made while loading, but in widths or for layers that the estimate does not know.
 UNCOUNTED_AT_LOAD = (
-    *(
-        "online",
-        "int8_per_channel_weight_only",
-        "nvfp4_per_token",
-        "nvfp4_weight_only",
-        "lut_b_moe",
-        "mxfp4_hadamard32",
-    ),
+    "online",
+    "int8_per_channel_weight_only",
+    "nvfp4_per_token",
+    "nvfp4_weight_only",
+    "lut_b_moe",
+    "mxfp4_hadamard32",
 )
 NAMED_KERNELS = ("awq_marlin", "gptq_marlin", "modelopt_fp4", "modelopt_mixed", "modelopt_mxfp8", "inc")
 BACK_ENDS = {
@@ -196,7 +194,7 @@ class VllmCommandLine(CommandLine[Options]):
         return values
 
     def switched_off(self, flags: Sequence[str]) -> dict[str, Any]:
-        """It looks for --no-KEY, so only a switch's own spelling counts."""
+        """Notes the switches that a file turns off. vLLM looks for --no-KEY, so only the first spelling counts."""
         switches = {flag.spellings[0]: name for name, flag in self.flags.items() if flag.takes is SWITCH}
         names = [switches[flag] for flag in flags if switches.get(flag) in Options.__struct_fields__]
         return {"false_in_file": names} if names else {}

@@ -14,7 +14,7 @@ INSTINCT = ("gfx90a", "gfx942", "gfx950")  # its on_gfx9
 
 
 def rocm_objections(deploy: VllmDeploy, choices: Choices, has_plugin: bool) -> Iterator[Finding]:
-    """A plugin can add a method to those that the platform allows."""
+    """Judges a deploy on ROCm. A plugin can add a method to those that the platform allows."""
     targets = {gpu.gfx_target for gpu in choices.placement.gpus if gpu.gfx_target}
     yield from _platform(deploy)
     yield from _attention(deploy, choices.kernels.attention_name.lower(), targets)

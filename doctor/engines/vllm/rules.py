@@ -11,7 +11,7 @@ from doctor.engines.common.settings import length_objections
 from doctor.engines.common.splitting import node_objections, split_objections
 from doctor.engines.objections import caution, refusal
 from doctor.engines.parts import Choices
-from doctor.engines.vllm.adapters import unapplied_adapters
+from doctor.engines.vllm.adapters import unapplied_adapter
 from doctor.engines.vllm.behaviour import VllmDeploy
 from doctor.engines.vllm.defaults import is_cpu_build, made_at_load
 from doctor.engines.vllm.kernels import COMPILED_ATTENTION
@@ -69,7 +69,7 @@ def _platform(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
 
 
 def _mask(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
-    """It reads the mask itself, to ask NVML about each GPU that it uses, and takes fewer forms than CUDA does."""
+    """Refuses a mask that CUDA takes and vLLM, which reads it to ask NVML about each GPU, does not."""
     placement, takes_uuids = choices.placement, deploy.behaviour.takes_uuids_in_mask
     if placement.device != "cuda" or deploy.machine.nvidia.is_tegra:
         return
@@ -112,13 +112,12 @@ def _flags(deploy: VllmDeploy, choices: Choices) -> Iterator[Finding]:
         summary = "--enable-auto-tool-choice needs --tool-call-parser"
         yield refusal("engine.flags", "tools-need-parser", summary, fix="Name the model's parser.")
     if cache in GGML_CACHES:
-        yield refusal(
-            "engine.flags", "cache-type-exists", f"vLLM has no {cache} cache", fix="Use fp8, or leave it out."
-        )
+        summary = f"vLLM has no {cache} cache"
+        yield refusal("engine.flags", "cache-type-exists", summary, fix="Use fp8, or leave it out.")
 
 
 def _naming(deploy: VllmDeploy) -> Iterator[Finding]:
-    """Only `vllm serve` reads a model that stands by itself, and at first it read no other."""
+    """Judges how the model is named. Only `vllm serve` reads one that stands alone, and at first no other."""
     launch, line, behaviour = deploy.request.launch, deploy.command_line, deploy.behaviour
     if launch is None:
         return
@@ -155,10 +154,7 @@ def _adapters(deploy: VllmDeploy) -> Iterator[Finding]:
     if options.lora and options.lora_rank not in ranks:
         summary = f"--max-lora-rank cannot be {options.lora_rank}"
         yield refusal("engine.flags", "lora-rank-exists", summary, fix=f"Use one of {', '.join(map(str, ranks))}.")
-    found = list(adapter_objections(deploy, options.lora_rank))
-    yield from found
-    misfits = {finding.subject for finding in found}
-    yield from (finding for finding in unapplied_adapters(deploy) if finding.subject not in misfits)
+    yield from adapter_objections(deploy, options.lora_rank, lambda adapter: unapplied_adapter(deploy, adapter))
 
 
 def _model(deploy: VllmDeploy) -> Iterator[Finding]:
@@ -204,7 +200,7 @@ def _may_have_experts(deploy: VllmDeploy) -> bool:
 
 
 def _context_split(deploy: VllmDeploy, tensor: int) -> Iterator[Finding]:
-    """Only the GPUs that hold copies of the same KV heads can deal a sequence's tokens among them."""
+    """Refuses to split a sequence's tokens among more GPUs than hold copies of the same KV heads."""
     shape, ways, launch = deploy.shape, deploy.options.context_ways, deploy.request.launch
     if shape is None or ways == 1 or (launch and any(flag.startswith(CONTEXT_SPLITS) for flag in launch.flags)):
         return
@@ -271,15 +267,11 @@ def _other_methods(listed: tuple[str, ...]) -> str:
 def _method_runs(deploy: VllmDeploy, choices: Choices, method: str) -> Iterator[Finding]:
     yield from scheme_objections(deploy, deploy.behaviour.floors)
     is_in_own_file = deploy.model and "quantization" in deploy.model.config.get("quantization_config", {})
-    if (
-        method == "modelopt"
-        and is_in_own_file
-        and not (deploy.behaviour.finds_modelopt_file or deploy.request.quantize)
-    ):
+    finds_file = deploy.behaviour.finds_modelopt_file or deploy.request.quantize
+    if method == "modelopt" and is_in_own_file and not finds_file:
         summary = "This release reads hf_quant_config.json only when the quantization is named"
-        yield refusal(
-            "quant.checkpoint", "modelopt-is-named", summary, fix="Add --quantization modelopt, or upgrade vLLM."
-        )
+        fix = "Add --quantization modelopt, or upgrade vLLM."
+        yield refusal("quant.checkpoint", "modelopt-is-named", summary, fix=fix)
     if method in deploy.behaviour.deprecated_methods and not deploy.options.deprecated_quantization:
         fix = "Pass --allow-deprecated-quantization."
         yield refusal("quant.supported", "method-is-current", f"{method} is deprecated", fix=fix)

@@ -14,7 +14,7 @@ REPLICAS_BY_RAY = Fix("Add `--data-parallel-backend ray`, or start a command on 
 
 
 def topology(deploy: VllmDeploy) -> Topology | None:
-    """Gives None where the command does not say how many others there are."""
+    """Gives the deploy's topology, or None where the command does not say how many other nodes there are."""
     options, behaviour = deploy.options, deploy.behaviour
     gpus = (deploy.request.num_shard or 1) * options.pipeline * options.replicas
     if options.nodes > 1:
@@ -30,7 +30,7 @@ def topology(deploy: VllmDeploy) -> Topology | None:
             return Topology(gpus=gpus, nodes=options.replicas // local)
     return Topology(
         gpus=gpus,
-        lacks=_lacked(deploy),
+        lacks=_missing_ray_flag(deploy),
         starter_holds_a_rank=behaviour.ray_driver_holds_a_rank,
         carries=behaviour.carried_to_ray_workers,
         keeps_workers_own=behaviour.ray_workers_keep_their_own,
@@ -38,8 +38,8 @@ def topology(deploy: VllmDeploy) -> Topology | None:
     )
 
 
-def _lacked(deploy: VllmDeploy) -> Fix | None:
-    """Replicas that Ray does not start are given this machine's GPUs, whichever executor each has."""
+def _missing_ray_flag(deploy: VllmDeploy) -> Fix | None:
+    """Gives the flag without which vLLM keeps to this node. Replicas that Ray does not start always do."""
     options = deploy.options
     if options.replicas > 1:
         return None if options.replica_executor == "ray" else REPLICAS_BY_RAY
@@ -48,7 +48,7 @@ def _lacked(deploy: VllmDeploy) -> Fix | None:
 
 
 def starter_objections(deploy: VllmDeploy) -> Iterator[Finding]:
-    """vLLM learns its platform from the GPUs of the machine on which its command runs."""
+    """Refuses to start on a node with no GPU, since vLLM learns its platform from that node's GPUs."""
     assignment = deploy.request.assignment
     if assignment and assignment.role == "starter" and not deploy.machine.gpus:
         summary = "vLLM cannot be started on this node, which has no GPU"

@@ -121,7 +121,7 @@ def test_a_modelfile_is_read_as_ollama_reads_it():
     ("text", "complaint"),
     [
         ("PARAMETER num_ctx 1", "no FROM"),
-        ("FROM a\n\nRUN b", "line 3 is no instruction"),
+        ("FROM a\n\nRUN b", "Line 3 is no instruction"),
         ('FROM a\nSYSTEM """b\nc', "line 2 are never closed"),
         ("FROM a\nPARAMETER num_ctz 1", "num_ctx"),
         ("FROM a\nPARAMETER num_ctx 8192 # long", "comment"),

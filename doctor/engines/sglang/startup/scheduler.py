@@ -18,7 +18,7 @@ _runners: list[Any] = []
 
 
 class ReachedGraphs(BaseException):
-    """What follows needs real kernels. It is no Exception, so that SGLang does not take it for a crash."""
+    """The end of what runs without real kernels. It is no Exception, which SGLang would take for a crash."""
 
 
 def patch() -> None:

@@ -15,7 +15,7 @@ from kernels_probe.simulation.patching import Name, nothing, operator_stand_ins,
 
 
 class SimulatedCommunicator:
-    """It is turned off, so SGLang falls back to torch's collectives."""
+    """A communicator that is turned off, so SGLang falls back to torch's collectives."""
 
     available, disabled = False, True
     __init__ = nothing
@@ -68,14 +68,14 @@ def _read_headers_only() -> None:
 
 
 def _leave_sockets_unconnected() -> None:
-    """ZeroMQ opens its sockets in native code, which the dry run forbids."""
+    """Stops ZeroMQ from opening sockets in native code, which the dry run forbids."""
     Name("zmq:Socket.bind").replace(nothing)
     Name("zmq:Socket.connect").replace(nothing)
     Name("zmq:Socket.bind_to_random_port").replace(returning(1))
 
 
 def _leave_nothing_in_shared_memory() -> None:
-    """A run is killed at its end, so SGLang's own clean-up never comes."""
+    """Keeps files out of /dev/shm. A run is killed at its end, so SGLang's own clean-up never comes."""
     shared_path = names.SHARED_FILE.get()
 
     def scratch_path(name: str) -> str:

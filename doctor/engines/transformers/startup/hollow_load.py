@@ -1,4 +1,4 @@
-"""Takes the steps of the real warm-up's load, with hollow weights, and notes what came of them."""
+"""Takes the steps of the real warm-up's load, with meta weights, which have no values, and notes what came of them."""
 
 from __future__ import annotations
 

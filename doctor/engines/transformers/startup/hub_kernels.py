@@ -12,7 +12,7 @@ from kernels_probe.simulation.journal import progress
 
 
 def patch(offline_cache: str | None) -> None:
-    """`offline_cache` is the deploy's own cache of kernels, if that is all it has."""
+    """Intercepts the fetching of kernels. `offline_cache` is the deploy's own cache, if that is all it has."""
     if offline_cache:
         os.environ["KERNELS_CACHE"] = offline_cache
     names.USE_KERNELS.wrap(functools.partial(_use_kernels, bool(offline_cache)))

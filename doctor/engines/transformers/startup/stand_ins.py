@@ -22,13 +22,13 @@ def patch() -> None:
 
 
 def _device(*args: Any, **kwargs: Any) -> Any:
-    """A device map names GPUs by number alone, which a CPU build of torch cannot read."""
+    """Reads a bare number as a GPU, as a device map writes it. A CPU build of torch cannot."""
     is_number = len(args) == 1 and isinstance(args[0], int)
     return torch.device("cuda", args[0]) if is_number else torch.device(*args, **kwargs)
 
 
 def _shapes_beside_input(operator: str, weight: Any, *args: Any, **kwargs: Any) -> Any:
-    """Returns hollow results on the weight's device. The operator itself would hand addresses to native code."""
+    """Returns results with no values, on the weight's device. The operator would hand addresses to native code."""
     with torch._C.DisableTorchFunction():
         place = meta_weights.place_of(weight)
         args, kwargs = meta_weights.convert(meta_weights.without_values, ((weight, *args), kwargs))

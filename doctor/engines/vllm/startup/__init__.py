@@ -8,6 +8,7 @@ import sys
 
 from doctor.engines.vllm.startup import front_end, names, stand_ins, worker
 from kernels_probe.simulation.driver import Launch
+from kernels_probe.simulation.journal import CannotTell
 
 PACKAGE = names.PACKAGE
 
@@ -39,4 +40,4 @@ def start(launch: Launch) -> None:
         runpy.run_module(module, run_name="__main__")
     else:
         names.MAIN.get()()
-    front_end.ended_without_serving()
+    raise CannotTell("The command ended without starting an HTTP server.")

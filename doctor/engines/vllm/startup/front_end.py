@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 
 from doctor.engines.vllm.startup import engine, names
 from kernels_probe.simulation import journal, processes
-from kernels_probe.simulation.journal import CannotTell, Started
+from kernels_probe.simulation.journal import Started
 from kernels_probe.simulation.patching import Name, nothing
 
 HTTP_SERVER = Name("uvicorn:Server.__init__")
 
 
 class SimulatedClient:
-    """Stands where the connection to the engine's process would be."""
+    """A stand-in for the connection to the engine's process."""
 
     shutdown = nothing
 
@@ -59,12 +59,8 @@ def patch() -> None:
     HTTP_SERVER.replace(_serve)
 
 
-def ended_without_serving() -> NoReturn:
-    raise CannotTell("The command ended without starting an HTTP server.")
-
-
 def _run_one_server(args: Any) -> None:
-    """Several API servers are copies of one, so one is started."""
+    """Starts one API server in the place of several, which are copies of it."""
     args.api_server_count = None
     asyncio.run(names.RUN_SERVER.get()(args))
 
@@ -86,7 +82,7 @@ def _create_config(real: Callable[..., Any], engine_args: Any, *args: Any, **kwa
 
 
 def _inspect_here(inspect: Callable[[], Any]) -> Any:
-    """A new interpreter would not share the simulation. vLLM would also hide why a model's module failed."""
+    """Inspects a model in this process. A new one would not share the simulation, and would hide the error."""
     with processes.ending_on_error(names.PACKAGE):
         return inspect()
 

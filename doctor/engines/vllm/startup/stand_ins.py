@@ -14,7 +14,7 @@ from kernels_probe.simulation.patching import Name, nothing, operator_stand_ins,
 
 
 class SimulatedNccl:
-    """Its collectives leave their output as it is."""
+    """A communicator whose collectives leave their output as it is."""
 
     available, disabled = True, False
 
@@ -29,7 +29,7 @@ class SimulatedNccl:
 
 
 class SimulatedFastAllReduce:
-    """It is turned off, so vLLM falls back to NCCL."""
+    """An all-reduce that is turned off, so vLLM falls back to NCCL."""
 
     disabled = True
     __init__ = custom_all_gather = custom_reduce_scatter = nothing
@@ -50,14 +50,14 @@ def patch() -> None:
 
 
 def patch_communicators() -> None:
-    """Is called only for several ranks: one rank never imports these modules, so their faults must not count."""
+    """Replaces the communicators. Call it only for several ranks: one never imports them, or meets their faults."""
     names.NCCL.replace(SimulatedNccl)
     for all_reduce in names.FAST_ALL_REDUCES:
         all_reduce.replace(SimulatedFastAllReduce)
 
 
 def _is_hub_blob(real: Callable[..., bool], snapshot: Path, *files: Path) -> bool:
-    """vLLM follows a link out of a model's folder only within the Hub's cache, and the dry run has moved that."""
+    """Lets vLLM follow a link out of a model's folder within the Hub's cache, which the dry run has moved."""
     staged, repository = Path(Name(names.HUB_CACHE).get()).resolve(), snapshot.parent.parent
     if repository.parent == staged:
         return True
