@@ -3,7 +3,6 @@
 Import it where it is needed: PyYAML is slow to import.
 """
 
-import codecs
 import json
 import re
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import yaml
 
 from doctor.errors import UsageError
+from doctor.facts.source import Source
 
 LIMIT_BYTES = 1_000_000
 # These count what an alias stands for each time that it is used, as whatever walks the result will meet it.
@@ -21,7 +21,6 @@ MAX_CHARACTERS = 4 * LIMIT_BYTES
 MAX_LEVELS = 64
 LONGEST_NUMBER = 1000
 # A stream of manifests is larger, and most of it is never parsed.
-STREAM_BYTES = 64 * LIMIT_BYTES
 STREAM_DOCUMENT_CHARACTERS = 4 * LIMIT_BYTES
 STREAM_DOCUMENT_VALUES = 100_000
 STREAM_VALUES = 400_000
@@ -33,6 +32,14 @@ SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}", r
 QUOTATION = re.compile(r""" (?!'(?:<[a-z ]+>|\\?.)')['"].*""", re.S)
 
 
+class InvalidYaml(UsageError):
+    """A text that is not YAML, or is beyond the limits."""
+
+    @classmethod
+    def at_line(cls, at: Source, verdict: str, reason: str) -> "InvalidYaml":
+        return cls(f"{at.file} {verdict}, at line {at.line}: {reason}.", at)
+
+
 def read_yaml(path: Path, name: str) -> list[Any]:
     """Gives the documents in a file. `name` is what an error calls it."""
     try:
@@ -40,12 +47,11 @@ def read_yaml(path: Path, name: str) -> list[Any]:
             content = file.read(LIMIT_BYTES + 1)
     except OSError as error:
         raise UsageError(f"{name} cannot be read: {error.strerror}.") from error
+    return parse_yaml(content, name)
+
+
+def parse_yaml(content: bytes, name: str) -> list[Any]:
     return _documents(content, name, _BoundedLoader)
-
-
-def located_yaml(content: bytes, name: str) -> list[Any]:
-    """Gives the documents, with each mapping as a `Lined` and each list as a `LinedList`."""
-    return _documents(content, name, _LocatingLoader)
 
 
 class Document(NamedTuple):
@@ -56,11 +62,9 @@ class Document(NamedTuple):
     first_line: int
 
 
-def yaml_stream(content: bytes, name: str, is_wanted: Callable[[str], bool], first_line: int = 1) -> list[Document]:
+def yaml_stream(stream: str, name: str, is_wanted: Callable[[str], bool], first_line: int = 1) -> list[Document]:
     """Reads manifests as Go's YAML library does. A document whose text is not wanted is not parsed."""
-    if len(content) > STREAM_BYTES:
-        raise UsageError(f"{name} is too large: the limit for manifests is {STREAM_BYTES:,} bytes.")
-    texts = BEFORE_DOCUMENT.split(_decoded(content, name), MAX_DOCUMENTS)
+    texts = BEFORE_DOCUMENT.split(stream, MAX_DOCUMENTS)
     if len(texts) > MAX_DOCUMENTS:
         raise UsageError(f"{name} has too many documents: the limit is {MAX_DOCUMENTS:,}.")
     documents, values = [], 0
@@ -68,27 +72,18 @@ def yaml_stream(content: bytes, name: str, is_wanted: Callable[[str], bool], fir
         if is_wanted(text):
             if len(text) > STREAM_DOCUMENT_CHARACTERS:
                 limit = f"the limit for a document is {STREAM_DOCUMENT_CHARACTERS:,} characters"
-                raise UsageError(f"{name} cannot be read, at line {first_line}: {limit}.")
+                raise InvalidYaml.at_line(Source(name, first_line), "cannot be read", limit)
             if control := CONTROL.search(text):
                 line = first_line + text.count("\n", 0, control.start())
-                raise UsageError(f"{name} is not valid YAML, at line {line}: it holds a control character.")
+                raise InvalidYaml.at_line(Source(name, line), "is not valid YAML", "it holds a control character")
             loader = _ManifestLoader(text, first_line)
-            documents += [Document(value, text, first_line) for value in _loaded(loader, name)]
+            documents += [Document(value, text, first_line) for value in _loaded(loader, name, is_file=True)]
             values += loader.values
             if values > STREAM_VALUES:
                 limit = f"the limit is {STREAM_VALUES:,} values in all, with each alias written out"
-                raise UsageError(f"{name} cannot be read, at line {first_line}: {limit}.")
+                raise InvalidYaml.at_line(Source(name, first_line), "cannot be read", limit)
         first_line += text.count("\n") + 1
     return documents
-
-
-def _decoded(content: bytes, name: str) -> str:
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{name} is not valid YAML, at line {line}: it is not UTF-8 or UTF-16 text.") from None
 
 
 def yaml_nodes(content: bytes, name: str) -> list[yaml.Node]:
@@ -105,22 +100,28 @@ def _documents(content: bytes, name: str, loader: type["_BoundedLoader"]) -> lis
         raise UsageError(f"{name} {_problem(error)}.") from None
 
 
-def _loaded(loader: "_BoundedLoader", name: str) -> list[Any]:
+def _loaded(loader: "_BoundedLoader", name: str, is_file: bool = False) -> list[Any]:
     documents = []
     try:
         while loader.check_data():  # type: ignore[no-untyped-call]
             documents.append(loader.get_data())
         return documents
     except yaml.YAMLError as error:  # which holds the line, so it is kept out of the chain
-        raise UsageError(f"{name} {_problem(error, loader.first_line)}.") from None
+        mark = _mark_of(error)
+        at = Source(name, mark.line + loader.first_line) if mark and is_file else None
+        raise InvalidYaml(f"{name} {_problem(error, loader.first_line)}.", at) from None
     except (ValueError, OverflowError):  # which PyYAML's scanner lets through
         raise UsageError(f"{name} is not valid YAML: an escape or a version is out of range.") from None
+
+
+def _mark_of(error: yaml.YAMLError) -> yaml.Mark | None:
+    return (error.problem_mark or error.context_mark) if isinstance(error, yaml.MarkedYAMLError) else None
 
 
 def _problem(error: yaml.YAMLError, first_line: int = 1) -> str:
     if not isinstance(error, yaml.MarkedYAMLError):
         return "is not valid YAML: it is not UTF-8 or UTF-16 text, or holds a control character"
-    mark = error.problem_mark or error.context_mark
+    mark = _mark_of(error)
     place = f", at line {mark.line + first_line}, column {mark.column + 1}" if mark else ""
     if isinstance(error, _BeyondLimit):
         return f"cannot be read{place}: {error.problem}"
@@ -129,7 +130,7 @@ def _problem(error: yaml.YAMLError, first_line: int = 1) -> str:
 
 
 class _BeyondLimit(yaml.MarkedYAMLError):
-    """The YAML may be valid, but it is not read."""
+    """The error for YAML that may be valid, but is too large or too deep to be read."""
 
 
 class _Extent(NamedTuple):
@@ -139,10 +140,10 @@ class _Extent(NamedTuple):
 
 
 class _BoundedLoader(yaml.SafeLoader):
-    """It is the loader in Python, which the engines use too. The one in C takes more, and crashes on deep nesting."""
+    """The loader in Python, which the engines use too, with limits. The one in C crashes on deep nesting."""
 
     first_line = 1
-    most_values = MAX_VALUES
+    max_values = MAX_VALUES
 
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
@@ -171,7 +172,7 @@ class _BoundedLoader(yaml.SafeLoader):
         self.values += extent.values
         self._characters += extent.characters
         for amount, limit, unit in (
-            (self.values, self.most_values, "values"),
+            (self.values, self.max_values, "values"),
             (self._characters, MAX_CHARACTERS, "characters"),
             (self._level + extent.levels, MAX_LEVELS, "levels"),
         ):
@@ -205,27 +206,10 @@ class LinedList(list[Any]):
     lines: list[int]
 
 
-class _LocatingLoader(_BoundedLoader):
-    def lined(self, node: yaml.MappingNode) -> Lined:
-        mapping = Lined(self.construct_mapping(node, deep=True))  # which merges the keys under << into the node
-        mapping.line = node.start_mark.line + self.first_line
-        mapping.lines = {self.construct_object(key): key.start_mark.line + self.first_line for key, _ in node.value}
-        return mapping
-
-    def lined_list(self, node: yaml.SequenceNode) -> LinedList:
-        items = LinedList(self.construct_sequence(node, deep=True))
-        items.lines = [item.start_mark.line + self.first_line for item in node.value]
-        return items
-
-
-_LocatingLoader.add_constructor("tag:yaml.org,2002:map", _LocatingLoader.lined)
-_LocatingLoader.add_constructor("tag:yaml.org,2002:seq", _LocatingLoader.lined_list)
-
-
-class _ManifestLoader(_LocatingLoader):
+class _ManifestLoader(_BoundedLoader):
     """Takes its events from libyaml, which is fast, and of which Go's library is a port. Nesting is still bounded."""
 
-    most_values = STREAM_DOCUMENT_VALUES
+    max_values = STREAM_DOCUMENT_VALUES
 
     def __init__(self, text: str, first_line: int) -> None:
         super().__init__(b"")
@@ -240,6 +224,21 @@ class _ManifestLoader(_LocatingLoader):
         tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
         is_text = tag.endswith((":timestamp", ":value")) or ":" in (value or "")
         return self.DEFAULT_SCALAR_TAG if is_text else tag
+
+    def lined(self, node: yaml.MappingNode) -> Lined:
+        mapping = Lined(self.construct_mapping(node, deep=True))  # which merges the keys under << into the node
+        mapping.line = node.start_mark.line + self.first_line
+        mapping.lines = {self.construct_object(key): key.start_mark.line + self.first_line for key, _ in node.value}
+        return mapping
+
+    def lined_list(self, node: yaml.SequenceNode) -> LinedList:
+        items = LinedList(self.construct_sequence(node, deep=True))
+        items.lines = [item.start_mark.line + self.first_line for item in node.value]
+        return items
+
+
+_ManifestLoader.add_constructor("tag:yaml.org,2002:map", _ManifestLoader.lined)
+_ManifestLoader.add_constructor("tag:yaml.org,2002:seq", _ManifestLoader.lined_list)
 
 
 def _children(node: yaml.Node) -> list[yaml.Node]:

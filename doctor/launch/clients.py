@@ -29,28 +29,33 @@ def joined(
     A client asks the servers that have its own one of `homes`, or else all. With none in sight, it stands for one.
     """
     roles = {place: role for place, workload in enumerate(workloads) if (role := _role(workload, lines))}
+    asked = _models_asked(roles, lines, homes)
+    for place, workload in enumerate(workloads):
+        models, is_client = asked.get(place, []), place in roles and roles[place].asks is not None
+        if withheld := next((each for each in models if each[0] in "/." and is_withheld(each)), None):
+            yield place, replace(workload, unreadable=OUTSIDE.format(withheld))
+        elif models and not is_client:
+            yield from ((place, replace(workload, model=model)) for model in dict.fromkeys(models))
+        elif models or not is_client:
+            yield place, workload
 
+
+def _models_asked(roles: dict[int, _Role], lines: CommandLines, homes: Sequence[object]) -> dict[int, list[str]]:
     def servers_of(client: int) -> list[int]:
         found = [place for place, role in roles.items() if role == _Role(roles[client].engine, None)]
         return [place for place in found if homes and homes[place] == homes[client]] or found or [client]
 
-    asked: dict[int, list[str]] = {place: [] for place in roles}
+    asked: dict[int, list[str]] = {}
     for engine in {role.engine for role in roles.values()}:
         clients = {place: role.asks for place, role in roles.items() if role.engine == engine and role.asks}
         for client in compress(clients, lines[engine].loaded_by(list(clients.values()))):
             for server in servers_of(client):
-                asked[server].append(clients[client]["model_id"])
-    for place, workload in enumerate(workloads):
-        if withheld := next((each for each in asked.get(place, ()) if each[0] in "/." and is_withheld(each)), None):
-            yield place, replace(workload, unreadable=OUTSIDE.format(withheld))
-        elif place in roles and roles[place].asks is None and asked[place]:
-            yield from ((place, replace(workload, model=model)) for model in dict.fromkeys(asked[place]))
-        elif place not in roles or roles[place].asks is None or asked[place]:
-            yield place, workload
+                asked.setdefault(server, []).append(clients[client]["model_id"])
+    return asked
 
 
 def _role(workload: Workload, lines: CommandLines) -> _Role | None:
-    """Gives None for what takes no part: another kind of engine, or a command that is not whole."""
+    """Tells a server from a client. Gives None for another kind of engine, or a command that is not whole."""
     engine = workload.container and engine_of_image(workload.container.image, lines)
     start = start_of(workload.command, lines) or (Start(engine, 0) if engine else None)
     if workload.unreadable or start is None or not lines[start.engine].serving_arguments:

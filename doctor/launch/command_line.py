@@ -61,8 +61,8 @@ class CommandLine(Generic[Options]):
     is_optional = False  # the engine is mostly used as a library, and then has no flags but the doctor's
 
     def __init__(self) -> None:
-        if strays := self.settings.keys() - set(Request.__struct_fields__):
-            raise TypeError(f"{type(self).__name__}.settings has keys that no Request has: {', '.join(strays)}")
+        if unknown := self.settings.keys() - set(Request.__struct_fields__):
+            raise TypeError(f"{type(self).__name__}.settings has keys that no Request has: {', '.join(unknown)}")
         if taken := set(self.options.__struct_fields__) & set(Request.__struct_fields__):
             raise TypeError(
                 f"{self.options.__name__}.{min(taken)} has the name of a Request's field, so it would never be set."
@@ -131,7 +131,7 @@ class CommandLine(Generic[Options]):
         return bool(re.fullmatch(f"{self.server_subcommands}|{self.client_subcommands}", word))
 
     def may_follow_program(self, word: str) -> bool:
-        """An entrypoint may put the program before itself, which is then to be refused rather than passed over."""
+        """Tells whether a word may follow the program. So may the program's own name, which is refused later."""
         return not self.serving_arguments or self.is_subcommand(word) or bool(re.fullmatch(self.programs, word))
 
     def is_public(self, variable: str) -> bool:

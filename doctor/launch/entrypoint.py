@@ -41,7 +41,7 @@ def started_by(image: ImageStart, workload: Workload, lines: CommandLines) -> Wo
 
 
 def _replaces_entrypoint(image: ImageStart, workload: Workload, lines: CommandLines) -> bool:
-    """A command that names its server does, unless its container hands it to an entrypoint that is a server too."""
+    """Tells whether the command runs in the entrypoint's place, as one that names its own server mostly does."""
     start = start_of((*image.entrypoint, *workload.command), lines)
     is_a_server = start is not None and start.program_length <= len(image.entrypoint)
     if workload.container and workload.container.keeps_entrypoint and is_a_server:

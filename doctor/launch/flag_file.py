@@ -17,10 +17,10 @@ class FlagFile(NamedTuple):
 
 def flags_in_file(path: Path, line: CommandLine[Any], text: str | None = None) -> FlagFile:
     """Gives a word for each flag. An empty model is kept, since it is what a template makes of an unset variable."""
-    from doctor.yaml_files import located_yaml, read_yaml
+    from doctor.yaml_files import parse_yaml, read_yaml
 
     name = f"The command's --config {path}"
-    content, *others = (read_yaml(path, name) if text is None else located_yaml(text.encode(), name)) or [None]
+    content, *others = (read_yaml(path, name) if text is None else parse_yaml(text.encode(), name)) or [None]
     if others or not isinstance(content or {}, dict):
         raise UsageError(f"{name} must hold `flag: value` lines, in one document.")
     words = []

@@ -24,22 +24,22 @@ class Parsed:
     empty: list[str] = field(default_factory=list)  # where a name was given as nothing, which may be the model's
 
     def refuse(self, problem: str, *, by_rule: bool) -> None:
-        """A later release may take another word or form. It will not take a flag with no value, or a bad number."""
+        """Records a refusal. `by_rule` marks one that a later release may lift, such as that of an unlisted word."""
         self.refused.append(problem)
         if by_rule:
             self.refused_by_rule.append(problem)
 
 
 class _Refused(Exception):
-    """The engine's parser would stop here."""
+    """A value at which the engine's parser would stop."""
 
 
 class _Unlisted(_Refused):
-    """The word is not among those written down for its flag."""
+    """A word that is not among those written down for its flag."""
 
 
 def parse(arguments: Sequence[str], env: Mapping[str, str], line: CommandLine[Any]) -> Parsed:
-    """A flag wins over the environment, and a later flag over an earlier one."""
+    """Reads an engine's arguments and variables. A flag wins over a variable, and a later flag over an earlier one."""
     parsed, given = Parsed(), list(line.uses(arguments))
     flagged = [use for use in given if use.flag]
     parsed.flags = [use.flag for use in flagged]
@@ -48,19 +48,22 @@ def parse(arguments: Sequence[str], env: Mapping[str, str], line: CommandLine[An
             parsed.refuse(f"it does not read {' '.join(use.words)} in that form", by_rule=True)
     for use in (*_inherited(line.inherited(env), given, line), *flagged):
         _record(use, line, parsed)
-    loose = [use.values[0] for use in given if not use.flag]
+    _record_positional([use.values[0] for use in given if not use.flag], flagged, line, parsed)
+    parsed.empty = list(_empty_names(given, env, line))
+    parsed.values = line.interpret({name: value for name, value in parsed.values.items() if not _is_blank(value)})
+    return parsed
+
+
+def _record_positional(loose: list[str], flagged: list[Use], line: CommandLine[Any], parsed: Parsed) -> None:
     for joined in [word for word in loose if re.match(r"--[\w-]+\s", word)]:
         parsed.refuse(f"{joined!r} is one argument, where the flag and its value must be two", by_rule=False)
         loose.remove(joined)
     if line.positional_model:
         _take_model(loose, flagged, line, parsed)
-    placed, strays = line.positional(loose)
+    placed, unplaced = line.positional(loose)
     parsed.values |= placed
-    for word in strays:
+    for word in unplaced:
         parsed.refuse(f"{word!r} belongs to no flag", by_rule=True)
-    parsed.empty = list(_empty_names(given, env, line))
-    parsed.values = line.interpret({name: value for name, value in parsed.values.items() if not _is_blank(value)})
-    return parsed
 
 
 def _is_blank(value: Any) -> bool:
@@ -68,7 +71,7 @@ def _is_blank(value: Any) -> bool:
 
 
 def _empty_names(given: list[Use], env: Mapping[str, str], line: CommandLine[Any]) -> Iterator[str]:
-    """An engine may have several flags that name a model, so each that takes a name counts."""
+    """Yields each flag or variable that takes a name and was given none. Any of them may be the model's."""
     for use in given:
         takes_name = line.flags[use.name].takes is TEXT if use.name else line.positional_model
         if takes_name and any(map(_is_blank, use.values)):
@@ -125,9 +128,11 @@ def _value(use: Use, flag: Flag, earlier: Any) -> Any:
         return _switched(use, flag)
     if not use.values:
         raise _Refused("needs a value")
+    return [*(earlier or []), *use.values] if flag.takes is LIST else _single_value(use, flag, earlier)
+
+
+def _single_value(use: Use, flag: Flag, earlier: Any) -> Any:
     text = use.values[0]
-    if flag.takes is LIST:
-        return [*(earlier or []), *use.values]
     if flag.takes is JSON and max(use.key.count("."), _levels(text)) >= MAX_LEVELS:
         raise UsageError(f"{use.flag} is nested too deeply: the limit is {MAX_LEVELS} levels.")
     if flag.takes is JSON and use.key:
@@ -144,7 +149,7 @@ def _levels(json_text: str) -> int:
 
 
 def _switched(use: Use, flag: Flag) -> bool | None:
-    """Gives None for auto."""
+    """Reads whether a switch is on, or None for auto."""
     is_on = SWITCH.read(use.values[0]) if use.values else True
     is_negated = use.flag.startswith("--") and not any(spelling.startswith(use.flag) for spelling in flag.spellings)
     return None if is_on is None else bool(is_on != is_negated)

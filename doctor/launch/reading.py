@@ -14,8 +14,8 @@ from doctor.launch.flag import YAML_FILE
 from doctor.launch.flag_file import FlagFile, flags_in_file
 from doctor.launch.parsing import parse
 from doctor.launch.recognising import Start
-from doctor.launch.surroundings import located, located_model, settled
-from doctor.workloads.allowed_paths import require_reach
+from doctor.launch.surroundings import located, located_model, with_known_variables
+from doctor.workloads.allowed_paths import require_allowed
 from doctor.workloads.command.docker import on_host
 from doctor.workloads.limits import MAX_COMPANIONS
 from doctor.workloads.unknown import Unknown
@@ -29,8 +29,8 @@ def read_workload(
     env: Mapping[str, str],
     note_flags: Callable[[Sequence[str]], None],
 ) -> dict[str, Any]:
-    """`note_flags` is shown the words of the command's own config file, which a Request does not keep."""
-    workload = settled(workload, line)
+    """Gives the fields of a Request that a command sets. `note_flags` is shown the words of its config file."""
+    workload = with_known_variables(workload, line)
     program, arguments = workload.command[: start.program_length], workload.command[start.program_length :]
     from_file, unread = _flags_from_file(arguments, line, workload)
     note_flags(from_file.words)
@@ -62,7 +62,7 @@ def read_workload(
 
 
 def read_environment(line: CommandLine[Any], env: Mapping[str, str]) -> dict[str, Any]:
-    """Without a command, some engines still take their flags from variables."""
+    """Gives the fields of a Request that an engine takes from variables, where there is no command."""
     parsed = parse([], env, line)
     if parsed.refused:
         raise UsageError(f"{line.command} reads the environment, where {parsed.refused[0]}.")
@@ -89,7 +89,7 @@ def _flags_from_file(
     if workload.container and not on_host(workload.absolute(path), workload.container):
         return FlagFile(), [naming[-1].flag]
     here = Path(located(path, workload))
-    require_reach(here, f"The command's {naming[-1].flag} {path}")
+    require_allowed(here, f"The command's {naming[-1].flag} {path}")
     return flags_in_file(here, line), []
 
 

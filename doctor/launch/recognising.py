@@ -40,7 +40,7 @@ def engine_of_image(image: str, lines: CommandLines) -> str | None:
 
 
 def server_test(lines: CommandLines, takes_any_image: bool) -> IsServer:
-    """An image's entrypoint starts a server if its name shows the engine, or if the caller has named the engine."""
+    """Builds the test for a server. An image passes if its name shows an engine, or with `takes_any_image`."""
 
     def is_server(words: Sequence[str], image: str | None) -> bool:
         return bool(start_of(words, lines) or (image and (takes_any_image or engine_of_image(image, lines))))
@@ -49,7 +49,7 @@ def server_test(lines: CommandLines, takes_any_image: bool) -> IsServer:
 
 
 def recognise(workload: Workload, lines: CommandLines, named: str | None, fallback: str | None) -> Start:
-    """`named` is from --engine, which the command must agree with. `fallback` serves where nothing else tells."""
+    """Finds a command's engine. It must agree with `named`, from --engine. `fallback` serves where nothing tells."""
     command, container = workload.command, workload.container
     if start := start_of(command, lines):
         if named not in (None, start.engine) and not container:
@@ -100,7 +100,7 @@ def _starts_with_program(workload: Workload, line: CommandLine[Any]) -> bool:
 
 
 def _is_executable(path: str) -> bool:
-    """Its first bytes decide, since on some file systems every file may be executed."""
+    """Tells a program by its first bytes, since on some file systems every file may be executed."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
     with open(path, "rb") as file:

@@ -84,8 +84,8 @@ class CommandBuilder:
         request, launch = self.request, self.request.launch
         settings = {name: value for name, value in changes.items() if name in Request.__struct_fields__}
         options = {name: value for name, value in changes.items() if name not in settings}
-        if strays := options.keys() - self.line.flags.keys():
-            raise KeyError(f"{request.engine} has no option called {strays.pop()}")
+        if unknown := options.keys() - self.line.flags.keys():
+            raise KeyError(f"{request.engine} has no option called {unknown.pop()}")
         if launch:
             unset = {name: None if value == "auto" else value for name, value in changes.items()}
             launch = replace(launch, arguments=tuple(self.with_changes(launch.arguments, unset)))
@@ -105,10 +105,7 @@ class CommandBuilder:
         changes = {name: value for name, value in wanted.items() if value not in (*UNSET, stated.get(name))}
         if request.launch is None:
             changes |= {name: value for name, value in request.options.items() if name in self.line.flags}
-        naming = []
-        if request.model_id and not self._may_name_model(stated):
-            naming = self.line.naming(request.model_id, launch.program)
-        return self.with_changes([*naming, *launch.arguments], changes)
+        return self.with_changes([*self._model_arguments(stated, launch), *launch.arguments], changes)
 
     def shell_line(self) -> str:
         """Gives the command that starts this deploy or, for an engine used as a library, that checks it."""
@@ -118,10 +115,12 @@ class CommandBuilder:
         launch = _with_variables(launch or Launch(prefix=tuple(self.line.command.split())), self.server_variables())
         return " ".join([*_setting_up(launch), shlex.join([*launch.prefix, *self.server_arguments()])])
 
-    def _may_name_model(self, stated: Mapping[str, Any]) -> bool:
-        return "model_id" in stated or any(
-            flag.takes is YAML_FILE and name in stated for name, flag in self.line.flags.items()
-        )
+    def _model_arguments(self, stated: Mapping[str, Any], launch: Launch) -> list[str]:
+        """Gives the arguments that name the model, unless the command or its config file may name one."""
+        has_config = any(flag.takes is YAML_FILE and name in stated for name, flag in self.line.flags.items())
+        if not self.request.model_id or "model_id" in stated or has_config:
+            return []
+        return self.line.naming(self.request.model_id, launch.program)
 
     def _check_command(self) -> str:
         default = Request()
@@ -137,7 +136,7 @@ class CommandBuilder:
 
 
 def _with_variables(launch: Launch, variables: Mapping[str, str]) -> Launch:
-    """Of two options that set one variable of a container, the later wins."""
+    """Adds variables to a launch. A container gets them as its last options, since the later wins."""
     added = {name: value for name, value in variables.items() if launch.env.get(name) != value}
     prefix = launch.prefix
     if launch.container and launch.container.image in prefix:

@@ -23,7 +23,7 @@ HOLDS_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.:-]+(?<!\.gguf)(?<!\.yaml)(?<!\.yml)")
 
 
-def settled(workload: Workload, line: CommandLine[Any]) -> Workload:
+def with_known_variables(workload: Workload, line: CommandLine[Any]) -> Workload:
     """Leaves a workload with no unknown variable, and with none that depends on its folder."""
     env, left_out = {}, []
     for name, written in workload.env.items():
@@ -43,13 +43,15 @@ def settled(workload: Workload, line: CommandLine[Any]) -> Workload:
 def _from_folder(name: str, value: str, workload: Workload) -> str:
     if workload.container or not workload.folder or isinstance(value, Unknown):
         return value
-    paths = value.split(os.pathsep) if name in HOLDS_PATHS else [value] if HOLDS_A_PATH.fullmatch(name) else []
+    if name not in HOLDS_PATHS and not HOLDS_A_PATH.fullmatch(name):
+        return value
+    paths = value.split(os.pathsep) if name in HOLDS_PATHS else [value]
     whole = [path if path[:1] in ("", "/", "~", "$") else workload.absolute(path) for path in paths]
     return next((path for path in whole if isinstance(path, Unknown)), os.pathsep.join(whole) or value)
 
 
 def located_model(model: str, workload: Workload, line: CommandLine[Any]) -> str:
-    """A name in the engine's own store is no path, whatever files its folder has."""
+    """Finds a model on this host. A name in the engine's own store is no path, whatever its folder holds."""
     has_own_names = line.settings.get("model_id", Flag()).takes is OWN_NAME
     return model if has_own_names and not model.startswith(("/", ".", "~")) else located(model, workload)
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from doctor.errors import UsageError
 from doctor.launch.command_line import CommandLine, Use
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
@@ -15,8 +16,8 @@ TAKES_A_VALUE = re.compile(
 )
 
 
-class UnknownSetting(Exception):
-    """The server cannot be judged, since one of its settings is not in the files."""
+class UnknownSetting(UsageError):
+    """The error for a server that cannot be judged, since one of its settings is not in the files."""
 
 
 def without_unknowns(workload: Workload, program_length: int, line: CommandLine[Any]) -> tuple[Workload, list[str]]:
@@ -26,10 +27,10 @@ def without_unknowns(workload: Workload, program_length: int, line: CommandLine[
         unknown = [word for word in use.words if isinstance(word, Unknown)]
         if not unknown:
             words += use.words
-        elif _is_beside_the_point(use, line):
+        elif _is_irrelevant(use, line):
             left_out.append(use.flag)
         else:
-            raise UnknownSetting(_sentence(use.flag if len(use.words) < 3 else "", unknown[-1]))
+            raise _unknown_setting(use.flag if len(use.words) < 3 else "", unknown[-1])
     env = {}
     for name, value in workload.env.items():
         if value is None and workload.container and _is_a_setting(name, line) and not MASKS.fullmatch(name):
@@ -37,13 +38,13 @@ def without_unknowns(workload: Workload, program_length: int, line: CommandLine[
         if not isinstance(value, Unknown):
             env[name] = value
         elif _is_a_setting(name, line):
-            raise UnknownSetting(_sentence(name, value))
+            raise _unknown_setting(name, value)
         else:
             left_out.append(name)
     return replace(workload, command=tuple(words), env=env), left_out
 
 
-def _is_beside_the_point(use: Use, line: CommandLine[Any]) -> bool:
+def _is_irrelevant(use: Use, line: CommandLine[Any]) -> bool:
     if use.name:
         return use.name in ("host", "port")
     if not use.flag or line.memory_group(use.flag) or len(use.values) != 1:
@@ -57,6 +58,6 @@ def _is_a_setting(variable: str, line: CommandLine[Any]) -> bool:
     return variable in declared or bool(MASKS.fullmatch(variable))
 
 
-def _sentence(setting: str, value: Unknown) -> str:
+def _unknown_setting(setting: str, value: Unknown) -> UnknownSetting:
     what = f"The value of {setting}" if setting else "One of the server's arguments"
-    return f"{what} is not known: it {value.problem}"
+    return UnknownSetting(f"{what} is not known: it {value.problem}", value.source)

@@ -16,12 +16,12 @@ _roots: ContextVar[tuple[Path, ...] | None] = ContextVar("roots", default=None)
 
 
 class Withheld(UsageError):
-    """A file is here, and may not be read."""
+    """The error for a file that is here, and may not be read."""
 
 
 @contextlib.contextmanager
 def confined(named: Sequence[str], allowed: Sequence[str]) -> Iterator[None]:
-    """`named` is from --file, and `allowed` from --allow-read. It holds for this thread alone."""
+    """Limits this thread's reads to the checkout, what --file has `named`, and what --allow-read has `allowed`."""
     own = _checkout_of(Path.cwd())
     # What is named inside the checkout adds nothing, since a pull request can turn it into a link to anywhere.
     paths = (Path(os.path.abspath(os.path.expanduser(name))) for name in named)
@@ -61,8 +61,8 @@ def _lies_in(root: Path, path: str | Path) -> bool:
     return real.is_relative_to(root) and GIT not in real.relative_to(root).parts
 
 
-def require_reach(path: str | Path, name: str) -> None:
-    """`name` is what the error calls it."""
+def require_allowed(path: str | Path, name: str) -> None:
+    """Refuses a file that may not be read. `name` is what the error calls it."""
     if is_withheld(path):
         raise Withheld(OUTSIDE.format(name))
 
@@ -72,7 +72,7 @@ def _real(path: str | Path) -> Path:
 
 
 def _checkout_of(folder: Path) -> Path:
-    """A home folder that is kept in git is no project's checkout."""
+    """Finds the git checkout around a folder. A home folder that is kept in git does not count."""
     home = _real(os.path.expanduser("~"))
     above = (each for each in (folder, *folder.parents) if not home.is_relative_to(each))
     return next((each for each in above if os.path.exists(each / GIT)), folder)

@@ -1,6 +1,6 @@
 """What the readers of Compose files and of systemd units share: both declare a command, beside files of variables."""
 
-import json
+import codecs
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from doctor.errors import UsageError
 from doctor.facts.source import Source
-from doctor.workloads.allowed_paths import OUTSIDE, is_withheld, require_reach
+from doctor.workloads.allowed_paths import OUTSIDE, is_withheld, require_allowed
 from doctor.workloads.command.scripts import SHEBANG, SHELLS
 from doctor.workloads.command.servers import IsServer, servers_in
 from doctor.workloads.command.wrappers import unwrapped
@@ -31,9 +31,15 @@ class Variable(NamedTuple):
     source: Source | None = None  # None where no file sets it
 
 
-def text_of(content: bytes) -> str:
-    """Decodes a file as an editor may have saved it."""
-    return content.decode(json.detect_encoding(content), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+def decoded(content: bytes, errors: str = "replace") -> str:
+    """Decodes a file as an editor may have saved it: as UTF-8, or as UTF-16 with a byte order mark."""
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_utf16 else "utf-8-sig", errors)
+
+
+def text_of(content: bytes, errors: str = "replace") -> str:
+    """Decodes a file, and ends each of its lines with a line feed."""
+    return decoded(content, errors).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def content_of(path: Path, name: str) -> bytes | None:
@@ -41,7 +47,7 @@ def content_of(path: Path, name: str) -> bytes | None:
 
     `name` is what the error calls one that may not be read.
     """
-    require_reach(path, name)
+    require_allowed(path, name)
     if not os.path.isfile(path):
         return None
     try:
@@ -88,7 +94,7 @@ def servers_of(workload: Workload, is_server: IsServer) -> list[Workload]:
     try:
         return [without_placeholders(server) for server in servers_in(workload, {}, is_server)]
     except UsageError as error:
-        return [without_placeholders(Workload(unreadable=str(error)))]
+        return [without_placeholders(Workload().failed_with(error))]
 
 
 def flag_sources(lines: Iterable[tuple[Source, str]], variables: Mapping[str, Variable]) -> dict[str, Source]:

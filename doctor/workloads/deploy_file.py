@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from doctor.facts.source import Definition
+from msgspec.structs import replace
+
+from doctor.facts.source import Definition, Edit, Source
 from doctor.workloads.command.servers import IsServer
+from doctor.workloads.declared import text_of
 from doctor.workloads.workload import Workload
 
 if TYPE_CHECKING:
@@ -19,6 +23,10 @@ class DeployFile:
     content: bytes
     path: Path | None  # None for standard input
     is_found: bool = False  # in a folder, rather than named
+
+    @cached_property
+    def text(self) -> str:
+        return text_of(self.content)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +46,7 @@ class Server:
     # Its wrappers and shell are taken off. Its words, variables and folder may be Unknown. If it cannot be read,
     # `unreadable` says why, and the verdict is `incomplete`.
     workload: Workload
+    is_a_guess: bool = False  # it looks like a server, and nothing in the files starts an engine
     is_scheduled: bool = False  # a cluster picks its machine, so it is never judged for this one
     inherits_variables: bool = True  # those of --env, where it is neither scheduled nor in a container
     cards: tuple[str, ...] = ()  # each machine that its selectors allow, as --gpu takes it, such as "2xL4"
@@ -47,3 +56,10 @@ class Server:
     engine_version: str | None = None  # where the file names one otherwise than by its image's tag
     has_unseen_secrets: bool = False  # it takes variables from a secret that is not in the files
     secrets: tuple[str, ...] = ()  # values that the file marks as secret
+
+
+def marked_at(definition: Definition, fault: Source | None) -> Definition:
+    """Makes the line at fault, if there is one, the place of the finding on a server that cannot be judged."""
+    if fault is None:
+        return definition
+    return replace(definition, edits={**definition.edits, "command": Edit(fault)}, flags={}, variables={})

@@ -40,10 +40,11 @@ class FolderSearch:
         name = os.path.basename(folder)
         if name in NEVER_DEPLOYS or os.path.realpath(folder) in self._visited:
             return False
-        why = HIDDEN if name.startswith(".") else OUTSIDE if is_withheld(folder) else None
-        if why:
-            self._note(folder, why)
-        return why is None
+        is_hidden = name.startswith(".")
+        if is_hidden or is_withheld(folder):
+            self._note(folder, HIDDEN if is_hidden else OUTSIDE)
+            return False
+        return True
 
     def _readable(self, parent: str, names: list[str]) -> Iterator[str]:
         paths = (os.path.normpath(os.path.join(parent, name)) for name in sorted(names))

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from doctor.facts.source import Form, Source
 from doctor.workloads import systemd
-from doctor.workloads.declared import text_of
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
-from doctor.workloads.unparsed_servers import stray_servers
+from doctor.workloads.unparsed_servers import unparsed_servers
 
 # Most JSON is data, such as a report, which names its image too.
 DEPLOYS = re.compile(rb'"(apiVersion|spec|services?)"\s*:\s*["{]', re.I)
@@ -29,5 +28,5 @@ def read(files: Sequence[DeployFile], reading: Reading) -> list[Server]:
     for file in files:
         form: Form = "systemd" if file.name.endswith(systemd.SUFFIXES) else "kubernetes"
         why = "it is a template, to be rendered first" if TEMPLATE.search(file.name) else LACKS[form]
-        servers += stray_servers("", form, text_of(file.content), Source(file.name, 1), why, reading.is_server)
+        servers += unparsed_servers("", form, file.text, Source(file.name, 1), why, reading.is_server)
     return servers

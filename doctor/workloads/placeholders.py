@@ -10,18 +10,21 @@ from pathlib import PurePosixPath
 
 from msgspec import structs
 
+from doctor.errors import UsageError
 from doctor.facts.request import Container
+from doctor.facts.source import Source
 from doctor.workloads.command.docker import long_name, run_options
-from doctor.workloads.unknown import Unknown
+from doctor.workloads.unknown import Unknown, derived, first_unknown
 from doctor.workloads.workload import Workload
 
-PLACEHOLDER = re.compile(r"zzunknown((?:[0-9a-f]{2})+)x((?:[0-9a-f]{2})+)zz")
+PLACEHOLDER = re.compile(r"zzunknown((?:[0-9a-f]{2})+)x((?:[0-9a-f]{2})+)(?:x((?:[0-9a-f]{2})+)x(\d{1,9}))?zz")
 # A container's other options either change no verdict, or matter only where they reach the server.
 DECISIVE = ("--device", "--gpus", "--ipc", "--memory", "--privileged", "--runtime", "--shm-size", "--tmpfs")
 
 
-def placeholder(written: str, problem: str) -> str:
-    return f"zzunknown{written.encode().hex()}x{problem.encode().hex()}zz"
+def placeholder(written: str, problem: str, at: Source | None = None) -> str:
+    place = f"x{at.file.encode().hex()}x{at.line}" if at else ""
+    return f"zzunknown{written.encode().hex()}x{problem.encode().hex()}{place}zz"
 
 
 def is_known(text: str) -> bool:
@@ -36,17 +39,24 @@ def revealed(text: str) -> str:
     """Gives the text as it was written, which is an `Unknown` if it holds a placeholder."""
     if not (first := PLACEHOLDER.search(text)):
         return text
-    return Unknown(PLACEHOLDER.sub(lambda found: _decoded(found[1]), text), _decoded(first[2]))
+    at = Source(_decoded(first[3]), int(first[4])) if first[3] else None
+    return Unknown(PLACEHOLDER.sub(lambda found: _decoded(found[1]), text), _decoded(first[2]), source=at)
 
 
 def _decoded(digits: str) -> str:
     return bytes.fromhex(digits).decode(errors="replace")
 
 
+def unknown_among(*texts: str) -> UsageError | None:
+    """Gives the error for the first placeholder in some texts, if they hold one."""
+    unknown = first_unknown(map(revealed, texts))
+    return UsageError(f"It {unknown.problem}.", unknown.source) if unknown else None
+
+
 def without_placeholders(workload: Workload) -> Workload:
     container = workload.container
     decisive = [*_decisive_settings(container), workload.unreadable or ""]
-    unknown = next((each for each in map(revealed, decisive) if isinstance(each, Unknown)), None)
+    workload = workload.failed_with(unknown_among(*decisive))
     return replace(
         workload,
         command=tuple(revealed(_in_unknown_volume(word, container)) for word in workload.command),
@@ -56,7 +66,6 @@ def without_placeholders(workload: Workload) -> Workload:
         container=container and _known_part(container),
         prefix=tuple(str(revealed(word)) for word in workload.prefix),
         skipped=tuple(str(revealed(name)) for name in workload.skipped),
-        unreadable=f"It {unknown.problem}." if unknown else workload.unreadable,
     )
 
 
@@ -73,7 +82,7 @@ def _in_unknown_volume(word: str, container: Container | None) -> str:
     volumes = container.volumes if container else {}
     holder = max((inside for inside in volumes if path.is_relative_to(inside)), key=len, default=None)
     outside = revealed(volumes[holder]) if holder else None
-    return Unknown(word, outside.problem) if isinstance(outside, Unknown) else word
+    return derived(word, outside)
 
 
 def _known_part(container: Container) -> Container:

@@ -9,7 +9,7 @@ from typing import BinaryIO, Protocol
 
 from doctor.errors import UsageError
 from doctor.workloads import compose, kubernetes, other_files, systemd
-from doctor.workloads.allowed_paths import is_withheld, require_reach
+from doctor.workloads.allowed_paths import is_withheld, require_allowed
 from doctor.workloads.command.scripts import SHEBANG
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
 from doctor.workloads.folders import FolderSearch
@@ -40,12 +40,12 @@ def read_files(names: Sequence[str], model_files: Sequence[ModelFiles] = ()) -> 
     """Gives the files, and a sentence for each kind of place that was not searched."""
     by_reader: FilesByReader = {}
     search = FolderSearch(lambda path: _may_be_a_deploy(path) or any(each.takes(path) for each in model_files))
-    for file, is_named in _files(names, search):
+    for file in _files(names, search):
         readers = (other_files,) if file.is_found and TEMPLATE.search(file.name) else (*model_files, *READERS)
         reader = next((each for each in readers if each.recognises(file)), None)
         if reader:
             by_reader.setdefault(reader, []).append(file)
-        elif is_named:
+        elif not file.is_found:
             raise UsageError(_not_recognised(file))
     return by_reader, search.notes
 
@@ -66,24 +66,24 @@ def _not_recognised(file: DeployFile) -> str:
     return f"{name} is empty." + (" The command that should have written it may have failed." if not file.path else "")
 
 
-def _files(names: Sequence[str], search: FolderSearch) -> Iterator[tuple[DeployFile, bool]]:
-    """Yields each file once, and whether it was named rather than found in a folder."""
+def _files(names: Sequence[str], search: FolderSearch) -> Iterator[DeployFile]:
+    """Yields each file once, whether it is named or lies in a folder that is."""
     seen = set()
     for name in dict.fromkeys(names):
         if name == STANDARD_INPUT:
-            yield DeployFile(name, _standard_input(), None), True
+            yield DeployFile(name, _standard_input(), None)
             continue
         path = os.path.expanduser(name)
         is_folder = os.path.isdir(path)
-        require_reach(path, f"--file: {name}")
+        require_allowed(path, f"--file: {name}")
         for found in search.files_in(path) if is_folder else [path]:
             if (real := os.path.realpath(found)) not in seen:
                 seen.add(real)
-                yield replace(_opened(found), is_found=is_folder), not is_folder
+                yield replace(_opened(found), is_found=is_folder)
 
 
 def _opened(name: str) -> DeployFile:
-    require_reach(name, f"--file: {name}")
+    require_allowed(name, f"--file: {name}")
     try:
         with open(name, "rb") as stream:
             return DeployFile(name, _within_limit(stream, name), Path(name))

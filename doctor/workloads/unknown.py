@@ -4,26 +4,33 @@ from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from doctor.errors import UsageError
+from doctor.facts.source import Source
 
 
 class Unknown(str):
-    """It stands in a command as it was written, and matters only if it reaches a server. It may hold a secret."""
+    """A text that is known only at run time, as it was written. It may hold a secret."""
 
-    problem: str  # completes "The shell line ...", and quotes no value
+    problem: str  # completes "The command ...", and quotes no value
     candidates: tuple[str, ...]  # what it may be, where that is known
     parts: tuple[str, ...] = ()  # the known and unknown texts that it was joined from
+    source: Source | None  # the line that its problem names
 
-    def __new__(cls, written: str, problem: str, candidates: tuple[str, ...] = ()) -> "Unknown":
+    def __new__(
+        cls, written: str, problem: str, candidates: tuple[str, ...] = (), source: Source | None = None
+    ) -> "Unknown":
         word = super().__new__(cls, written)
-        word.problem, word.candidates = problem, candidates
+        word.problem, word.candidates, word.source = problem, candidates, source
         return word
 
+    def explanation(self, needed_for: str = "") -> str:
+        return f"The command {self.problem}." + (f" It is needed for {needed_for}." if needed_for else "")
+
     def refuse(self, needed_for: str = "") -> NoReturn:
-        raise UsageError(f"The shell line {self.problem}." + (f" It is needed for {needed_for}." if needed_for else ""))
+        raise UsageError(self.explanation(needed_for), self.source)
 
 
 class Unset(Unknown):
-    """It stands for a variable that is not set. The shell would take it for empty, but its author expects a value."""
+    """A variable that is not set. The shell would take it for empty, but its author expects a value."""
 
 
 def parts_of(text: str) -> tuple[str, ...]:
@@ -50,10 +57,14 @@ def as_run(text: str) -> str | None:
     return None if any(isinstance(part, Unknown) for part in parts) else "".join(parts)
 
 
+def first_unknown(texts: Iterable[str | None]) -> Unknown | None:
+    return next((text for text in texts if isinstance(text, Unknown)), None)
+
+
 def derived(text: str, *sources: str | None) -> str:
     """Keeps a text unknown if it was made from one that is."""
-    unknown = next((source for source in sources if isinstance(source, Unknown)), None)
-    return text if unknown is None else Unknown(text or unknown, unknown.problem)
+    unknown = first_unknown(sources)
+    return text if unknown is None else Unknown(text or unknown, unknown.problem, source=unknown.source)
 
 
 def require_known(words: Iterable[str]) -> None:

@@ -5,7 +5,7 @@ import re
 from itertools import islice
 
 from doctor.facts.source import Definition, Form, Source
-from doctor.workloads.command.programs import mentions_server
+from doctor.workloads.command.programs import mentions_server, without_comments
 from doctor.workloads.command.servers import IsServer
 from doctor.workloads.deploy_file import Server
 from doctor.workloads.workload import Workload
@@ -14,27 +14,26 @@ from doctor.workloads.workload import Workload
 COMPANION = re.compile(r"router|operator|controller|exporter|gateway|proxy|sidecar|worker|bench|dashboard|-ui\b|-sim\b")
 IMAGE = re.compile(r"""(?i)(?<![\w./])(?:im[a-z]{1,4}|repository)["']?[ \t]*[:=][ \t]*["']?([^\s"',]+)""")
 COMMAND = re.compile(r"""(?i)(?<![\w./-])(?:com+ands?|args|entrypoint|run|Exec(?:Start)?)["']?[ \t]*[:=]""")
-COMMENT = re.compile(r"(?<!\S)#.*")
 LIST_MARKS = re.compile(r"[][,]|(?<!\S)-(?!\S)")
 COMMAND_CHARACTERS = 1000
 MAX_KEYS = 200
-STRAY = "It names an engine at {}, but no server can be read from it: {}."
+UNPARSED = "It names an engine at {}, but no server can be read from it: {}."
 
 
 def is_engines_own(image: str, is_server: IsServer) -> bool:
-    """The last part of the name must say so: a project's other images share its owner."""
+    """Tells an engine's own image by the last part of its name, since a project's other images share its owner."""
     last_part = image.rpartition("/")[2]
     return is_server((), f"/{last_part}") and not COMPANION.search(last_part.partition(":")[0])
 
 
-def stray_servers(name: str, form: Form, text: str, start: Source, why: str, is_server: IsServer) -> list[Server]:
+def unparsed_servers(name: str, form: Form, text: str, start: Source, why: str, is_server: IsServer) -> list[Server]:
     """Gives one that cannot be judged if the text, which begins at `start`, names an engine's image or command."""
-    text = COMMENT.sub("", text)
+    text = without_comments(text)
     if (place := _place_of_engine(text, is_server)) is None:
         return []
     at = Source(start.file, start.line + text.count("\n", 0, place))
     definition = Definition(name=name or os.path.basename(start.file), form=form, source=at)
-    return [Server(definition=definition, workload=Workload(unreadable=STRAY.format(at, why)))]
+    return [Server(definition=definition, workload=Workload(unreadable=UNPARSED.format(at, why)))]
 
 
 def engine_images(text: str, is_server: IsServer) -> dict[str, int]:

@@ -4,7 +4,9 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from doctor.errors import UsageError
 from doctor.facts.request import Allocation, Container
+from doctor.facts.source import Source
 from doctor.target import changed_variables
 from doctor.workloads.unknown import Unknown, derived
 
@@ -32,12 +34,17 @@ class Workload:
     is_detached: bool = False  # what follows it does not wait for its end
     model: str | None = None  # that a client beside it asks it to load
     unreadable: str | None = None  # why it cannot be judged, should it be a server
+    unreadable_at: Source | None = None  # the line at fault, where that reason has one
 
     def environment(self, inherited: Mapping[str, str]) -> dict[str, str]:
         """Gives all the variables that it will see. Most containers inherit none, or only their image's."""
         if self.image_env is not None:
             return changed_variables(self.image_env, self.env)
         return changed_variables({} if self.container and not self.keeps_variables else inherited, self.env)
+
+    def failed_with(self, error: UsageError | None) -> "Workload":
+        """Makes it unreadable for an error's reason, if there is one."""
+        return replace(self, unreadable=str(error), unreadable_at=error.source) if error else self
 
     def without_following(self, *commands: str) -> "Workload":
         return replace(self, skipped=tuple(dict.fromkeys((*self.skipped, *commands))))
@@ -61,7 +68,7 @@ class Workload:
         folder = derived(os.path.expanduser(folder), folder)
         if isinstance(self.folder, Unknown) and not os.path.isabs(folder):
             candidates = tuple(os.path.join(each, folder) for each in self.folder.candidates)
-            return replace(self, folder=Unknown(folder, self.folder.problem, candidates))
+            return replace(self, folder=Unknown(folder, self.folder.problem, candidates, self.folder.source))
         if os.path.isabs(folder) or self.container:
             return replace(self, folder=self.absolute(folder))
         return replace(self, folder=derived(os.path.join(self.folder or "", folder), folder, self.folder))

@@ -12,7 +12,7 @@ from doctor.errors import UsageError
 from doctor.facts.base import MIB
 from doctor.facts.gpu_request import EVERY_GPU, gpu_request
 from doctor.facts.request import Container
-from doctor.workloads.allowed_paths import require_reach
+from doctor.workloads.allowed_paths import require_allowed
 from doctor.workloads.command.options import Option, leading_options
 from doctor.workloads.command.wrappers import ASSIGNMENT
 from doctor.workloads.unknown import Unknown, derived, require_known
@@ -48,7 +48,9 @@ def _subcommand(words: Sequence[str]) -> tuple[str, ...]:
     _, rest = leading_options(words[1:], lambda name: not GLOBAL_SWITCH.fullmatch(name))
     if program in ("docker-compose", "podman-compose"):
         return ("compose", *rest)
-    return () if program not in RUNTIMES else rest[1:] if rest[:1] == ("container",) else rest
+    if program not in RUNTIMES:
+        return ()
+    return rest[1:] if rest[:1] == ("container",) else rest
 
 
 def is_container_command(words: Sequence[str]) -> bool:
@@ -89,6 +91,7 @@ def _started(options: list[Option], rest: tuple[str, ...], outer: Workload, inhe
         skipped=(*outer.skipped, *(f"{runtime} run {name}" for name in _left_out(options))),
         is_detached=outer.is_detached or any(DETACHES.match(option.words[0]) for option in options),
         unreadable=outer.unreadable,
+        unreadable_at=outer.unreadable_at,
     )
 
 
@@ -204,14 +207,14 @@ def prefix_of(inner: Workload, started: Workload) -> tuple[str, ...]:
 
 
 def _variables(given: Mapping[str, list[str]], host_env: Mapping[str, str]) -> dict[str, str | None]:
-    """A name with no value takes the host's."""
+    """Gives the variables that --env and --env-file set. A name with no value takes the host's."""
     lines = [line for file in given.get("--env-file", []) for line in _env_file(file)] + given.get("--env", [])
     settings = ((line, *line.partition("=")) for line in lines)
     return {name: derived(value, line) if is_set else host_env.get(name) for line, name, is_set, value in settings}
 
 
 def _env_file(path: str) -> list[str]:
-    require_reach(path, f"--env-file: {path}")
+    require_allowed(path, f"--env-file: {path}")
     try:
         lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:
@@ -242,7 +245,7 @@ def _nvidia_gpus(given: Mapping[str, list[str]], env: Mapping[str, str | None]) 
 
 
 def _amd_gpus(given: Mapping[str, list[str]], env: Mapping[str, str | None]) -> str | None:
-    """ROCm needs /dev/kfd, and a render node in /dev/dri for each GPU."""
+    """Gives the AMD GPUs that the container gets. ROCm needs /dev/kfd, and a render node in /dev/dri for each."""
     if "amd" in given.get("--runtime", []) and (visible := env.get("AMD_VISIBLE_DEVICES")):
         return _selection([re.sub(r"(?<![\w-])(\d{1,2})-(\d{1,2})(?![\w-])", _spelled_out, visible)])
     files = {device.partition(":")[0].rstrip("/") for device in given.get("--device", [])}
@@ -261,7 +264,9 @@ def _named_devices(given: Mapping[str, list[str]], kind: str) -> list[str]:
 
 
 def _selection(devices: list[str]) -> str | None:
-    return "all" if "all" in devices else f"device={','.join(devices)}" if devices else None
+    if "all" in devices:
+        return "all"
+    return f"device={','.join(devices)}" if devices else None
 
 
 def _bytes(given: Mapping[str, list[str]], option: str) -> int | None:

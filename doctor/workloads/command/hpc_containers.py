@@ -25,7 +25,7 @@ PASSED_ON = re.compile(r"(?:APPTAINER|SINGULARITY)ENV_(\w+)")
 
 
 def action_of(command: Sequence[str]) -> str | None:
-    """Gives `exec` or `run`, and None for any other command."""
+    """Gives the action of an Apptainer command, `exec` or `run`, and None for any other command."""
     if not command or os.path.basename(command[0]) not in RUNTIMES:
         return None
     return next((word for word in _after_own_options(command)[:1] if word in ("exec", "run")), None)
@@ -37,18 +37,8 @@ def _after_own_options(command: Sequence[str]) -> tuple[str, ...]:
 
 def read_apptainer(outer: Workload, inherited: Mapping[str, str]) -> Workload:
     options, rest = leading_options(_after_own_options(outer.command)[1:], lambda name: bool(VALUED.fullmatch(name)))
-    runtime, env, names = os.path.basename(outer.command[0]), outer.environment(inherited), _names(options)
-    binds = [env.get(f"{each.upper()}_{name}", "") for each in RUNTIMES for name in ("BIND", "BINDPATH")]
-    binds += [option.value for option in options if option.name in ("-B", "--bind")]
-    own = [] if names & CONTAINING else [env.get("HOME", ""), outer.absolute(), "/tmp"]
-    has_nvidia = names & {"--nv", "--nvccli"} or any(env.get(f"{each.upper()}_NV") for each in RUNTIMES)
-    container = Container(
-        runtime=runtime,
-        image=str("".join(rest[:1])).removeprefix("docker://"),
-        gpus="all",
-        gpu_vendors=("nvidia",) if has_nvidia else ("amd",),  # AMD's need only /dev, which it shares
-        volumes=_volumes([*own, *binds], outer),
-    )
+    env, names = outer.environment(inherited), _names(options)
+    container = _container(str("".join(rest[:1])), options, outer, env)
     settings = [f"{name}={value}" for name, value in outer.env.items() if value and not isinstance(value, Unknown)]
     prefix = (*(("env", *settings) if settings else ()), *outer.prefix)
     workload = _inside(replace(outer, prefix=prefix).started_through(rest[1:]), container, not names & CLEANING)
@@ -57,15 +47,30 @@ def read_apptainer(outer: Workload, inherited: Mapping[str, str]) -> Workload:
     workload = workload.with_variables((masks if workload.keeps_variables else {}) | passed)
     for option in options:
         workload = _with_option(workload, option)
-    if any(isinstance(word, Unknown) and not re.search(r"[=/:]", word) for word in rest[:1]) and rest[1:2] != ():
-        return replace(workload, unreadable=workload.unreadable or _hidden_options(rest))
-    return workload
+    return replace(workload, unreadable=workload.unreadable or _hidden_options(rest))
+
+
+def _container(image: str, options: list[Option], outer: Workload, env: Mapping[str, str]) -> Container:
+    names = _names(options)
+    binds = [env.get(f"{each.upper()}_{name}", "") for each in RUNTIMES for name in ("BIND", "BINDPATH")]
+    binds += [option.value for option in options if option.name in ("-B", "--bind")]
+    own = [] if names & CONTAINING else [env.get("HOME", ""), outer.absolute(), "/tmp"]
+    has_nvidia = names & {"--nv", "--nvccli"} or any(env.get(f"{each.upper()}_NV") for each in RUNTIMES)
+    return Container(
+        runtime=os.path.basename(outer.command[0]),
+        image=image.removeprefix("docker://"),
+        gpus="all",
+        gpu_vendors=("nvidia",) if has_nvidia else ("amd",),  # AMD's need only /dev, which it shares
+        volumes=_volumes([*own, *binds], outer),
+    )
 
 
 def _hidden_options(rest: Sequence[str]) -> str | None:
-    """An unknown word that is followed by options or an image stood for options itself."""
-    is_image = not rest[1].startswith("-") and not re.search(r"\.si[fm]g?$|://", rest[1])
-    return None if is_image or not isinstance(rest[0], Unknown) else f"The shell line {rest[0].problem}."
+    """Explains an unknown word in the image's place that stood for options, since options or an image follow it."""
+    if len(rest) < 2 or not isinstance(rest[0], Unknown) or re.search(r"[=/:]", rest[0]):
+        return None
+    stands_for_options = rest[1].startswith("-") or re.search(r"\.si[fm]g?$|://", rest[1])
+    return rest[0].explanation() if stands_for_options else None
 
 
 def _names(options: Iterable[Option]) -> set[str]:

@@ -10,9 +10,9 @@ from doctor.errors import UsageError
 from doctor.workloads.command.docker import RUNTIMES, is_container_command, prefix_of, read_run
 from doctor.workloads.command.hpc_containers import action_of, read_apptainer
 from doctor.workloads.command.options import leading_options
-from doctor.workloads.command.scripts import SHEBANG, SHELLS, Feed, Script, scripts_of
+from doctor.workloads.command.scripts import SHEBANG, SHELL_OPTIONS_WITH_VALUES, SHELLS, Feed, Script, scripts_of
 from doctor.workloads.command.sourced_files import ScriptFiles
-from doctor.workloads.command.trail import Trail
+from doctor.workloads.command.trail import SourceMap
 from doctor.workloads.command.wrappers import UNREAD, unwrapped
 from doctor.workloads.unknown import require_known
 from doctor.workloads.workload import Workload
@@ -47,7 +47,7 @@ class Program(NamedTuple):
     input: str = ""
     fed: Feed = Feed()
     written: Mapping[str, Feed] = {}
-    trail: Trail = Trail()
+    source_map: SourceMap = SourceMap()
 
     @property
     def image(self) -> str | None:
@@ -59,11 +59,11 @@ class Program(NamedTuple):
         return next((first.number in second.after for first, second in pairs if first != second), False)
 
 
-class Follower:
+class CommandReader:
     """Follows a command into the scripts and the container that it starts."""
 
     def __init__(self, env: Mapping[str, str], is_server: IsServer, files: ScriptFiles | None = None) -> None:
-        """With `files`, it reads a whole script: it follows the files that are called, and evaluates conditions."""
+        """Sets up the reader. With `files`, it also follows the files that are called, and evaluates conditions."""
         self._env, self._is_server, self._files = env, is_server, files
         self._scripts = 0
         self._searched: set[Script] = set()
@@ -102,7 +102,7 @@ class Follower:
         path, *arguments = called_file(program.workload.command) or [""]
         if not self._files or not path or program.workload.absolute(path) in program.written:
             return None
-        script = self._files.script(path, program.workload, program.trail.source.file)
+        script = self._files.script(path, program.workload, program.source_map.source.file)
         is_shell = script and (
             path != program.workload.command[0] or path.endswith(".sh") or SHEBANG.match(script.text)
         )
@@ -114,12 +114,12 @@ class Follower:
 
         self._scripts += 1
         if self._scripts > MAX_SCRIPTS:
-            raise UsageError(f"The shell line runs too many scripts to follow: the limit is {MAX_SCRIPTS}.")
-        for number, command in enumerate(commands_in(script, shell.workload, self._env, shell.trail, self._files)):
+            raise UsageError(f"There are too many scripts to follow: the limit is {MAX_SCRIPTS}.")
+        for number, command in enumerate(commands_in(script, shell.workload, self._env, shell.source_map, self._files)):
             places = (*shell.places, _Place(number, command.after))
             written = {**shell.written, **command.written}
             yield from self.programs(
-                Program(command.workload, places, True, command.input, command.fed, written, command.trail)
+                Program(command.workload, places, True, command.input, command.fed, written, command.source_map)
             )
 
     def refuse_hidden_server(self, program: Program) -> None:
@@ -128,9 +128,8 @@ class Follower:
         name = os.path.basename(command[0]) if command else ""
         if not name or name.startswith("-") or ONLY_MENTION.fullmatch(name):
             return
-        if (
-            name in RUNTIMES and "exec" not in command and not is_container_command(command)
-        ):  # the rest only name a container or an image
+        only_names_container = name in RUNTIMES and "exec" not in command and not is_container_command(command)
+        if only_names_container:
             return
         if mentions_server(" ".join([*command[1:], program.input]), self._is_server):
             require_known(command[:1])
@@ -147,7 +146,7 @@ class Follower:
         try:
             inside = list(self.in_script(runner, script))
         except UsageError:  # a script that only prepares need not be one that the doctor can follow
-            return mentions_server(re.sub(r"(?m)(?<!\S)#.*", "", script.text), self._is_server)
+            return mentions_server(without_comments(script.text), self._is_server)
         for program in inside:
             if not self._is_server(program.workload.command, program.image):
                 self.refuse_hidden_server(program)
@@ -159,7 +158,7 @@ class Follower:
 def called_file(command: tuple[str, ...]) -> tuple[str, ...]:
     """Gives what may be the path of a script that the command runs, followed by its arguments."""
     if command and os.path.basename(command[0]) in SHELLS:
-        options, operands = leading_options(command[1:], ("-o", "-O", "--rcfile", "--init-file").__contains__)
+        options, operands = leading_options(command[1:], SHELL_OPTIONS_WITH_VALUES.__contains__)
         return () if any(option.name in ("-n", "-s") for option in options) else operands
     return command if command and (command[0].endswith(".sh") or command[0].startswith("./")) else ()
 
@@ -197,3 +196,7 @@ def _starts_server(words: tuple[str, ...], is_server: IsServer) -> bool:
     # A program's name with no flag after it is more likely a file or a service.
     is_only_a_name = is_server(words[:1], None) and not "".join(words[1:2]).startswith("-")
     return is_server(words, None) and not is_only_a_name
+
+
+def without_comments(text: str) -> str:
+    return re.sub(r"(?<!\S)#.*", "", text)

@@ -3,10 +3,9 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from doctor.errors import UsageError
 from doctor.workloads.allowed_paths import is_withheld
 from doctor.workloads.command.docker import on_host
 from doctor.workloads.command.options import leading_options
@@ -14,19 +13,12 @@ from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
 
 SHELLS = ("sh", "bash", "dash", "zsh", "ash", "ksh")
+SHELL_OPTIONS_WITH_VALUES = ("-o", "-O", "--rcfile", "--init-file")
 SOURCES = ("source", ".")
 # Like a shell, they run the commands that they are fed.
 RUN_THEIR_INPUT = ("at", "batch", "parallel", "sbatch", "ssh", "su")
 SHEBANG = re.compile(rf"#![^\n]*\b({'|'.join(SHELLS)})\b")
 READ_BYTES = 1_000_000
-
-
-class Unparsed(UsageError):
-    """A script breaks the shell's grammar."""
-
-    def __init__(self, message: str, line: int) -> None:
-        super().__init__(message)
-        self.line = line
 
 
 class Feed(NamedTuple):
@@ -40,7 +32,7 @@ class Feed(NamedTuple):
 
 
 class Script(NamedTuple):
-    name: str  # completes "The shell line runs ..."
+    name: str  # completes "The command runs ..."
     text: str
     arguments: tuple[str, ...] = ()
     is_file: bool = False  # so its name and its lines are where its commands stand
@@ -57,29 +49,38 @@ def printed_by(command: Sequence[str], fed: Feed) -> Feed:
 
 
 def scripts_of(workload: Workload, fed: Feed, written: Mapping[str, Feed], env: Mapping[str, str]) -> Iterator[Script]:
-    """Yields those that can be seen. `written` is what the same line has put into files, by their whole paths."""
-    program, *arguments = workload.command
-    name = os.path.basename(program)
-    options, operands = leading_options(arguments, ("-o", "-O", "--rcfile", "--init-file").__contains__)
+    """Yields the scripts in sight that a command runs. `written` is what the same line has put into files."""
 
     def texts_in(file: str) -> Iterator[str]:
         made = written.get(workload.absolute(file), Feed(files=(file,)))
         yield from made.texts
         yield from filter(None, (read_text(each, workload) for each in made.files))
 
-    if name in SHELLS and any(each.name == "-n" for each in options):  # it only checks the syntax
+    program, *arguments = workload.command
+    name = os.path.basename(program)
+    if name in (*SHELLS, *SOURCES, *RUN_THEIR_INPUT):
+        yield from _run_by_shell(name, arguments, fed, texts_in)
         return
-    names_file = operands and operands[0] not in ("-", "/dev/stdin") and all(each.name != "-s" for each in options)
-    if name in (*SHELLS, *SOURCES) and names_file:
+    # The program may be a script itself, or start one, as srun and tmux do.
+    files = [_on_path(program, workload, env), *(word for word in arguments if word.endswith(".sh"))]
+    for file in files:
+        texts = (text for text in texts_in(file) if file.endswith(".sh") or SHEBANG.match(text))
+        yield from (Script(file, text, tuple(arguments) if file == files[0] else ()) for text in texts)
+
+
+def _run_by_shell(
+    name: str, arguments: list[str], fed: Feed, texts_in: Callable[[str], Iterator[str]]
+) -> Iterator[Script]:
+    options, operands = leading_options(arguments, SHELL_OPTIONS_WITH_VALUES.__contains__)
+    switches = {option.name for option in options}
+    if name in SHELLS and "-n" in switches:  # it only checks the syntax
+        return
+    names_file = operands and operands[0] not in ("-", "/dev/stdin") and "-s" not in switches
+    if names_file and name not in RUN_THEIR_INPUT:
         yield from (Script(operands[0], text, operands[1:]) for text in texts_in(operands[0]))
-    elif name in (*SHELLS, *SOURCES, *RUN_THEIR_INPUT):
+    else:
         texts = (*fed.texts, *(text for file in fed.files for text in texts_in(file)))
         yield from (Script(f"what is fed to `{name}`", text) for text in texts)
-    else:  # the program may be a script itself, or start one, as srun and tmux do
-        files = [_on_path(program, workload, env), *(word for word in arguments if word.endswith(".sh"))]
-        for file in files:
-            is_script = (text for text in texts_in(file) if file.endswith(".sh") or SHEBANG.match(text))
-            yield from (Script(file, text, tuple(arguments) if file == files[0] else ()) for text in is_script)
 
 
 def _on_path(program: str, workload: Workload, env: Mapping[str, str]) -> str:
@@ -89,7 +90,7 @@ def _on_path(program: str, workload: Workload, env: Mapping[str, str]) -> str:
 
 
 def read_text(file: str, workload: Workload) -> str | None:
-    """Gives None for what is not a text file, or is out of sight."""
+    """Reads a file that a workload names. Gives None for what is not a text file, or is out of sight."""
     whole = workload.absolute(file)
     path = on_host(whole, workload.container) if workload.container else whole
     if isinstance(whole, Unknown) or not path or not os.path.isfile(path) or is_withheld(path):

@@ -9,7 +9,7 @@ from itertools import combinations, pairwise
 
 from doctor.errors import UsageError
 from doctor.workloads.command.docker import COMPOSE, starts_compose
-from doctor.workloads.command.programs import ASKS_ONLY, Follower, Program
+from doctor.workloads.command.programs import ASKS_ONLY, CommandReader, Program
 from doctor.workloads.command.programs import IsServer as IsServer
 from doctor.workloads.unknown import Unknown, require_known
 from doctor.workloads.workload import Workload
@@ -20,10 +20,8 @@ FAMILIAR = re.compile(
     r"|pip3?|uv|hf|ray|\.\.?/.*|.*\.(sh|py)"
 )
 UNNAMED = "one that is not on PATH"
-LOST_BACKSLASH = (
-    "The shell would run {} as a command of its own. A backslash may be missing from the line before it,"
-    " or be followed by a space or a comment."
-)
+BACKSLASH_HINT = "A backslash may be missing from the line before it, or be followed by a space or a comment."
+LOST_BACKSLASH = "The shell would run {} as a command of its own. " + BACKSLASH_HINT
 NO_SERVER = "The shell line starts no server that llmdoctor knows. Give the engine's own command after --."
 ALTERNATIVES = "Which server the shell line starts depends on a condition, and it may start {}. Check each by itself."
 
@@ -55,7 +53,7 @@ def _sorted_programs(
     workload: Workload, env: Mapping[str, str], is_server: IsServer
 ) -> tuple[list[Program], list[Program], list[Program]]:
     """Gives all that a workload runs, then the servers among that, then the rest."""
-    reader = Follower(env, is_server)
+    reader = CommandReader(env, is_server)
     programs = list(reader.programs(Program(workload)))
     found, others = [], []
     for program in programs:
@@ -78,12 +76,16 @@ def _servers(found: list[Program], others: list[Program], env: Mapping[str, str]
     for program in found:  # a restart, or the same command in two branches, is one server
         if not any(_is_repeat(earlier, program) for earlier in servers):
             servers.append(program)
-    together = [second.may_follow(first) for first, second in combinations(servers, 2)]
-    if not all(together):
-        choice = "several" if any(together) else "either of two" if len(servers) == 2 else f"any of {len(servers)}"
-        raise UsageError(ALTERNATIVES.format(choice))
+    _refuse_alternatives(servers)
     names = dict.fromkeys(_shown_name(other, env) for other in others)
     return [replace(each.workload, skipped=(*each.workload.skipped, *names)) for each in servers]
+
+
+def _refuse_alternatives(servers: list[Program]) -> None:
+    together = [second.may_follow(first) for first, second in combinations(servers, 2)]
+    if not all(together):
+        one_of = "either of two" if len(servers) == 2 else f"any of {len(servers)}"
+        raise UsageError(ALTERNATIVES.format("several" if any(together) else one_of))
 
 
 def _is_repeat(earlier: Program, later: Program) -> bool:
@@ -92,8 +94,8 @@ def _is_repeat(earlier: Program, later: Program) -> bool:
 
 def _refuse_lost_backslash(found: list[Program], others: list[Program], env: Mapping[str, str]) -> None:
     names = (word for other in others if not other.image for word in other.workload.command[:1])
-    if stray := next((name for name in names if name.startswith("-")), None):
-        raise UsageError(LOST_BACKSLASH.format(re.split(r"[=\s]", stray)[0]))
+    if flag := next((name for name in names if name.startswith("-")), None):
+        raise UsageError(LOST_BACKSLASH.format(re.split(r"[=\s]", flag)[0]))
     for first, second in pairwise(sorted([*found, *others], key=lambda each: [place.number for place in each.places])):
         last = "".join([word for word in first.workload.command if word.strip()][-1:])
         if first in found and re.fullmatch(r"--[\w-]+[-_](key|token)", last) and _shown_name(second, env) == UNNAMED:
@@ -101,7 +103,7 @@ def _refuse_lost_backslash(found: list[Program], others: list[Program], env: Map
 
 
 def _shown_name(program: Program, env: Mapping[str, str]) -> str:
-    """A word that names no program may be a secret, which a lost backslash has left on a line of its own."""
+    """Names a program for the report. A word that names none is hidden: it may be a secret that lost its flag."""
     if program.image:
         return program.image
     name = program.workload.command[0]

@@ -67,9 +67,11 @@ def _options(words: Sequence[str]) -> tuple[list[Option], tuple[str, ...]]:
 
 
 class BadOption(UsageError):
+    """An option of sbatch or srun whose value is unknown or malformed."""
+
     def __init__(self, name: str, value: str, example: str) -> None:
-        problem = value.problem if isinstance(value, Unknown) else f"gives {name} a value that is not like {example}"
-        super().__init__(f"The shell line {problem}." + (f" It is needed for {name}." if name not in problem else ""))
+        malformed = f"The job gives {name} a value that is not like {example}."
+        super().__init__(value.explanation(name) if isinstance(value, Unknown) else malformed)
         self.name = name
 
 
@@ -84,7 +86,7 @@ class Resources:
         return cls({option.name: option.value for option in options})
 
     def count(self, name: str) -> int | None:
-        """Of a range of nodes, the job may get only the fewest."""
+        """Reads an option's number. Of a range of nodes it takes the fewest, which is all that the job may get."""
         if (value := self.given.get(name)) is None:
             return None
         if isinstance(value, Unknown) or not (found := re.fullmatch(r"([1-9]\d{0,5})(-\d+)?", value)):
@@ -106,24 +108,19 @@ class Resources:
     def _gpus_of(self, name: str) -> list[tuple[str, int]]:
         """Lists each type with its count. A type that is not named is empty."""
         value, names_the_resource = self.given[name], name in ("--gres", "--tres-per-task")
-        if isinstance(value, Unknown):
-            raise BadOption(name, value, "")
-        if value.lower() == "none":
-            return [("", 0)]
-        pattern = (r"(?:gres[/:])?gpu" if names_the_resource else "") + r"(?::([\w.+-]+?))??(?:[:=](\d{1,4}))?"
-        entries = [each if names_the_resource else f":{each}" for each in value.split(",")]
-        entries = [each for each in entries if re.match(r"(gres[/:])?gpu\b|[:${<]", each)]
-        found = [re.fullmatch(pattern, each) for each in entries]
-        if not all(each and int(each[2] or 1) <= MAX_GPUS for each in found):
+        listed = None if isinstance(value, Unknown) else _gpus_listed(value, names_the_resource)
+        if listed is None:
             raise BadOption(name, value, "gpu:2 or gpu:h100:2" if names_the_resource else "2 or h100:2")
-        return [(each[1] or "", int(each[2] or 1)) for each in found if each]
+        return listed
 
     def gpus(self, tasks: int, nodes: int) -> int | None:
         """Counts those of one node, on which so many tasks run."""
         if not (name := self.gpu_option):
             return None
         count = sum(count for _, count in self._gpus_of(name))
-        return math.ceil(count / nodes) if name == "--gpus" else count * tasks if name.endswith("task") else count
+        if name == "--gpus":
+            return math.ceil(count / nodes)
+        return count * tasks if name.endswith("task") else count
 
     @property
     def gpu_type(self) -> str:
@@ -146,7 +143,7 @@ class Resources:
         return next((name for name in MEMORY_OPTIONS if name in self.given), None)
 
     def memory_bytes(self, gpus: int | None) -> int | None:
-        """Gives None for all of a node's, and where the cluster's defaults decide."""
+        """Gives the RAM on one node, or None for all of it and where the cluster's defaults decide."""
         if not (name := self.memory_option):
             return None
         value = self.given[name]
@@ -158,6 +155,17 @@ class Resources:
         cpus = (self.count("--cpus-per-gpu") or 0) * (gpus or 0) or cpus
         times = {"--mem": 1, "--mem-per-gpu": gpus or 0, "--mem-per-cpu": cpus}[name]
         return int(size[1]) * UNITS[size[2]] * times or None
+
+
+def _gpus_listed(value: str, names_the_resource: bool) -> list[tuple[str, int]] | None:
+    """Reads each type of GPU with its count, or gives None if the value is malformed."""
+    if value.lower() == "none":
+        return [("", 0)]
+    pattern = (r"(?:gres[/:])?gpu" if names_the_resource else "") + r"(?::([\w.+-]+?))??(?:[:=](\d{1,4}))?"
+    entries = [each if names_the_resource else f":{each}" for each in value.split(",")]
+    found = [re.fullmatch(pattern, each) for each in entries if re.match(r"(gres[/:])?gpu\b|[:${<]", each)]
+    listed = [(each[1] or "", int(each[2] or 1)) for each in found if each]
+    return listed if all(found) and all(count <= MAX_GPUS for _, count in listed) else None
 
 
 def in_job(workload: Workload, job: Resources) -> Workload:

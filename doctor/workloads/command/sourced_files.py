@@ -7,9 +7,10 @@ import time
 from dataclasses import dataclass, field
 
 from doctor.errors import UsageError
-from doctor.workloads.allowed_paths import require_reach
+from doctor.facts.source import Source
+from doctor.workloads.allowed_paths import require_allowed
 from doctor.workloads.command.docker import on_host
-from doctor.workloads.command.scripts import Script, Unparsed, read_text
+from doctor.workloads.command.scripts import Script, read_text
 from doctor.workloads.unknown import Unknown, parts_of
 from doctor.workloads.workload import Workload
 
@@ -20,7 +21,7 @@ MAX_SECONDS = 15  # of this thread's own work, so that a busy machine changes no
 OF_THE_MACHINE = re.compile(r"/(etc|proc|sys|dev)/.*|.*/(\.\w+rc|\.\w*profile|profile\.d/.*|bin/activate|init/\w*sh)")
 
 
-class Care(enum.Enum):
+class Leniency(enum.Enum):
     """How far a script is read, from what bash would do to all that it could."""
 
     AS_BASH = enum.auto()
@@ -31,7 +32,7 @@ class Care(enum.Enum):
 @dataclass
 class ScriptFiles:
     folder: str  # of the script that the user named
-    care: Care
+    leniency: Leniency
     notes: dict[str, None] = field(default_factory=dict)  # sentences, in order
     steps: int = 0
     started: float = field(default_factory=time.thread_time)
@@ -39,9 +40,9 @@ class ScriptFiles:
     def count_step(self) -> None:
         self.steps += 1
         if self.steps > MAX_STEPS:
-            raise UsageError(f"The shell line runs too many commands to follow: the limit is {MAX_STEPS:,}.")
+            raise UsageError(f"The script runs too many commands to follow: the limit is {MAX_STEPS:,}.")
         if time.thread_time() - self.started > MAX_SECONDS:
-            raise UsageError(f"The shell line takes too long to follow: the limit is {MAX_SECONDS} seconds.")
+            raise UsageError(f"The script takes too long to follow: the limit is {MAX_SECONDS} seconds.")
 
     def is_own(self, path: str, workload: Workload) -> bool:
         """Tells whether a file is kept with the script, and so will be there when it runs."""
@@ -56,26 +57,32 @@ class ScriptFiles:
             return None
         whole = workload.absolute(path)
         exact = on_host(whole, workload.container) if workload.container else whole
-        folder, names = os.path.dirname(caller), [each for each in tail.split("/") if each not in ("", ".")]
-        beside = (os.path.join(folder, *names[start:]) for start in range(len(names)))
-        for place in (*([exact] if exact and not isinstance(whole, Unknown) else []), *beside):
-            is_caller = place != exact and os.path.abspath(place) == os.path.abspath(caller)
-            if (
-                is_caller
-                or OF_THE_MACHINE.fullmatch(os.path.abspath(place))
-                or not (text := read_text(place, Workload()))
-            ):
+        known = [exact] if exact and not isinstance(whole, Unknown) else []
+        for place in (*known, *_beside(caller, tail, exact)):
+            if OF_THE_MACHINE.fullmatch(os.path.abspath(place)) or not (text := read_text(place, Workload())):
                 continue
-            name = os.path.relpath(place) if _is_within(place, os.curdir) else os.path.normpath(place)
-            if len(text) > MAX_BYTES:
-                raise UsageError(f"{name} is too large for a script: the limit is {MAX_BYTES:,} bytes.")
+            script = _checked_script(place, text)
             if place != exact:
-                self.notes[f"{name} was taken for the script of that name, as it lies beside {caller}."] = None
-            require_unix_lines(text, name)
-            return Script(name, text, is_file=True)
+                self.notes[f"{script.name} was taken for the script of that name, as it lies beside {caller}."] = None
+            return script
         if exact and _may_be_a_script(exact) and not OF_THE_MACHINE.fullmatch(exact):
-            require_reach(exact, path)
+            require_allowed(exact, path)
         return None
+
+
+def _beside(caller: str, tail: str, exact: str | None) -> list[str]:
+    """Lists each ending of a path, put in the caller's folder. The caller itself counts only as the exact path."""
+    names = [each for each in tail.split("/") if each not in ("", ".")]
+    places = (os.path.join(os.path.dirname(caller), *names[start:]) for start in range(len(names)))
+    return [place for place in places if place == exact or os.path.abspath(place) != os.path.abspath(caller)]
+
+
+def _checked_script(path: str, text: str) -> Script:
+    name = os.path.relpath(path) if _is_within(path, os.curdir) else os.path.normpath(path)
+    if len(text) > MAX_BYTES:
+        raise UsageError(f"{name} is too large for a script: the limit is {MAX_BYTES:,} bytes.")
+    require_unix_lines(text, name)
+    return Script(name, text, is_file=True)
 
 
 def _may_be_a_script(path: str) -> bool:
@@ -90,8 +97,8 @@ def _is_within(path: str, folder: str) -> bool:
 def require_unix_lines(text: str, name: str) -> None:
     if found := re.search(r"\r\n|\r(?![^\n]*\n)", text):
         line = text.count("\n", 0, found.start()) + 1
-        raise Unparsed(
+        raise UsageError(
             f"{name} has a carriage return at the end of line {line}, as on Windows. A shell takes that as part of the"
             " last word, and sbatch refuses it. Save the file with LF line ends.",
-            line,
+            Source(name, line),
         )

@@ -11,13 +11,13 @@ FLAG = re.compile(r"""(?<![\w:{$/-])(--?[A-Za-z][\w.-]*)(?:[="'\\ \t]+\$[{( ]*([
 
 
 @dataclass(frozen=True)
-class Trail:
+class SourceMap:
     source: Source = NOWHERE
     flags: Mapping[str, Source] = field(default_factory=dict)
     variables: Mapping[str, Source] = field(default_factory=dict)
 
-    def with_flags_in(self, text: str, start: Source) -> "Trail":
-        """A flag whose value is a variable is changed where that variable is set."""
+    def with_flags_in(self, text: str, start: Source) -> "SourceMap":
+        """Records where each flag in a text is written. One whose value is a variable is where that is set."""
         flags = {
             found[1]: self.variables.get(found[2]) or Source(start.file, start.line + row)
             for row, line in enumerate(text.split("\n"))
@@ -25,8 +25,8 @@ class Trail:
         }
         return replace(self, flags={**self.flags, **flags}) if flags else self
 
-    def with_variable(self, name: str, source: Source) -> "Trail":
+    def with_variable(self, name: str, source: Source) -> "SourceMap":
         return replace(self, variables={**self.variables, name: source})
 
-    def joined(self, other: "Trail") -> "Trail":
-        return Trail(self.source, {**self.flags, **other.flags}, {**self.variables, **other.variables})
+    def joined(self, other: "SourceMap") -> "SourceMap":
+        return SourceMap(self.source, {**self.flags, **other.flags}, {**self.variables, **other.variables})

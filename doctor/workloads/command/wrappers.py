@@ -68,14 +68,14 @@ def unwrapped(workload: Workload, inherited: Mapping[str, str]) -> Workload:
 
 
 def _is_submitted_within_job(workload: Workload) -> bool:
-    """A Slurm job submits to the Ray cluster that it has started on its own nodes."""
+    """Tells whether a Slurm job submits this command to the Ray cluster on its own nodes."""
     command = workload.command
     is_plain = "--" in command and not any(word.startswith("--runtime-env") for word in command)
     return bool(workload.allocation) and command[:3] == ("ray", "job", "submit") and is_plain
 
 
 def _with_run_first(command: tuple[str, ...]) -> tuple[str, ...]:
-    """uv takes its own options on either side of `run`."""
+    """Moves `run` before uv's own options, which may stand on either side of it."""
     if command and os.path.basename(command[0]) == "uv":
         options, rest = leading_options(command[1:], WRAPPERS["uv run"].split().__contains__)
         if rest[:1] == ("run",):

@@ -12,11 +12,9 @@ from doctor.workloads.compose.grouping import projects_in
 from doctor.workloads.compose.project import Project, has_image
 from doctor.workloads.compose.service import Service
 from doctor.workloads.compose.values import Value
-from doctor.workloads.declared import text_of
-from doctor.workloads.deploy_file import DeployFile, Reading, Server
-from doctor.workloads.placeholders import revealed
-from doctor.workloads.unknown import Unknown
-from doctor.workloads.unparsed_servers import stray_servers
+from doctor.workloads.deploy_file import DeployFile, Reading, Server, marked_at
+from doctor.workloads.placeholders import revealed, unknown_among
+from doctor.workloads.unparsed_servers import unparsed_servers
 
 USUAL_NAME = re.compile(r"(docker-|podman-)?compose([.-].*)?\.ya?ml")
 # A chart's values and a CI pipeline may have `services` too, but as a list, or with no image in a service.
@@ -27,7 +25,7 @@ MAX_REPLICAS = 64
 
 
 def recognises(file: DeployFile) -> bool:
-    text = text_of(file.content)
+    text = file.text
     if re.search(r"""(?m)^apiVersion:|\A\s*\{\s*"apiVersion"|\A#!""", text):
         return False
     if USUAL_NAME.fullmatch(os.path.basename(file.name)):
@@ -63,32 +61,33 @@ def _named_apart(server: Server, earlier: list[Server], project: Project) -> Ser
 
 
 def _servers(project: Project, reading: Reading) -> Iterator[Server]:
-    for key, value in project.model.mapping().items():
+    for key, value in project.model.entries().items():
         if not TOP_LEVEL.fullmatch(key):
-            yield from _strays(value, f"Compose has no `{key}` at the top of a file", reading)
+            yield from _unparsed(value, f"Compose has no `{key}` at the top of a file", reading)
     for name in project.services:
         service = Service(name, project, reading.is_server)
         if not (workloads := service.servers()):
             if not has_image(service.fields):
-                yield from _strays(service.fields, "it has no `image` and no `build`", reading)
+                yield from _unparsed(service.fields, "it has no `image` and no `build`", reading)
             continue
         replicas = service.fields["deploy"]["replicas"] or service.fields["scale"]
-        if isinstance(unknown := revealed(replicas.text()), Unknown):
-            workloads = [replace(each, unreadable=f"It {unknown.problem}.") for each in workloads]
+        if error := unknown_among(replicas.text()):
+            workloads = [each.failed_with(error) for each in workloads]
         else:
             workloads *= _count(replicas)
         for number, workload in enumerate(workloads, 1):
+            definition = definition_of(service, f"{name}-{number}" if len(workloads) > 1 else name)
             yield Server(
-                definition=definition_of(service, f"{name}-{number}" if len(workloads) > 1 else name),
+                definition=marked_at(definition, workload.unreadable_at),
                 workload=workload,
                 machines=_machines(service.fields, project),
                 secrets=tuple(filter(None, service.secrets())),
             )
 
 
-def _strays(value: Value, why: str, reading: Reading) -> list[Server]:
+def _unparsed(value: Value, why: str, reading: Reading) -> list[Server]:
     text = "\n".join(value.origin.lines[value.line - 1 : value.span.stop])
-    return stray_servers(value.key, "compose", text, value.source, why, reading.is_server)
+    return unparsed_servers(value.label, "compose", text, value.source, why, reading.is_server)
 
 
 def _count(replicas: Value) -> int:

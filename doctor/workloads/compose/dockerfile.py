@@ -62,9 +62,9 @@ def _command(text: str) -> tuple[str, ...]:
 
 
 def _given_arguments(given: Value) -> dict[str, str]:
-    if isinstance(given.content, list):
+    if isinstance(given.value, list):
         return dict(each.text().split("=", 1) for each in given.items() if "=" in each.text())
-    return {name: value.text() for name, value in given.mapping().items() if value}
+    return {name: value.text() for name, value in given.entries().items() if value}
 
 
 def _settings(text: str, known: dict[str, str]) -> dict[str, str]:

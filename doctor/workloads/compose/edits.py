@@ -23,7 +23,7 @@ def definition_of(service: Service, name: str) -> Definition:
         "variable": Edit(fields["environment"].source, "Set `{name}` to `{value}` under `environment`."),
         "image": Edit((fields["build"] or fields["image"]).source),
         "gpus": _gpus(fields),
-        "memory": Edit(memory.source, f"Set `{memory.key}: {{gib}}g`."),
+        "memory": Edit(memory.source, f"Set `{memory.label}: {{gib}}g`."),
         "shm": _shm(fields),
     }
     variables = {name: Edit(variable.source) for name, variable in service.variables.items() if variable.source}
@@ -43,8 +43,8 @@ def _gpus(fields: Value) -> Edit:
         named = [each for each in fields["devices"].items() if "/gpu=" in each.field("source").text()]
         return Edit(named[0].source, "List {count} GPUs under `devices`.") if named else Edit(fields.source, RESERVE)
     request = requests[-1]
-    place = "`gpus`" if request.key == "gpus" else "`deploy.resources.reservations.devices`"
-    if isinstance(request.content, str):
+    place = "`gpus`" if request.label == "gpus" else "`deploy.resources.reservations.devices`"
+    if isinstance(request.value, str):
         return Edit(request.source)
     if request["device_ids"]:
         return Edit(request["device_ids"].source, f"List {{count}} GPUs in `device_ids`, under {place}.")

@@ -43,7 +43,7 @@ def _changes(later: Project, group: list[Project]) -> bool:
 
 
 def _alternatives(singles: list[Project], env: Mapping[str, str]) -> list[Project]:
-    """In a folder, each whole file is a project, and each partial one is a variant of the file that it completes."""
+    """Groups a folder's files: each whole one is a project, and each partial one a variant of what it completes."""
     wholes = [each for each in singles if each.stands_alone and not _is_override(each)]
     wholes.sort(key=lambda each: _name(each) not in MAIN_NAMES)
     projects = []
@@ -56,7 +56,7 @@ def _alternatives(singles: list[Project], env: Mapping[str, str]) -> list[Projec
 
 
 def _completes(whole: Project, part: Project) -> bool:
-    """A file that is whole by itself is still a variant if it is named after another, and has a service of that."""
+    """Tells whether `part` varies `whole`: it lacks images that the other has, or is named after it."""
     if whole is part or not (folder := _folder(part)) or _folder(whole) not in (folder, folder.parent):
         return False
     if lacking := {name for name, service in part.services.items() if not has_image(service)}:
@@ -84,7 +84,7 @@ def _beside(single: Project, names: Iterable[str]) -> DeployFile | None:
 
 
 def _joined(singles: list[Project], env: Mapping[str, str]) -> Project:
-    """The main file goes first, since a glob lists compose.override.yaml before compose.yaml."""
+    """Merges files into one project, the main one first: a glob lists compose.override.yaml before it."""
     ordered = sorted(singles, key=lambda each: _name(each) not in MAIN_NAMES)
     return Project([each.files[0] for each in ordered], env)
 

@@ -50,7 +50,7 @@ def _size(value: Value) -> str:
 def _gpus(service: Value) -> Options:
     counts, ids, asked = [], [], _capabilities(service)
     for request in gpu_requests(service):
-        named = [] if isinstance(request.content, str) else [each.text() for each in request["device_ids"].items()]
+        named = [] if isinstance(request.value, str) else [each.text() for each in request["device_ids"].items()]
         if named and request["count"]:
             request.refuse("has both `count` and `device_ids`, which Compose refuses")
         if named and request["driver"].text() == "cdi":
@@ -59,6 +59,10 @@ def _gpus(service: Value) -> Options:
             ids += named
         else:
             counts.append(_count(request.field("count")))
+    yield from _gpus_option(counts, ids, asked)
+
+
+def _gpus_option(counts: list[str], ids: list[str], asked: str) -> Options:
     if unknown := [count for count in counts if not is_known(count)]:
         yield "--gpus", unknown[0]
     elif "all" in counts or "all" in ids:
@@ -72,7 +76,7 @@ def _gpus(service: Value) -> Options:
 
 def _capabilities(service: Value) -> str:
     """Gives the field of --gpus that names the driver's capabilities, where the service leaves CUDA out of them."""
-    requests = (request for request in gpu_requests(service) if not isinstance(request.content, str))
+    requests = (request for request in gpu_requests(service) if not isinstance(request.value, str))
     named = {each.text() for request in requests for each in request["capabilities"].items()} - {"gpu", "nvidia"}
     is_plain = all(name.isalnum() for name in named)
     return f',"capabilities={",".join(sorted(named))}"' if named and is_plain and "compute" not in named else ""
@@ -98,7 +102,7 @@ def _mounts(service: Value, model: Value) -> Options:
 
 
 def _volume(entry: Value, model: Value) -> tuple[str, tuple[str, str]]:
-    if isinstance(entry.content, dict):
+    if isinstance(entry.value, dict):
         kind, source, target = entry["type"].text(), entry["source"].text(), entry["target"].text()
     else:
         parts = SHORT_VOLUME.fullmatch(entry.text())
@@ -120,7 +124,7 @@ def _configs(service: Value, model: Value) -> Iterator[tuple[str, Value]]:
     """Yields each config's path in the container, and its definition."""
     for entry in service["configs"].items():
         name = entry.field("source").text()
-        target = entry["target"].text() if isinstance(entry.content, dict) else ""
+        target = entry["target"].text() if isinstance(entry.value, dict) else ""
         yield target or f"/{name}", model["configs"][name]
 
 
@@ -133,7 +137,7 @@ def _config_mounts(service: Value, model: Value) -> Iterator[tuple[str, tuple[st
     inline = inline_configs(service, model)
     for target, config in _configs(service, model):
         if target not in inline:
-            unseen = config["content"].text() or placeholder(config.key, f"reads {target}, a config from elsewhere")
+            unseen = config["content"].text() or placeholder(config.label, f"reads {target}, a config from elsewhere")
             yield target, _mount(config["file"].path() if config["file"] else first_placeholder(unseen), target)
 
 

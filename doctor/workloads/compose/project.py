@@ -1,7 +1,7 @@
 """A project's files as one model, with `.env`, `extends` and `include` worked in."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from pathlib import Path
 
 from doctor.errors import UsageError
@@ -21,7 +21,8 @@ INCLUDED = ("services", "volumes", "configs", "secrets")
 class Project:
     def __init__(self, files: Sequence[DeployFile], env: Mapping[str, str]) -> None:
         first = files[0]
-        folder = Folder(first.path.absolute().parent, str(Path(first.name).parent)) if first.path else _here()
+        here = Folder(Path.cwd(), "")
+        folder = Folder(first.path.absolute().parent, str(Path(first.name).parent)) if first.path else here
         self.files = tuple(files)
         self.parts: set[Path] = set()  # the files that it includes or extends
         self._references = 0
@@ -32,21 +33,21 @@ class Project:
             raise UsageError(f"{first.name} is empty.")
         self.model = self._model(documents)
 
-    @property
+    @cached_property
     def services(self) -> dict[str, Value]:
-        return self.model["services"].mapping()
+        return self.model["services"].entries()
 
     @property
     def stands_alone(self) -> bool:
-        """Whether Compose would take it without a file before it."""
+        """Tells whether Compose would take it without a file before it."""
         return all(map(has_image, self.services.values()))
 
     def _model(self, documents: Sequence[Value]) -> Value:
         return without_resets(reduce(merged, map(self._resolved, documents)))
 
     def _resolved(self, document: Value) -> Value:
-        services = {name: self._extended(document, name) for name in document["services"].mapping()}
-        document = document.holding(document.mapping() | {"services": document["services"].holding(services)})
+        services = {name: self._extended(document, name) for name in document["services"].entries()}
+        document = document.holding(document.entries() | {"services": document["services"].holding(services)})
         for entry in document["include"].items():
             included = self._included(entry)
             shared = {key: included[key] for key in INCLUDED if included[key]}
@@ -57,20 +58,20 @@ class Project:
         service = normalised(document["services"][name])
         if not (extends := service["extends"]):
             return service
-        here = (document.origin.name, name)
+        here = (document.file, name)
         if here in within or len(within) > MAX_BASES:
             extends.refuse("goes round in a circle, or through too many services")
-        if isinstance(extends.content, dict) and (file := extends["file"]):
+        if isinstance(extends.value, dict) and (file := extends["file"]):
             document = self._documents(file, file.origin.folder.around(file.text()), file.origin.variables)[0]
         base = extends.field("service").text()
-        if base not in document["services"].mapping():
-            extends.refuse(f"names the service {revealed(base)}, which {document.origin.name} does not have")
+        if base not in (document["services"].value or {}):
+            extends.refuse(f"names the service {revealed(base)}, which {document.file} does not have")
         inherited = self._extended(document, base, (*within, here))
         return merged(inherited, service, ("services", name))
 
     def _included(self, entry: Value) -> Value:
         paths = entry.field("path").one_or_more() or entry.refuse("needs a path")
-        options = entry if isinstance(entry.content, dict) else entry.holding({})
+        options = entry if isinstance(entry.value, dict) else entry.holding({})
         folder = entry.origin.folder.around(paths[0].text())
         if options["project_directory"]:
             folder = Folder(*entry.origin.folder.file(options["project_directory"].text()))
@@ -93,10 +94,6 @@ class Project:
 
 def has_image(service: Value) -> bool:
     return bool(service["image"] or service["build"] or service["provider"])
-
-
-def _here() -> Folder:
-    return Folder(Path.cwd(), "")
 
 
 def _named_file(reference: Value) -> tuple[Path, str, bytes]:

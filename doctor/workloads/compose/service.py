@@ -27,8 +27,7 @@ from doctor.workloads.declared import (
     with_script_opened,
 )
 from doctor.workloads.limits import require_size
-from doctor.workloads.placeholders import is_known, revealed
-from doctor.workloads.unknown import Unknown
+from doctor.workloads.placeholders import is_known, revealed, unknown_among
 from doctor.workloads.workload import Workload
 
 NO_IMAGE = "It has no `image` and no `build`. If it changes another file's service, give that file before it."
@@ -40,7 +39,7 @@ class Service:
         self.not_checked: list[str] = []
         self.script: ScriptFile | None = None
         self._project, self._is_server = project, is_server
-        self._problems: list[str] = []
+        self._problems: list[UsageError] = []
         self._stage = self._built_stage()
         self._passed_unset: list[str] = []  # variables that it takes from whoever starts it, and was not given
         self.variables = self._variables()
@@ -50,8 +49,17 @@ class Service:
         if image.startswith("-"):
             self.fields["image"].refuse("is not the name of an image")
         entrypoint, command = self._entrypoint_and_command()
+        words = self._docker_run(image, entrypoint, command)
+        require_size([*entrypoint, *command], f"The command at {self.fields.source}")
+        servers = servers_of(self._with_script(Workload(command=words)), self._is_server)
+        if entrypoint:  # so the image's name alone does not make it a server
+            servers = [each for each in servers if self._is_server(each.command, None) or not each.container]
+        servers = servers or self._unseen_servers(image, [*entrypoint, *command])
+        return [each.failed_with(self._problem()) for each in servers]
+
+    def _docker_run(self, image: str, entrypoint: tuple[str, ...], command: tuple[str, ...]) -> tuple[str, ...]:
         settings = self._stage.env | {name: variable.value for name, variable in self.variables.items()}
-        words = (
+        return (
             *("docker", "run"),
             *(("--workdir", self._stage.folder) if self._stage.folder.startswith("/") else ()),
             *run_options_of(self.fields, self._project.model),
@@ -60,18 +68,12 @@ class Service:
             *(("--entrypoint", entrypoint[0]) if entrypoint else ()),
             *(image, *entrypoint[1:], *command),
         )
-        require_size([*entrypoint, *command], f"The command at {self.fields.source}")
-        servers = servers_of(self._with_script(Workload(command=words)), self._is_server)
-        if entrypoint:  # so the image's name alone does not make it a server
-            servers = [each for each in servers if self._is_server(each.command, None) or not each.container]
-        servers = servers or self._unseen_servers(image, [*entrypoint, *command])
-        return [replace(each, unreadable=self._problem() or each.unreadable) for each in servers]
 
     def _built_stage(self) -> Stage:
         try:
             return built_stage(self.fields["build"]) if self.fields["build"] else Stage()
         except Withheld as error:
-            self._problems.append(str(error))
+            self._problems.append(error)
             return Stage()
 
     def _with_script(self, run: Workload) -> Workload:
@@ -81,33 +83,33 @@ class Service:
         assert container
         opened, self.script = with_script_opened(started, lambda path: on_host(path, container))
         if opened.unreadable and not started.unreadable:
-            self._problems.append(opened.unreadable)
+            self._problems.append(UsageError(opened.unreadable))
         return opened if self.script or started.files else run
 
     def _unseen_servers(self, image: str, command: list[str]) -> list[Workload]:
-        """An engine's image that only downloads a model, say, is told from a server by its lack of GPUs."""
+        """Gives an unreadable server if the service seems to start one. With no GPUs, it may only download a model."""
         has_gpus = gpu_requests(self.fields) or self.fields["devices"] or self.fields["runtime"]
         if self._is_server((), image) and (has_gpus or names_script(" ".join(command))):
             return [Workload(unreadable=UNSEEN_SCRIPT)]
         has_flags = "".join(command).startswith("-")
-        if (has_gpus or has_flags) and isinstance(unknown := revealed(_repository(image)), Unknown):
-            return [Workload(unreadable=f"It {unknown.problem}.")]
+        if (has_gpus or has_flags) and (error := unknown_among(_repository(image))):
+            return [Workload().failed_with(error)]
         return []
 
     def secrets(self) -> Iterator[str]:
         """Yields the value of each of the project's secrets, in case it also stands in a variable or a flag."""
-        for secret in self._project.model["secrets"].mapping().values():
+        for secret in self._project.model["secrets"].entries().values():
             if variable := secret.origin.variables.get(secret["environment"].text()):
                 yield variable.value
             elif secret["file"]:
                 with contextlib.suppress(Withheld):
                     yield text_of(content_of(*secret.origin.folder.file(secret["file"].text())) or b"").strip()
 
-    def _problem(self) -> str | None:
-        return next(iter(self._problems), None) if has_image(self.fields) else NO_IMAGE
+    def _problem(self) -> UsageError | None:
+        return next(iter(self._problems), None) if has_image(self.fields) else UsageError(NO_IMAGE)
 
     def _image(self) -> str:
-        """A build may change any package, so the tag of its base says nothing of what it holds."""
+        """Names the image to judge. A build's base loses its tag, since the build may change any package."""
         image = self.fields["image"].text()
         if not self.fields["build"]:
             return image or self.name
@@ -131,7 +133,7 @@ class Service:
         variables: dict[str, Variable] = {}
         for entry in self.fields["env_file"].items():
             variables |= self._env_file(entry, variables)
-        for name, value in self.fields["environment"].mapping().items():
+        for name, value in self.fields["environment"].entries().items():
             if value:
                 variables[name] = Variable(value.text(), _source_of(value))
             elif name in value.origin.variables:
@@ -143,25 +145,27 @@ class Service:
         return variables
 
     def _env_file(self, entry: Value, earlier: dict[str, Variable]) -> dict[str, Variable]:
-        options = entry if isinstance(entry.content, dict) else entry.holding({})
+        options = entry if isinstance(entry.value, dict) else entry.holding({})
         path, name = entry.origin.folder.file(entry.field("path").text())
         try:
             content = content_of(path, f"Its env_file {name}")
         except Withheld as error:
-            self._problems.append(str(error))
+            self._problems.append(error)
             return {}
         if content is None:
             if options["required"] and not options["required"].is_true():
                 self.not_checked.append(f"The optional file {revealed(name)} is not here, and was not read.")
             else:
-                self._problems.append(f"Its env_file {revealed(name)} cannot be read, and may set any variable.")
+                self._problems.append(
+                    UsageError(f"Its env_file {revealed(name)} cannot be read, and may set any variable.")
+                )
             return {}
         if options["format"].text() == "raw":
             return read_raw_env_file(text_of(content), name)
         try:
             return read_env_file(text_of(content), name, {**earlier, **entry.origin.variables})
         except UsageError as error:
-            self._problems.append(str(error))
+            self._problems.append(error)
             return {}
 
 

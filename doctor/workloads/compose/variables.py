@@ -29,7 +29,7 @@ MAX_CHARACTERS = 4_000_000  # in one file, once its variables are filled in
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "$": "$$", '"': '"', "\\": "\\"}
 
 
-class Filling:
+class Interpolator:
     """Interpolates the values of one file, and keeps them all within a limit."""
 
     def __init__(self, variables: Variables) -> None:
@@ -39,14 +39,14 @@ class Filling:
         filled = _interpolated(text, self._variables, at)
         self._characters += len(filled)
         if self._characters > MAX_CHARACTERS:
-            raise UsageError(f"{at}: its variables make it too large: the limit is {MAX_CHARACTERS:,} characters.")
+            raise UsageError(f"{at}: its variables make it too large: the limit is {MAX_CHARACTERS:,} characters.", at)
         return filled
 
 
 def _interpolated(text: str, variables: Variables, at: Source, level: int = 0) -> str:
     """Fills in the variables. One that is not set, and has no default, leaves a placeholder."""
     if level > MAX_LEVELS:
-        raise UsageError(f"{at}: defaults are nested too deeply: the limit is {MAX_LEVELS}.")
+        raise UsageError(f"{at}: defaults are nested too deeply: the limit is {MAX_LEVELS}.", at)
     filled, position = "", 0
     while found := REFERENCE.search(text, position):
         filled += text[position : found.start()]
@@ -58,7 +58,7 @@ def _interpolated(text: str, variables: Variables, at: Source, level: int = 0) -
         else:
             position = _closing_brace(text, position, at) + 1
             filled += _value(text[found.end() : position - 1], variables, at, level)
-        require_length([filled], f"The value at {at}")
+        require_length([filled], f"The value at {at}", at)
     return filled + text[position:]
 
 
@@ -68,12 +68,14 @@ def _closing_brace(text: str, start: int, at: Source) -> int:
         depth += 1 if brace[0] == "{" else -1
         if not depth:
             return brace.start()
-    raise UsageError(f"{at}: a ${{ is never closed. Write $$ for a dollar sign that Compose should leave alone.")
+    raise UsageError(f"{at}: a ${{ is never closed. Write $$ for a dollar sign that Compose should leave alone.", at)
 
 
 def _value(reference: str, variables: Variables, at: Source, level: int) -> str:
     if not (parts := IN_BRACES.fullmatch(reference)):
-        raise UsageError(f"{at}: Compose has no such form of ${{...}}. Write $$ to leave it to the container's shell.")
+        raise UsageError(
+            f"{at}: Compose has no such form of ${{...}}. Write $$ to leave it to the container's shell.", at
+        )
     name, operator, operand = parts[1], parts[2] or "", parts[3]
     value = variables[name].value if name in variables else None
     if value and not is_known(value):
@@ -86,19 +88,19 @@ def _value(reference: str, variables: Variables, at: Source, level: int) -> str:
     if operator.endswith("-"):
         return _interpolated(operand, variables, at, level + 1)
     state = "is not set" if value is None else "is empty"
-    return placeholder(f"${{{name}}}", f"uses ${name}, which {state} and has no default ({at})")
+    return placeholder(f"${{{name}}}", f"uses ${name}, which {state} and has no default ({at})", at)
 
 
 def read_env_file(text: str, name: str, outer: Variables) -> dict[str, Variable]:
-    """`outer` comes before the file's own lines where a value refers to a variable."""
+    """Reads a file of variables. Where a value refers to a variable, `outer` comes before the file's own lines."""
     variables: dict[str, Variable] = {}
-    fill = Filling(ChainMap(dict(outer), variables))
+    fill = Interpolator(ChainMap(dict(outer), variables))
     position, line = 0, 1
     while (blank := BLANK.match(text, position)) and blank.end() < len(text):
         line += blank[0].count("\n")
         at = Source(name, line)
         if not (setting := SETTING.match(text, blank.end())):
-            raise UsageError(f"{at}: this is not NAME=VALUE, or its quote is never closed.")
+            raise UsageError(f"{at}: this is not NAME=VALUE, or its quote is never closed.", at)
         if (value := _written_value(setting, fill, at)) is not None:
             variables[setting["name"]] = Variable(value, at)
         elif setting["name"] in outer:
@@ -107,7 +109,7 @@ def read_env_file(text: str, name: str, outer: Variables) -> dict[str, Variable]
     return variables
 
 
-def _written_value(setting: re.Match[str], fill: Filling, at: Source) -> str | None:
+def _written_value(setting: re.Match[str], fill: Interpolator, at: Source) -> str | None:
     if setting["single"] is not None:
         return setting["single"].replace("\\'", "'")
     if setting["double"] is not None:

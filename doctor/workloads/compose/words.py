@@ -9,7 +9,7 @@ WORD = re.compile(rf"""\s*(?P<word>(?:{QUOTED}|`[^`]*`|\$\([^)]*\)|[^\s\\'"`;&|<
 
 
 def words_of(value: Value) -> tuple[str, ...]:
-    if isinstance(value.content, str):
+    if isinstance(value.value, str):
         return _split(value)
     for item in value.items():
         if not (item and item.is_text):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
-from doctor.workloads.kubernetes.unrendered import is_kustomization, is_template, text_of
+from doctor.workloads.kubernetes.unrendered import is_kustomization, is_template, start_of
 
 # Key and value are on one line in a manifest, but not in a schema that describes one.
 API_VERSION = re.compile(r"""apiVersion["']?[ \t]*:[ \t]*["']?[\w{]""")
@@ -15,7 +15,7 @@ OTHER_FORM = re.compile(r"\A#!|^services:|^\[Service\]", re.M)
 
 def recognises(file: DeployFile) -> bool:
     """Says, without parsing it, whether a file holds manifests or is something from which they are made."""
-    text = text_of(file)
+    text = start_of(file)
     if file.name.endswith((".sh", ".bash", ".sbatch", ".slurm")) or OTHER_FORM.search(text):
         return False
     return bool(API_VERSION.search(text) and KIND.search(text)) or is_kustomization(file) or is_template(file)

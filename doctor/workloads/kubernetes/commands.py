@@ -24,7 +24,7 @@ def words_of(container: Field) -> list[Field]:
 def started_by(
     container: Field, pod: Pod, given: Workload, variables: Variables, reading: Reading, by_image: bool
 ) -> list[Workload]:
-    """`given` has all but the command. `by_image` says that the image's entrypoint may be the server."""
+    """Gives the servers that a container starts. `given` has all but the command. `by_image` counts the entrypoint."""
     unknowns = _StandIns()
     command = tuple(variables.expanded(word.text(), unknowns.hide) for word in words_of(container))
     require_size(command, "Its command")
@@ -37,9 +37,8 @@ def started_by(
 
     whole = replace(given, command=command, env={**maybe, **given.env})
     found = servers_in(whole, {}, is_server)
-    for path in named_scripts(
-        command, given.files
-    ):  # a ConfigMap's file cannot be made executable, so it is often copied first
+    # A ConfigMap's file cannot be made executable, so it is often copied first.
+    for path in named_scripts(command, given.files):
         found = found or servers_in(replace(whole, command=("sh", path)), {}, is_server)
     servers = []
     for server in found:

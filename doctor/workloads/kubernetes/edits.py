@@ -41,11 +41,7 @@ def flag_sources(
     command: Sequence[str], words: Sequence[Field], files: Mapping[str, Field], variables: Variables
 ) -> dict[str, Source]:
     """Finds each flag among a container's words, its files and its variables, or the variable that gives its value."""
-    sources: dict[str, Source] = {}
-    for path, text in files.items():
-        if any(word.endswith(path) for word in command):  # a file of `flag: value` lines
-            keys = ((number, re.match(r"\s*([\w-]+):", line)) for number, line in list(text.written_lines())[1:])
-            sources |= {f"--{key[1]}": Source(text.file, number) for number, key in keys if key}
+    sources = _in_config_files(command, files)
     places = [*reversed(words), *files.values(), *variables.written.values()]  # of two uses, the last counts
     texts = [place for place in places if isinstance(place.value, str)]
     following = {id(word): after.text() for word, after in pairwise(words)}
@@ -56,6 +52,16 @@ def flag_sources(
                 variable = variables.edits.get(found[1])
                 sources[flag] = variable.source if variable else _line_of(use, place)
                 break
+    return sources
+
+
+def _in_config_files(command: Sequence[str], files: Mapping[str, Field]) -> dict[str, Source]:
+    """Finds the flags in the files of `flag: value` lines that a command names."""
+    sources: dict[str, Source] = {}
+    for path, text in files.items():
+        if any(word.endswith(path) for word in command):
+            keys = ((number, re.match(r"\s*([\w-]+):", line)) for number, line in list(text.written_lines())[1:])
+            sources |= {f"--{key[1]}": Source(text.file, number) for number, key in keys if key}
     return sources
 
 

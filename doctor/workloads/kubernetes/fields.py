@@ -1,13 +1,12 @@
-"""A value in a manifest, with the place where it was written."""
+"""The types of a manifest's values, and how Kubernetes merges them."""
 
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any
 
-from doctor.errors import UsageError
-from doctor.facts.source import Source
+from doctor.workloads.located import Located
 from doctor.yaml_files import Document
 
 QUANTITY = re.compile(r"\+?(\d{1,19}(?:\.\d{0,19})?|\.\d{1,19})(?:[eE]([-+]?\d{1,2})|([KMGTPE]i|[mkMGTPE]))?")
@@ -18,37 +17,13 @@ MERGE_KEYS = {"containers": "name", "env": "name", "volumes": "name", "volumeMou
 
 
 @dataclass(frozen=True)
-class Field:
-    """A field that is absent has the value None and its parent's line. No error quotes a value, which may be secret."""
+class Field(Located):
+    """A value in a manifest, read by Kubernetes' rules for its types. It is false if it is empty."""
 
-    value: Any  # a mapping or a list may hold Fields, which keep their own places
-    label: str  # its key, or that of the list which it is in
-    file: str
-    line: int
     document: Document
 
     def __bool__(self) -> bool:
         return bool(self.value)
-
-    def __getitem__(self, key: str) -> "Field":
-        mapping = self._of_type(dict, "a mapping") or {}
-        return self._child(mapping.get(key), key, getattr(mapping, "lines", {}).get(key))
-
-    @property
-    def source(self) -> Source:
-        return Source(self.file, self.line)
-
-    @property
-    def is_set(self) -> bool:
-        return self.value is not None
-
-    def entries(self) -> dict[str, "Field"]:
-        return {str(key): self[key] for key in self._of_type(dict, "a mapping") or {}}
-
-    def items(self) -> list["Field"]:
-        values = self._of_type(list, "a list") or []
-        lines = getattr(values, "lines", [None] * len(values))
-        return [self._child(value, self.label, line) for value, line in zip(values, lines, strict=True)]
 
     def named(self, name: str) -> "Field":
         """Finds an item of a list by its name."""
@@ -78,10 +53,6 @@ class Field:
         """Kubernetes rounds up to a byte. So 32m, which is 32 thousandths, is a limit and not the lack of one."""
         return math.ceil(self.quantity())
 
-    def holding(self, value: Any) -> "Field":
-        """Gives what an operator makes of this field, at the same place."""
-        return replace(self, value=value)
-
     def with_entries(self, **entries: Any) -> "Field":
         return self.holding(self.entries() | entries)
 
@@ -93,14 +64,6 @@ class Field:
             if line.strip() and _indent(line) <= _indent(first):
                 return
             yield number, line
-
-    def refuse(self, problem: str) -> NoReturn:
-        raise UsageError(f"{self.source}: `{self.label}` {problem}.")
-
-    def _of_type(self, kind: type, name: str) -> Any:
-        if self.is_set and not isinstance(self.value, kind):
-            self.refuse(f"must be {name}")
-        return self.value
 
     def _child(self, value: Any, label: str, line: int | None) -> "Field":
         return value if isinstance(value, Field) else Field(value, label, self.file, line or self.line, self.document)

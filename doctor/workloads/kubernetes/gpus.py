@@ -12,6 +12,7 @@ RESOURCE = re.compile(
 )
 OTHER_ACCELERATOR = re.compile(r"google\.com/tpu|habana\.ai/|aws\.amazon\.com/neuron|gpu\.intel\.com/|huawei\.com/Asc")
 PART_OF_A_CARD = ("nvidia.com/gpu.shared", "nvidia.com/gpumem", "nvidia.com/gpumem-percentage")
+ONLY_A_SHARE = "Whole GPUs were judged, though {} leaves it only a share."
 DEVICE_CLASS = re.compile(r"(gpu|mig)\.(?P<vendor>nvidia|amd)\.com")
 ATTRIBUTE = r"""\b{}\s*==\s*['"]([^'"]+)"""  # in a claim's selector, which is written in CEL
 
@@ -42,17 +43,18 @@ def gpus_of(container: Field, pod: Pod, objects: Objects) -> Gpus:
         if OTHER_ACCELERATOR.match(name) and limit.quantity():
             limit.refuse("is a kind of accelerator that llmdoctor does not know")
         if (found := RESOURCE.fullmatch(name)) and limit.quantity():
-            if not limit.quantity().is_integer():
-                limit.refuse("must be a whole number")
-            shared = tuple(
-                f"Whole GPUs were judged, though {each} leaves it only a share."
-                for each in PART_OF_A_CARD
-                if limits[each]
-            )
-            vendor = found["vendor"].lower()
-            return Gpus(int(limit.quantity()), vendor, name, limit, found["profile"] or "", found["card"] or "", shared)
+            return _of_resource(found, limits)
     claimed = [gpus for claim in container["resources"]["claims"].items() for gpus in _claimed(claim, pod, objects)]
     return replace(claimed[0], count=sum(each.count for each in claimed)) if claimed else Gpus()
+
+
+def _of_resource(resource: re.Match[str], limits: Field) -> Gpus:
+    name, limit = resource[0], limits[resource[0]]
+    if not limit.quantity().is_integer():
+        limit.refuse("must be a whole number")
+    notes = tuple(ONLY_A_SHARE.format(each) for each in PART_OF_A_CARD if limits[each])
+    profile, card = resource["profile"] or "", resource["card"] or ""
+    return Gpus(int(limit.quantity()), resource["vendor"].lower(), name, limit, profile, card, notes)
 
 
 def _claimed(claim: Field, pod: Pod, objects: Objects) -> list[Gpus]:

@@ -10,7 +10,6 @@ from msgspec import structs
 
 from doctor.errors import UsageError
 from doctor.facts.source import Definition, Source
-from doctor.workloads import declared
 from doctor.workloads.deploy_file import DeployFile, Reading, Server
 from doctor.workloads.kubernetes.kserve import RUNTIME_KINDS, predictor_pods
 from doctor.workloads.kubernetes.kserve_llm import llm_service_pods
@@ -20,9 +19,10 @@ from doctor.workloads.kubernetes.leader_worker import leader_and_worker
 from doctor.workloads.kubernetes.objects import Object, Objects, objects_in
 from doctor.workloads.kubernetes.operators import operators
 from doctor.workloads.kubernetes.pods import Pod, is_pod_spec, shaped
-from doctor.workloads.kubernetes.servers import NO_COMMAND, servers_of, unreadable
-from doctor.workloads.kubernetes.unrendered import BARE_ACTION, BUILD, RENDER, is_kustomization, text_of
-from doctor.workloads.unparsed_servers import engine_images, stray_servers
+from doctor.workloads.kubernetes.servers import servers_of, unreadable
+from doctor.workloads.kubernetes.unrendered import BARE_ACTION, BUILD, RENDER, is_kustomization, start_of
+from doctor.workloads.unparsed_servers import engine_images, unparsed_servers
+from doctor.yaml_files import InvalidYaml
 
 # What may hold a server or change one, in a template and in a kustomization.
 BEARS_ON_SERVERS = re.compile(
@@ -39,48 +39,52 @@ OTHER_OPERATOR = "Its operator writes the server's command, which llmdoctor cann
 
 
 def servers_in_files(files: Sequence[DeployFile], reading: Reading) -> list[Server]:
+    found, unrendered = _parsed(files)
+    objects = Objects(found)
+    servers = [server for each in found for server in _servers(each, objects, reading)]
+    # A template whose actions are all in quotes is valid YAML, so only its containers show what it is.
+    templates = {each.definition.source.file for each in servers if each.definition.is_whole_file}
+    unrendered += [(file, UsageError(RENDER.format(file.name))) for file in files if file.name in templates]
+    servers = [each for each in servers if not each.definition.is_whole_file]
+    if unrendered and all(server.workload.unreadable for server in servers):
+        raise unrendered[0][1]
+    return _beside(_named_apart(servers), unrendered)
+
+
+def _parsed(files: Sequence[DeployFile]) -> tuple[list[Object], list[tuple[DeployFile, UsageError]]]:
+    """Gives the objects in the files, and each file that cannot be read as it stands, with the reason."""
     found: list[Object] = []
-    unrendered: list[tuple[DeployFile, str]] = []
+    unrendered = []
     for file in files:
         if is_kustomization(file):
-            unrendered.append((file, BUILD.format(file.name)))
+            unrendered.append((file, UsageError(BUILD.format(file.name))))
             continue
         try:
             found += list(objects_in(file))
         except UsageError as error:
-            is_template = _fails_at_an_action(file, error)
+            is_template = isinstance(error, InvalidYaml) and _has_action_near(file, error.source)
             if not (is_template or file.is_found):
                 raise
-            unrendered.append((file, RENDER.format(file.name) if is_template else str(error)))
-    objects = Objects(found)
-    servers = [server for each in found for server in _servers(each, objects, reading)]
-    unrendered += [(file, RENDER.format(file.name)) for file in files if _is_only_quoted(file, servers)]
-    servers = [each for each in servers if each.workload.unreadable not in [problem for _, problem in unrendered]]
-    if unrendered and all(server.workload.unreadable for server in servers):
-        raise UsageError(unrendered[0][1])
-    return _beside(_named_apart(servers), unrendered)
+            unrendered.append((file, UsageError(RENDER.format(file.name)) if is_template else error))
+    return found, unrendered
 
 
-def _fails_at_an_action(file: DeployFile, error: UsageError) -> bool:
-    """What a chart renders may hold actions too, in dashboards and alerts, so the document that fails must have one."""
-    line = re.search(r"at line (\d+)", str(error))
-    lines = text_of(file).split("\n")
-    place = int(line[1]) if line else 0
-    before, after = "\n".join(lines[:place]).rpartition("\n---")[2], "\n".join(lines[place:]).partition("\n---")[0]
-    return bool(line and BARE_ACTION.search(f"{before}\n{after}"))
+def _has_action_near(file: DeployFile, at: Source | None) -> bool:
+    """Tells whether the document around a line has a template's action. Rendered alerts have some too."""
+    if at is None:
+        return False
+    lines = start_of(file).split("\n")
+    before = "\n".join(lines[: at.line]).rpartition("\n---")[2]
+    after = "\n".join(lines[at.line :]).partition("\n---")[0]
+    return bool(BARE_ACTION.search(f"{before}\n{after}"))
 
 
-def _is_only_quoted(file: DeployFile, servers: list[Server]) -> bool:
-    """Tells a template that is valid YAML, since all its actions are in quotes."""
-    return any(server.workload.unreadable == RENDER.format(file.name) for server in servers)
-
-
-def _beside(servers: list[Server], unrendered: list[tuple[DeployFile, str]]) -> list[Server]:
-    """A file that was not read leaves the verdict open if it may hold or change a server, and is noted if not."""
+def _beside(servers: list[Server], unrendered: list[tuple[DeployFile, UsageError]]) -> list[Server]:
+    """Adds an unreadable server for each unread file that may hold or change a server, and notes the other files."""
     open_ones, notes = [], []
-    for file, problem in unrendered:
-        if BEARS_ON_SERVERS.search(declared.text_of(file.content)):
-            open_ones.append(_changed(unreadable(file.name, Source(file.name, 1), problem), is_whole_file=True))
+    for file, error in unrendered:
+        if BEARS_ON_SERVERS.search(file.text):
+            open_ones.append(unreadable(file.name, Source(file.name, 1), error, is_whole_file=True))
         else:
             notes.append(f"{file.name} was left out, since it could not be read as it stands.")
     return [_changed(each, not_checked=(*each.definition.not_checked, *notes)) for each in servers] + open_ones
@@ -105,18 +109,18 @@ def _servers(owner: Object, objects: Objects, reading: Reading) -> Iterator[Serv
     if owner.kind in ("ConfigMap", "Secret") or _is_made_by_another(owner, objects):
         return
     if missing := [key for key in ("apiVersion", "kind") if not owner.root[key]]:
-        yield from _strays(owner, f"it has no `{missing[0]}`", reading)
+        yield from _unparsed(owner, f"it has no `{missing[0]}`", reading)
     elif f"{owner.group}/{owner.kind}" in operators().other_kinds:
-        yield unreadable(owner.title(), owner.root.source, OTHER_OPERATOR)
+        yield unreadable(owner.title(), owner.root.source, UsageError(OTHER_OPERATOR))
     elif owner.kind in FOR_SERVICES and owner.group in KSERVE_GROUPS:
         is_alone = not objects.of_kind("InferenceService") and not objects.of_kind("LLMInferenceService")
         if is_alone and any(any(servers_of(pod, objects, reading)) for pod in _templated(owner)):
-            yield unreadable(owner.title(), owner.root.source, NO_SERVICE)
+            yield unreadable(owner.title(), owner.root.source, UsageError(NO_SERVICE))
     else:
         try:
             yield from _in_pods(owner, objects, reading)
         except UsageError as error:
-            yield unreadable(owner.title(), owner.root.source, str(error))
+            yield unreadable(owner.title(), owner.root.source, error)
 
 
 def _in_pods(owner: Object, objects: Objects, reading: Reading) -> Iterator[Server]:
@@ -130,19 +134,19 @@ def _in_pods(owner: Object, objects: Objects, reading: Reading) -> Iterator[Serv
     if has_server:
         return
     if not images:
-        yield from _strays(owner, NO_POD, reading)
+        yield from _unparsed(owner, NO_POD, reading)
     elif "." in owner.group:  # a custom resource may hold a chart's values beside a sidecar
         others = set(engine_images(json.dumps(owner.spec.value, default=str, skipkeys=True), reading.is_server))
-        yield from _strays(owner, BESIDE_PODS, reading) if others - images else ()
+        yield from _unparsed(owner, BESIDE_PODS, reading) if others - images else ()
 
 
-def _strays(owner: Object, why: str, reading: Reading) -> list[Server]:
+def _unparsed(owner: Object, why: str, reading: Reading) -> list[Server]:
     root = owner.root
     if root.value is root.document.value:
         text, start = root.document.text, Source(root.file, root.document.first_line)
     else:  # one item of a list
         text, start = json.dumps(root.value, default=str, skipkeys=True), root.source
-    return stray_servers(owner.title() if owner.kind else "", "kubernetes", text, start, why, reading.is_server)
+    return unparsed_servers(owner.title() if owner.kind else "", "kubernetes", text, start, why, reading.is_server)
 
 
 def _pods(owner: Object, objects: Objects, reading: Reading) -> Iterable[Pod]:
@@ -166,10 +170,10 @@ def _templated(owner: Object) -> list[Pod]:
 
 
 def _starts_an_engine(pod: Pod, objects: Objects, reading: Reading) -> bool:
-    return any(server.workload.unreadable != NO_COMMAND for server in servers_of(pod, objects, reading))
+    return any(not server.is_a_guess for server in servers_of(pod, objects, reading))
 
 
 def _is_made_by_another(each: Object, objects: Objects) -> bool:
-    """A cluster's listing holds a Deployment, its ReplicaSets and their Pods, which are all one server."""
+    """Tells whether an object's owner is in the files too, as a Pod's ReplicaSet is in a cluster's listing."""
     owners = each.root["metadata"]["ownerReferences"].items()
     return any(objects.find(owner["kind"].text(), owner["name"].text(), each) not in (None, each) for owner in owners)

@@ -24,9 +24,7 @@ def model_pod(owner: Object, objects: Objects) -> Pod:
     profile = config["resourceProfiles"][asked["name"]]
     if not profile and (config or not usual):
         written.refuse("names a profile that is not in the files. Give KubeAI's own config with it")
-    limits = {name: each.quantity() for name, each in profile["limits"].entries().items()}
-    if not profile and usual and usual["vendor"]:
-        limits = {f"{usual['vendor']}.com/gpu": 1}
+    limits = _limits(profile, usual, int(asked["multiple"]))
     images = config["modelServers"][kubeai.engine]["images"]
     container = {
         "image": spec["image"] or images[profile["imageName"].text()] or images["default"] or kubeai.image,
@@ -34,7 +32,7 @@ def model_pod(owner: Object, objects: Objects) -> Pod:
         "args": spec["args"],
         "env": spec["env"].holding(as_env(spec["env"])),
         "envFrom": spec["envFrom"],
-        "resources": written.holding({"limits": {key: each * int(asked["multiple"]) for key, each in limits.items()}}),
+        "resources": written.holding({"limits": limits}),
     }
     selectors = {key: profile[key] for key in ("nodeSelector", "affinity")}
     return Pod(
@@ -52,13 +50,20 @@ def model_pod(owner: Object, objects: Objects) -> Pod:
     )
 
 
+def _limits(profile: Field, usual: re.Match[str] | None, multiple: int) -> dict[str, float]:
+    if not profile and usual and usual["vendor"]:
+        return {f"{usual['vendor']}.com/gpu": multiple}
+    return {name: each.quantity() * multiple for name, each in profile["limits"].entries().items()}
+
+
 def _command(owner: Object) -> list[str]:
     spec, kubeai = owner.spec, operators().kubeai
     scheme, _, reference = spec["url"].text().partition("://")
     if not reference:
         spec["url"].refuse("must be a URL, such as hf://OWNER/MODEL")
     streams = scheme == "s3" and not spec["cacheProfile"]
-    model = reference.partition("?")[0] if scheme == "hf" else spec["url"].text() if streams else "/model"
+    elsewhere = spec["url"].text() if streams else "/model"
+    model = reference.partition("?")[0] if scheme == "hf" else elsewhere
     command = filled(kubeai.command, model, owner.name)
     return command + (kubeai.from_bucket if streams else []) + (kubeai.with_adapters if spec["adapters"] else [])
 

@@ -23,7 +23,7 @@ IN_CODE = "is an application in Python, whose engine's settings llmdoctor cannot
 class _Group(NamedTuple):
     name: str
     spec: Field
-    most_pods: int
+    max_pods: int
 
 
 def is_ray_cluster(candidate: Field) -> bool:
@@ -33,7 +33,7 @@ def is_ray_cluster(candidate: Field) -> bool:
 def ray_pods(owner: Object, cluster: Field, objects: Objects) -> Iterator[Pod]:
     head = _Group("head", _as_started(cluster["headGroupSpec"]), 1)
     workers = [_worker_group(group) for group in cluster["workerGroupSpecs"].items()]
-    lent = tuple((group.spec, group.most_pods) for group in workers)
+    lent = tuple((group.spec, group.max_pods) for group in workers)
     yield Pod(owner=owner, spec=head.spec, role=head.name, workers=lent, runs_ray=True)
     yield from (Pod(owner=owner, spec=group.spec, role=group.name, runs_ray=True) for group in workers)
     if entrypoint := owner.spec["entrypoint"]:
@@ -52,7 +52,7 @@ def _worker_group(group: Field) -> _Group:
 
 
 def _as_started(group: Field) -> Field:
-    """KubeRay joins the main container's words into a shell line, which runs before `ray start`."""
+    """Joins the main container's words into a shell line, as KubeRay does to run them before `ray start`."""
     spec = with_shared_memory(group["template"]["spec"])
     containers = spec["containers"].items()
     if not containers:
@@ -87,10 +87,10 @@ def _llm_pods(
         (group, gpus_of(main_container(group.spec), Pod(owner=owner, spec=group.spec), objects).count)
         for group in groups
     ]
-    sized.sort(key=lambda each: -each[0].most_pods * each[1])
-    chosen = [(group, each) for group, each in sized if group.most_pods * each >= needed] or sized[:1]
+    sized.sort(key=lambda each: -each[0].max_pods * each[1])
+    chosen = [(group, each) for group, each in sized if group.max_pods * each >= needed] or sized[:1]
     for group, per_pod in chosen[:1] if card else chosen:
-        pods = min(group.most_pods, math.ceil(needed / per_pod)) if per_pod else 1
+        pods = min(group.max_pods, math.ceil(needed / per_pod)) if per_pod else 1
         pod = _llm_pod(owner, application, config, group, operators().ray.across_pods if pods > 1 else [])
         role = f"{pod.role} on {group.name}" if len(chosen) > 1 and not card else pod.role
         yield replace(pod, role=role, card=card, workers=((group.spec, pods - 1),) if pods > 1 else ())

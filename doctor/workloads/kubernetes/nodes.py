@@ -14,7 +14,7 @@ LOOKS_LIKE_A_CARD = re.compile(r"(nvidia|tesla|amd)?[-_]?(tesla-)?([abhltv]|g[bh
 SOLD_IN_TWO_SIZES = ("a100", "a800", "v100")
 MIG_PROFILE = re.compile(r"\dg\.\d+gb")
 MAX_MACHINES = 32
-USUAL_MOST_GPUS = 8  # in one machine
+USUAL_MAX_GPUS = 8  # in one machine
 
 
 class NodeLabels(Fact, frozen=True):
@@ -73,30 +73,36 @@ class _Term:
 
 
 def placement(spec: Field, gpus: Gpus) -> Placement:
-    labels = table("node_labels", NodeLabels)
-    required = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
-    terms = [_Term(spec["nodeSelector"], term) for term in required.items() or [required.holding(None)]]
-    by_term = [list(_machines(term, labels, gpus)) for term in terms if term.is_possible]
-    if not by_term:
-        required.refuse("and `nodeSelector` allow no node at all, so the pod will not start")
+    by_term = _machines_by_term(spec, gpus)
     machines = [_at_most(machine, gpus) for each in by_term for machine in each]
     # The scheduler passes over a node with too few GPUs. If all have too few, that is the finding.
     machines = [each for each in machines if (each.count or gpus.count) >= gpus.count] or machines
     cards = list(dict.fromkeys(f"{each.count or max(gpus.count, 1)}x{each.card}" for each in machines))
-    notes = []
-    if cards and not all(by_term):
-        notes.append("One term of its affinity allows any other card too, and those were not judged.")
-    if gpus.count > USUAL_MOST_GPUS and not gpus.profile and not any(each.count or each.most for each in machines):
-        notes.append(f"One node was taken to have all {gpus.count} GPUs, though few have over {USUAL_MOST_GPUS}.")
-    if len(cards) > MAX_MACHINES:
-        notes.append(f"Only the first {MAX_MACHINES} machines that its selectors allow were judged.")
+    notes = tuple(_notes(machines, len(cards), gpus, allows_any_card=not all(by_term)))
     if gpus.profile and not cards:
         cards = [f"{gpus.count}x{gpus.profile}"]  # a whole card must not stand in for it
-    return Placement(tuple(cards[:MAX_MACHINES]), machines[0].at if machines else None, tuple(notes))
+    return Placement(tuple(cards[:MAX_MACHINES]), machines[0].at if machines else None, notes)
+
+
+def _machines_by_term(spec: Field, gpus: Gpus) -> list[list[_Machine]]:
+    labels = table("node_labels", NodeLabels)
+    required = spec["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    terms = [_Term(spec["nodeSelector"], term) for term in required.items() or [required.holding(None)]]
+    by_term = [list(_machines(term, labels, gpus)) for term in terms if term.is_possible]
+    return by_term or required.refuse("and `nodeSelector` allow no node at all, so the pod will not start")
+
+
+def _notes(machines: list[_Machine], kinds: int, gpus: Gpus, allows_any_card: bool) -> Iterator[str]:
+    if machines and allows_any_card:
+        yield "One term of its affinity allows any other card too, and those were not judged."
+    if gpus.count > USUAL_MAX_GPUS and not gpus.profile and not any(each.count or each.most for each in machines):
+        yield f"One node was taken to have all {gpus.count} GPUs, though few have over {USUAL_MAX_GPUS}."
+    if kinds > MAX_MACHINES:
+        yield f"Only the first {MAX_MACHINES} machines that its selectors allow were judged."
 
 
 def _at_most(machine: _Machine, gpus: Gpus) -> _Machine:
-    """A pod that asks for more than any such machine holds is judged for the largest."""
+    """Gives the largest machine of its kind where the pod asks for more GPUs than any holds."""
     is_too_small = machine.count is None and machine.most is not None and machine.most < gpus.count
     return replace(machine, count=machine.most) if is_too_small else machine
 
@@ -119,22 +125,26 @@ def _whole_cards(term: _Term, labels: NodeLabels, gpus: Gpus) -> list[_Machine]:
     of_types = [_Machine(*known.get(name.lower(), (name, None)), at) for name, at in types.items()]
     if any(name.lower() in known for name in types):
         return of_types
-    custom = {name: at for name, at in term.values(labels.custom).items() if LOOKS_LIKE_A_CARD.fullmatch(name)}
-    named = {gpus.card: gpus.at} if gpus.card else term.values(labels.card) or custom
-    count, mib = term.number(labels.count), term.number(labels.mib)
-    of_names = [_Machine(card_of(name, mib, labels), count, at) for name, at in named.items()]
-    if term.values(labels.of_a_cloud):
-        of_names = [
-            replace(each, most=max([USUAL_MOST_GPUS, *labels.instances.get(each.card.upper(), {}).values()]))
-            for each in of_names
-        ]
     of_families = [
-        _Machine(card, count, at, most)
+        _Machine(card, term.number(labels.count), at, most)
         for family, at in term.values(labels.family).items()
         for name, (card, most) in known.items()
         if name.startswith((f"{family}.", f"{family}-"))
     ]
-    return of_names or of_families or (of_types if gpus.count else [])
+    return _named_cards(term, labels, gpus) or of_families or (of_types if gpus.count else [])
+
+
+def _named_cards(term: _Term, labels: NodeLabels, gpus: Gpus) -> list[_Machine]:
+    custom = {name: at for name, at in term.values(labels.custom).items() if LOOKS_LIKE_A_CARD.fullmatch(name)}
+    named = {gpus.card: gpus.at} if gpus.card else term.values(labels.card) or custom
+    count, mib = term.number(labels.count), term.number(labels.mib)
+    machines = [_Machine(card_of(name, mib, labels), count, at) for name, at in named.items()]
+    if not term.values(labels.of_a_cloud):
+        return machines
+    return [
+        replace(each, most=max([USUAL_MAX_GPUS, *labels.instances.get(each.card.upper(), {}).values()]))
+        for each in machines
+    ]
 
 
 def card_of(name: str, mib: int | None, labels: NodeLabels) -> str:

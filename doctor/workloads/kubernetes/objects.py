@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+from doctor.facts.source import Source
+from doctor.workloads.declared import text_of
 from doctor.workloads.deploy_file import DeployFile
 from doctor.workloads.kubernetes.fields import Field
 from doctor.workloads.kubernetes.service_links import Links, links_of
-from doctor.yaml_files import yaml_stream
+from doctor.yaml_files import InvalidYaml, yaml_stream
 
 # They start no pod and give none a setting, and they are most of what a chart renders.
 IRRELEVANT = re.compile(r"CustomResourceDefinition|(Cluster)?Role(Binding)?|\w+WebhookConfiguration|PrometheusRule")
@@ -74,7 +76,12 @@ def _nearness(one: Object, other: Object) -> tuple[bool, ...]:
 
 
 def objects_in(file: DeployFile) -> Iterator[Object]:
-    for document in yaml_stream(file.content, file.name, _may_matter):
+    try:
+        text = text_of(file.content, errors="strict")
+    except UnicodeDecodeError as error:
+        at = Source(file.name, file.content.count(b"\n", 0, error.start) + 1)
+        raise InvalidYaml.at_line(at, "is not valid YAML", "it is not UTF-8 or UTF-16 text") from None
+    for document in yaml_stream(text, file.name, _may_matter):
         line = getattr(document.value, "line", document.first_line)
         rendered_from = CHART_SOURCE.search(document.text)
         root = Field(document.value, "document", file.name, line, document)
@@ -90,7 +97,7 @@ def _may_matter(text: str) -> bool:
 def embedded(field: Field) -> Field:
     """Reads the YAML that a field holds as text. Its lines are right for a block, which is how it is written."""
     is_block = any(re.search(r"\|[-+\d]*\s*(#.*)?$", line) for _, line in list(field.written_lines())[:1])
-    documents = yaml_stream(field.text().encode(), field.file, bool, field.line + is_block)
+    documents = yaml_stream(field.text(), field.file, bool, field.line + is_block)
     return field.holding(documents[0].value if documents else None)
 
 

@@ -48,7 +48,7 @@ def shaped(root: Field, has_shape: Callable[[Field], bool], name: str = "") -> I
 
 
 def is_pod_spec(candidate: Field) -> bool:
-    """Under `spec`, containers of the wrong type are a mistake to report. Elsewhere they are something else."""
+    """Tells a pod's spec by its containers. Under `spec`, those of the wrong type count too, to be reported."""
     containers = candidate["containers"].value
     if candidate.label == "spec":
         return containers is not None

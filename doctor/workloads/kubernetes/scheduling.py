@@ -42,7 +42,7 @@ class _Toleration(NamedTuple):
 
 @dataclass(frozen=True)
 class Scheduling:
-    """A node's name is looked up among its labels, as `metadata.name`."""
+    """What a pod requires of a node. A node's name is looked up among its labels, as `metadata.name`."""
 
     required: tuple[_Requirement, ...]
     terms: tuple[tuple[_Requirement, ...], ...]  # one of them must be met whole
@@ -50,7 +50,7 @@ class Scheduling:
     resource: str  # by which it asks for GPUs
 
     def objection_to(self, labels: Mapping[str, str], taints: Sequence[Taint]) -> str | None:
-        """Gives the end of a sentence about the node."""
+        """Says why the pod cannot go on a node, as the end of a sentence about the node."""
         if unmet := next((each for each in self.required if not each.is_met_by(labels)), None):
             return f"lacks {unmet.key}={unmet.values[0]}"
         if self.terms and not any(all(each.is_met_by(labels) for each in term) for term in self.terms):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from doctor.errors import UsageError
 from doctor.facts.request import Container
 from doctor.facts.source import Definition, Source
-from doctor.workloads.deploy_file import Reading, Server
+from doctor.workloads.deploy_file import Reading, Server, marked_at
 from doctor.workloads.kubernetes.commands import named_scripts, started_by, words_of
 from doctor.workloads.kubernetes.edits import container_edits, flag_sources
 from doctor.workloads.kubernetes.fields import Field
@@ -32,9 +32,10 @@ NO_COMMAND = (
 )
 
 
-def unreadable(name: str, at: Source, problem: str) -> Server:
-    definition = Definition(name=name, form="kubernetes", source=at)
-    return Server(definition=definition, workload=Workload(unreadable=problem), is_scheduled=True)
+def unreadable(name: str, at: Source, error: UsageError, is_whole_file: bool = False) -> Server:
+    definition = Definition(name=name, form="kubernetes", source=at, is_whole_file=is_whole_file)
+    workload = Workload().failed_with(error)
+    return Server(definition=marked_at(definition, error.source), workload=workload, is_scheduled=True)
 
 
 def servers_of(pod: Pod, objects: Objects, reading: Reading) -> Iterator[Server]:
@@ -46,7 +47,7 @@ def servers_of(pod: Pod, objects: Objects, reading: Reading) -> Iterator[Server]
             yield from reader.servers()
         except UsageError as error:  # the other servers are still judged
             if reader.may_be_a_server():
-                yield unreadable(name, container.source, str(error))
+                yield unreadable(name, container.source, error)
 
 
 class _ContainerReader:
@@ -59,8 +60,8 @@ class _ContainerReader:
     def servers(self) -> list[Server]:
         container, pod = self._container, self._pod
         if any(HELM_VALUE.search(each.text()) for each in (container["image"], *words_of(container))):
-            self._is_found = True
-            raise UsageError(RENDER.format(container.file))
+            error = UsageError(RENDER.format(container.file))
+            return [unreadable(self._name, container.source, error, is_whole_file=True)]
         variables = Variables(container, pod, self._objects)
         files = mounted_files(container, pod, self._objects)
         volumes = mount_sources(container, pod)
@@ -77,7 +78,7 @@ class _ContainerReader:
             self._is_found = True
             container["image"].refuse("is missing. If this is a patch, pipe in what `kustomize build` makes of it")
         if not workloads and self._hides_a_server(given):
-            return [unreadable(self._name, container.source, NO_COMMAND)]
+            return [replace(unreadable(self._name, container.source, UsageError(NO_COMMAND)), is_a_guess=True)]
         return [self._server(workload, variables, files) for workload in workloads]
 
     def may_be_a_server(self) -> bool:
@@ -100,13 +101,17 @@ class _ContainerReader:
         if only_joins or (self._pod.runs_ray and not scripts):
             return False
         if not wants_accelerator(self._container):
-            may_serve = self._pod.role == "leader" or any(word.endswith(".sh") for word in words)
-            is_other = not words and re.search(operators().other_images, self._image)
-            return bool(is_other) or (may_serve and self._has_an_engines_image())
+            return self._may_serve_without_gpus(words)
         if self._has_an_engines_image() or re.search(operators().other_images, self._image):
             return True
         keeps_running = "Job" not in self._pod.owner.kind
         return keeps_running and self._names_a_model(given)
+
+    def _may_serve_without_gpus(self, words: list[str]) -> bool:
+        if not words and re.search(operators().other_images, self._image):
+            return True
+        may_serve = self._pod.role == "leader" or any(word.endswith(".sh") for word in words)
+        return may_serve and self._has_an_engines_image()
 
     def _names_a_model(self, given: Workload) -> bool:
         words = (word.text() for word in words_of(self._container))
@@ -131,7 +136,8 @@ class _ContainerReader:
             not_checked=(*notes, *gpus.not_checked, *placed.not_checked, *pod.not_checked),
         )
         # NVIDIA's runtime gives every GPU to a CUDA image that asks for none.
-        wanted = str(count) if count else "all" if pod.spec["runtimeClassName"].value == "nvidia" else None
+        unasked = "all" if pod.spec["runtimeClassName"].value == "nvidia" else None
+        wanted = str(count) if count else unasked
         memory = container["resources"]["limits"]["memory"] or pod.spec["resources"]["limits"]["memory"]
         assert workload.container
         limited = Container(

@@ -51,8 +51,9 @@ class Variables:
         parts, position = [], 0
         for found in REFERENCE.finditer(text):
             value = "$" if found[0] == "$$" else self.get(found[1])
-            value = found[0] if value is None else stand_in(value) if isinstance(value, Unknown) else value
-            parts += [text[position : found.start()], value]
+            if isinstance(value, Unknown):
+                value = stand_in(value)
+            parts += [text[position : found.start()], found[0] if value is None else value]
             position = found.end()
         if parts:
             require_length(parts, "A value with its $(VARIABLES) filled in")

@@ -29,7 +29,7 @@ def _kind_of(volume: Field) -> str:
 
 
 def shm_bytes(volumes: dict[str, Field], pod: Pod) -> int | None:
-    """Gives None where only the node's memory, or the container's limit, bounds it."""
+    """Gives the size of /dev/shm, or None where only the node's memory or the container's limit bounds it."""
     if SHM in volumes:
         return volumes[SHM]["emptyDir"]["sizeLimit"].size() or None
     return None if pod.spec["hostIPC"].truth() or "/dev" in volumes else DEFAULT_SHM_BYTES

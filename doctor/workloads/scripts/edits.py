@@ -16,13 +16,13 @@ DOCKER_EDITS: dict[Topic, tuple[tuple[str, ...], str]] = {
 
 
 def edits_of(server: Program, file: str, directives: Sequence[Directive]) -> dict[Topic, Edit]:
-    edits: dict[Topic, Edit] = {"command": Edit(server.trail.source)}
+    edits: dict[Topic, Edit] = {"command": Edit(server.source_map.source)}
     edits |= _of_job(file, directives) if directives else {}
     edits |= _of_step(server, has_job=bool(directives)) if server.workload.is_job_step else {}
-    container, flags = server.workload.container, server.trail.flags
+    container, flags = server.workload.container, server.source_map.flags
     if container and container.runtime in RUNTIMES:
         for topic, (names, how) in DOCKER_EDITS.items():
-            edits[topic] = Edit(next((flags[name] for name in names if name in flags), server.trail.source), how)
+            edits[topic] = Edit(next((flags[name] for name in names if name in flags), server.source_map.source), how)
     return edits
 
 
@@ -42,16 +42,18 @@ def _of_job(file: str, directives: Sequence[Directive]) -> dict[Topic, Edit]:
 
 
 def _of_step(server: Program, has_job: bool) -> dict[Topic, Edit]:
-    """srun's own options are where to change what it asks for."""
+    """Gives the edits of srun's own options, which set what a step asks for."""
     typed = {word.partition("=")[0] for word in server.workload.prefix}
     typed |= {"--gpus"} if any(word.startswith("-G") for word in typed) else set()
     too = " The job must have as much." if has_job else ""
     edits: dict[Topic, Edit] = {}
     if name := next((name for name in GPU_OPTIONS if name in typed), None):
-        source = server.trail.flags.get(name, server.trail.source)
+        source = server.source_map.flags.get(name, server.source_map.source)
         edits["gpus"] = Edit(source, f"Give srun `{_gpu_setting(name, '')}`.{too}")
     if name := next((name for name in MEMORY_OPTIONS if name in typed), None):
-        edits["memory"] = Edit(server.trail.flags.get(name, server.trail.source), f"Give srun `--mem={{gib}}G`.{too}")
+        edits["memory"] = Edit(
+            server.source_map.flags.get(name, server.source_map.source), f"Give srun `--mem={{gib}}G`.{too}"
+        )
     return edits
 
 
@@ -62,12 +64,13 @@ def _gpu_setting(option: str, gpu_type: str) -> str:
 
 def flags_of(server: Program) -> dict[str, Source]:
     flags = (str(word.partition("=")[0]) for word in server.workload.command if word.startswith("-"))
-    return {flag: server.trail.flags.get(flag, server.trail.source) for flag in flags}
+    return {flag: server.source_map.flags.get(flag, server.source_map.source) for flag in flags}
 
 
 def variables_of(server: Program) -> dict[str, Edit]:
-    trail = server.trail
+    source_map = server.source_map
     names = (str(name) for name, value in server.workload.env.items() if value is not None)
     return {
-        name: Edit(trail.variables.get(name, trail.source), "The script sets {name} on this line.") for name in names
+        name: Edit(source_map.variables.get(name, source_map.source), "The script sets {name} on this line.")
+        for name in names
     }

@@ -8,11 +8,20 @@ from typing import NamedTuple
 from doctor.errors import UsageError
 from doctor.facts.source import Definition, Form, Source
 from doctor.workloads.command import slurm
-from doctor.workloads.command.programs import ASKS_ONLY, ONLY_MENTION, Follower, Program, called_file, mentions_server
-from doctor.workloads.command.scripts import SHEBANG, SOURCES, Script, Unparsed
-from doctor.workloads.command.sourced_files import MAX_BYTES, Care, ScriptFiles, require_unix_lines
-from doctor.workloads.command.trail import Trail
-from doctor.workloads.deploy_file import DeployFile, Reading, Server
+from doctor.workloads.command.programs import (
+    ASKS_ONLY,
+    ONLY_MENTION,
+    CommandReader,
+    Program,
+    called_file,
+    mentions_server,
+    without_comments,
+)
+from doctor.workloads.command.scripts import SHEBANG, SOURCES, Script
+from doctor.workloads.command.sourced_files import MAX_BYTES, Leniency, ScriptFiles, require_unix_lines
+from doctor.workloads.command.trail import SourceMap
+from doctor.workloads.declared import decoded
+from doctor.workloads.deploy_file import DeployFile, Reading, Server, marked_at
 from doctor.workloads.scripts import edits as script_edits
 from doctor.workloads.scripts.servers import likely_servers, running_together, servers_among
 from doctor.workloads.workload import Workload
@@ -26,6 +35,7 @@ NO_ARGUMENTS = "The script was read as if it were given no arguments."
 NOT_AS_IT_STANDS = (
     "With these variables and no arguments the script ends before any server, so it was read on past that."
 )
+NOT_UTF8 = "{} is not UTF-8 text, so no shell can run it. Save it as UTF-8."
 NOT_REACHED = "It names a server here, in a place that llmdoctor cannot follow the script to."
 LATE_DIRECTIVE = "Slurm ignores the #SBATCH on line {}, since a command comes before it."
 WHOLE_NODE = "The job is exclusive or asks for no GPUs, so it was taken to get all of a node's, however many."
@@ -43,7 +53,10 @@ def recognises(file: DeployFile) -> bool:
 
 
 def read(files: Sequence[DeployFile], reading: Reading) -> list[Server]:
-    """A script that another of them calls is judged as it is called, with its arguments and its job's limits."""
+    """Gives the servers in scripts.
+
+    One that another calls is judged as called, with its arguments and its job's limits.
+    """
     by_file = {os.path.abspath(file.name): _ScriptFile(file, reading).servers() for file in files}
     reached = {path: {os.path.abspath(each.definition.source.file) for each in own} for path, own in by_file.items()}
     called = {path for caller, paths in reached.items() for path in paths if caller not in reached.get(path, ())}
@@ -64,8 +77,8 @@ class _ScriptFile:
     def __init__(self, file: DeployFile, reading: Reading) -> None:
         self._name, self._reading, self._size = file.name, reading, len(file.content)
         self._is_any_program = file.is_found and not file.name.lower().endswith(SUFFIXES)  # such as ./configure
-        self._is_utf16 = file.content.startswith((b"\xff\xfe", b"\xfe\xff"))
-        self._text = file.content[:MAX_BYTES].decode("utf-16" if self._is_utf16 else "utf-8-sig", errors="replace")
+        self._is_binary = b"\0" in file.content  # as any script in UTF-16 is
+        self._text = decoded(file.content[:MAX_BYTES])
         self._directives, self._late = slurm.directives_in(self._text)
         self._is_job = bool(self._directives or self._late) or file.name.lower().endswith((".sbatch", ".slurm"))
         self._form: Form = "sbatch" if self._is_job else "script"
@@ -77,30 +90,27 @@ class _ScriptFile:
             return self._followed()
         except UsageError as error:
             named = self._line_that_names_a_server()
-            if (
-                not named
-                and self._size <= MAX_BYTES
-                and not re.search(r"(?m)^\s*(source|\.|bash|\S+\.sh)\s", self._text)
-            ):
+            may_call_others = re.search(r"(?m)^\s*(source|\.|bash|\S+\.sh)\s", self._text)
+            if not (named or may_call_others or self._size > MAX_BYTES):
                 return []  # a script that does something else need not be one that can be followed
             return [self._unread(str(error), self._line_of(error) or named or 1)]
 
     def _line_of(self, error: UsageError) -> int | None:
         if isinstance(error, slurm.BadOption):
             return next((each.line for each in reversed(self._directives) if each.option.name == error.name), None)
-        return error.line if isinstance(error, Unparsed) and str(error).startswith(self._name) else None
+        return error.source.line if error.source and error.source.file == self._name else None
 
     def _followed(self) -> list[Server]:
         if self._size > MAX_BYTES:
             raise UsageError(f"It is too large for a script: the limit is {MAX_BYTES:,} bytes.")
-        if self._is_utf16 or "\0" in self._text:
-            raise Unparsed(f"{self._name} is not UTF-8 text, so no shell can run it. Save it as UTF-8.", 1)
+        if self._is_binary:
+            raise UsageError(NOT_UTF8.format(self._name), Source(self._name, 1))
         require_unix_lines(self._text, self._name)
-        for care in Care:  # each goes further than the last
-            if (found := self._read(care)).servers:
+        for leniency in Leniency:  # each goes further than the last
+            if (found := self._read(leniency)).servers:
                 break
-        notes = [*found.notes, *(self._untaken(found) if care is not Care.EVERY_BRANCH else ())]
-        notes += [] if care is Care.AS_BASH else [NOT_AS_IT_STANDS]
+        notes = [*found.notes, *(self._untaken(found) if leniency is not Leniency.EVERY_BRANCH else ())]
+        notes += [] if leniency is Leniency.AS_BASH else [NOT_AS_IT_STANDS]
         programs = found.servers or list(likely_servers(found.programs))[:1]
         if not programs and (line := self._line_that_names_a_server()):
             return [self._unread(NOT_REACHED, line)]
@@ -114,7 +124,7 @@ class _ScriptFile:
             for place, (program, own) in enumerate(zip(programs, labels, strict=True))
         ]
 
-    def _read(self, care: Care) -> _Pass:
+    def _read(self, leniency: Leniency) -> _Pass:
         workload, env = Workload(), dict(self._reading.env)
         if self._is_job:
             job = slurm.Resources.of(each.option for each in self._directives)
@@ -122,15 +132,15 @@ class _ScriptFile:
             assert workload.allocation
             env = {name: value for name, value in env.items() if not name.startswith("SLURM_")}
             env |= slurm.variables_of(job, workload.allocation)
-        files = ScriptFiles(os.path.dirname(self._name) or os.curdir, care)
-        follower = Follower(env, self._reading.is_server, files)
-        start = Program(workload, trail=Trail(Source(self._name, 1)))
-        programs = list(follower.in_script(start, Script(self._name, self._text, is_file=True)))
-        servers = servers_among(programs, follower, self._reading.is_server)
+        files = ScriptFiles(os.path.dirname(self._name) or os.curdir, leniency)
+        reader = CommandReader(env, self._reading.is_server, files)
+        start = Program(workload, source_map=SourceMap(Source(self._name, 1)))
+        programs = list(reader.in_script(start, Script(self._name, self._text, is_file=True)))
+        servers = servers_among(programs, reader, self._reading.is_server)
         return _Pass(programs, servers, [*files.notes, *self._notes(programs)])
 
     def _notes(self, programs: Sequence[Program]) -> Iterator[str]:
-        if re.search(r"\$\{?[1-9@*#](?![A-Za-z_])|getopts", _without_comments(self._text)):
+        if re.search(r"\$\{?[1-9@*#](?![A-Za-z_])|getopts", without_comments(self._text)):
             yield NO_ARGUMENTS
         yield from map(LATE_DIRECTIVE.format, self._late[:3])
         if unread := dict.fromkeys(filter(None, (_what_it_sets_up(each.workload.command) for each in programs))):
@@ -141,10 +151,10 @@ class _ScriptFile:
         if not re.search(r"\b(if|case|source)\b|&&|\|\|", self._text):
             return
         try:
-            others = {each.trail.source for each in self._read(Care.EVERY_BRANCH).servers}
+            others = {each.source_map.source for each in self._read(Leniency.EVERY_BRANCH).servers}
         except UsageError:
             return
-        if places := sorted(map(str, others - {each.trail.source for each in found.servers})):
+        if places := sorted(map(str, others - {each.source_map.source for each in found.servers})):
             yield f"With these variables the script does not start the server at {', '.join(places)}."
 
     def _server(self, program: Program, name: str, notes: Sequence[str], machines: tuple[str, ...]) -> Server:
@@ -153,14 +163,14 @@ class _ScriptFile:
         definition = Definition(
             name=name,
             form=self._form,
-            source=program.trail.source,
+            source=program.source_map.source,
             edits=script_edits.edits_of(program, self._name, self._directives),
             flags=script_edits.flags_of(program),
             variables=script_edits.variables_of(program),
             not_checked=(*notes, *([WHOLE_NODE] if has_whole_node else [])),
         )
         return Server(
-            definition=definition,
+            definition=marked_at(definition, workload.unreadable_at),
             workload=workload,
             is_scheduled=self._is_job or workload.is_job_step,
             cards=self._cards(workload),
@@ -173,18 +183,17 @@ class _ScriptFile:
         return (gpus,) * min(workload.nodes, MAX_NODES) if workload.nodes > 1 else ()
 
     def _cards(self, workload: Workload) -> tuple[str, ...]:
-        """Gives none unless each that the job may get is a known card."""
+        """Lists the machines that the job may get, or none unless each has a known card."""
         count = (workload.allocation and workload.allocation.gpus) or MAX_GPUS_OF_A_NODE
         are_known = all(map(self._reading.is_card, workload.gpu_types))
         return tuple(f"{count}x{name}" for name in workload.gpu_types) if are_known else ()
 
     def _unread(self, problem: str, line: int) -> Server:
-        server = Program(Workload(unreadable=problem), trail=Trail(Source(self._name, line)))
-        definition = Definition(name=os.path.basename(self._name), form=self._form, source=server.trail.source)
-        return Server(definition=definition, workload=server.workload, is_scheduled=self._is_job)
+        definition = Definition(name=os.path.basename(self._name), form=self._form, source=Source(self._name, line))
+        return Server(definition=definition, workload=Workload(unreadable=problem), is_scheduled=self._is_job)
 
     def _line_that_names_a_server(self) -> int | None:
-        lines = _without_comments(self._text.replace("\r\n", "\n").replace("\r", "\n")).split("\n")
+        lines = without_comments(self._text.replace("\r\n", "\n").replace("\r", "\n")).split("\n")
         for number, line in enumerate(lines, start=1):
             words = line[:LONGEST_LINE].split()
             if not words or ONLY_MENTION.fullmatch(words[0]) or ASKS_ONLY.intersection(words):
@@ -193,10 +202,6 @@ class _ScriptFile:
             if mentions_server(" ".join([*words, *flags]), self._reading.is_server):
                 return number
         return None
-
-
-def _without_comments(text: str) -> str:
-    return re.sub(r"(?m)(?<!\S)#.*", "", text)
 
 
 def _what_it_sets_up(command: tuple[str, ...]) -> str | None:

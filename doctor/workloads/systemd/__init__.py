@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from doctor.errors import UsageError
 from doctor.facts.request import Allocation
 from doctor.workloads.allowed_paths import OUTSIDE
 from doctor.workloads.command.servers import IsServer
-from doctor.workloads.declared import UNSEEN_SCRIPT, names_script, servers_of, text_of, with_script_opened
-from doctor.workloads.deploy_file import DeployFile, Reading, Server
+from doctor.workloads.declared import UNSEEN_SCRIPT, names_script, servers_of, with_script_opened
+from doctor.workloads.deploy_file import DeployFile, Reading, Server, marked_at
 from doctor.workloads.placeholders import is_known
 from doctor.workloads.systemd import quadlet
 from doctor.workloads.systemd.edits import definition_of
@@ -28,9 +29,8 @@ BAD_PROGRAM = "systemd refuses the program at {}: it must be a whole path or a p
 
 
 def recognises(file: DeployFile) -> bool:
-    text = text_of(file.content)
-    has_section = re.search(r"(?m)^[ \t]*\[(Service|Container)\]", text)
-    return bool(has_section and (file.name.endswith(SUFFIXES) or OPENS_WITH_SECTION.match(text)))
+    has_section = re.search(r"(?m)^[ \t]*\[(Service|Container)\]", file.text)
+    return bool(has_section and (file.name.endswith(SUFFIXES) or OPENS_WITH_SECTION.match(file.text)))
 
 
 def read(files: Sequence[DeployFile], reading: Reading) -> list[Server]:
@@ -39,7 +39,7 @@ def read(files: Sequence[DeployFile], reading: Reading) -> list[Server]:
 
 
 def _machines(unit: Unit, units: list[Unit]) -> tuple[str, ...]:
-    """Units start together only where one pulls in the other. Which are enabled is not in their files."""
+    """Names the unit and those that it pulls in, which start with it. Which are enabled is not in their files."""
     wanted = " ".join(each.value for key in ("Wants", "Requires", "BindsTo") for each in unit.all("Unit", key)).split()
     return tuple(other.file.name for other in units if other is unit or other.name in wanted)
 
@@ -52,9 +52,9 @@ def _servers(unit: Unit, reading: Reading) -> Iterator[Server]:
         found = servers_of(_with_managers_variables(workload, environment), reading.is_server)
         for server in found or _unseen_servers(unit, workload if workload.unreadable else written, reading.is_server):
             definition = definition_of(unit, start, script, variables, server.container is not None)
-            server = replace(server, unreadable=_problem(unit, environment) or server.unreadable)
+            server = server.failed_with(_problem(unit, environment))
             yield Server(
-                definition=definition,
+                definition=marked_at(definition, server.unreadable_at),
                 workload=server if server.container else _on_host(server, unit, reading),
                 inherits_variables=False,
             )
@@ -81,12 +81,12 @@ def _command(words: list[str], start: Setting, outer: Workload, environment: Env
     if "|" in prefixes:
         command = ["sh", "-c", " ".join(command)]
     elif is_known(program) and not re.fullmatch(r"/[^$]+|[^/$]+", program):
-        outer = replace(outer, unreadable=BAD_PROGRAM.format(start.source))
+        outer = replace(outer, unreadable=BAD_PROGRAM.format(start.source), unreadable_at=start.source)
     return replace(outer, command=tuple(command))
 
 
 def _with_managers_variables(workload: Workload, environment: Environment) -> Workload:
-    """A script also sees those that systemd sets, and those of a file that is not here."""
+    """Adds the variables that a script reads from systemd itself, or from a file that is not here."""
     named = set(re.findall(r"\$\{?([A-Za-z_]\w*)", " ".join(workload.command))) - workload.env.keys()
     return workload.with_variables({name: value for name in sorted(named) if (value := environment.value_of(name))})
 
@@ -98,9 +98,9 @@ def _folder(unit: Unit) -> str | None:
 
 
 def _unseen_servers(unit: Unit, workload: Workload, is_server: IsServer) -> list[Workload]:
-    """A program that is named after an engine is taken to start a server, as is a script in a unit so named."""
+    """Gives an unreadable server for a program named after an engine, or for a script in a unit so named."""
     if workload.unreadable and names_script(" ".join(workload.command)):
-        return [Workload(unreadable=workload.unreadable)]
+        return [Workload(unreadable=workload.unreadable, unreadable_at=workload.unreadable_at)]
     if is_server((), "scratch"):  # the caller has named the engine, so any name would do
         return []
     programs = [os.path.basename(word) for word in workload.command[:2]]
@@ -108,13 +108,13 @@ def _unseen_servers(unit: Unit, workload: Workload, is_server: IsServer) -> list
     return [Workload(unreadable=UNSEEN_SCRIPT)] if any(is_server((name,), name) for name in names) else []
 
 
-def _problem(unit: Unit, environment: Environment) -> str | None:
-    if stray := next((each for each in unit.settings if each.key.startswith("-")), None):
-        return LOST_BACKSLASH.format(stray.source)
+def _problem(unit: Unit, environment: Environment) -> UsageError | None:
+    if cut_off := next((each for each in unit.settings if each.key.startswith("-")), None):
+        return UsageError(LOST_BACKSLASH.format(cut_off.source), cut_off.source)
     if environment.withheld_files:
-        return OUTSIDE.format(f"Its EnvironmentFile {environment.withheld_files[0]}")
+        return UsageError(OUTSIDE.format(f"Its EnvironmentFile {environment.withheld_files[0]}"))
     if environment.missing_files:
-        return f"Its EnvironmentFile {environment.missing_files[0]} is not here, and may set any variable."
+        return UsageError(f"Its EnvironmentFile {environment.missing_files[0]} is not here, and may set any variable.")
     return None
 
 
@@ -124,7 +124,7 @@ def _on_host(server: Workload, unit: Unit, reading: Reading) -> Workload:
 
 
 def _allocation(unit: Unit) -> Allocation | None:
-    """A share of the machine's memory, such as 90%, is taken as no limit."""
+    """Reads the unit's memory limit. A share of the machine's memory, such as 90%, is taken as no limit."""
     setting = unit.last("Service", "MemoryMax") or unit.last("Service", "MemoryLimit")
     size = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]+)?) *([KMGT]?)", setting.value) if setting else None
     if not size:

@@ -39,7 +39,7 @@ class Environment:
                 del self.variables[name]
 
     def value_of(self, name: str) -> str:
-        """What nothing sets is empty, unless something out of sight may set it."""
+        """Gives a variable's value. One that nothing sets is empty, unless something out of sight may set it."""
         if name in self.variables:
             return self.variables[name].value
         if known := {"PATH": USUAL_PATH, "HOME": self._unit.home}.get(name):

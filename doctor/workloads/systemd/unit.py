@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from doctor.facts.source import Source
 from doctor.workloads.allowed_paths import is_withheld
-from doctor.workloads.declared import content_of, text_of
+from doctor.workloads.declared import content_of
 from doctor.workloads.deploy_file import DeployFile
 from doctor.workloads.placeholders import placeholder, revealed
 
@@ -76,7 +76,7 @@ class Unit:
         return found or (installed if is_installed else None)
 
     def path(self, written: str) -> Path:
-        """A relative path, which only a Quadlet file may have, starts from the unit."""
+        """Makes a path whole. A relative one, which only a Quadlet file may have, starts from the unit."""
         return Path(os.path.abspath((self.file.path.parent if self.file.path else Path()) / written))
 
 
@@ -98,7 +98,7 @@ def _unescaped(name: str) -> str:
 
 
 def _of_system() -> dict[str, str]:
-    """These are the manager's own, whatever User= says."""
+    """Gives the specifiers of a system unit, which are the manager's own whatever User= says."""
     return SYSTEM_FOLDERS | {"h": "/root", "u": "root", "U": "0", "g": "root", "G": "0"}
 
 
@@ -107,7 +107,7 @@ def _of_user(home: str | None) -> dict[str, str]:
 
 
 def _drop_ins(file: DeployFile) -> Iterator[DeployFile]:
-    """They apply in the order of their names. Of two with one name, that in the more specific folder counts."""
+    """Yields a unit's drop-ins by name. Of two with one name, that in the more specific folder counts."""
     if not file.path:
         return
     stem, suffix = file.path.stem, file.path.suffix
@@ -132,7 +132,7 @@ def _settings(file: DeployFile) -> Iterator[Setting]:
 
 def _joined_lines(file: DeployFile) -> Iterator[tuple[tuple[Source, str], ...]]:
     lines = []
-    for number, line in enumerate([*text_of(file.content).replace("\0", "\n").split("\n"), ""], 1):
+    for number, line in enumerate([*file.text.replace("\0", "\n").split("\n"), ""], 1):
         if line.lstrip().startswith(("#", ";")):
             continue
         goes_on = (len(line) - len(line.rstrip("\\"))) % 2

@@ -18,7 +18,7 @@ def split(text: str, at: Source) -> list[str]:
 
 
 def commands(text: str, at: Source) -> list[list[str]]:
-    """A semicolon by itself ends a command."""
+    """Splits a line into commands, each of which ends at a semicolon that stands by itself."""
     found: list[list[str]] = [[]]
     for word in _written_words(text, at):
         if word == ";":
@@ -29,14 +29,14 @@ def commands(text: str, at: Source) -> list[list[str]]:
 
 
 def expanded(words: list[str], value_of: Callable[[str], str], at: Source) -> list[str]:
-    """`$NAME` counts only as a whole word, and is split. `${NAME}` counts anywhere, and is not."""
+    """Fills in variables. `$NAME` counts only as a whole word, and is split. `${NAME}` counts anywhere, and is not."""
     result: list[str] = []
     for word in words:
         if re.match(r"\$(?![{$])", word):
             result += split(value_of(word[1:]), at)
         else:
             result.append(re.sub(r"\$\$|\$\{([^}:]+)\}", lambda found: value_of(found[1]) if found[1] else "$", word))
-        require_size(result, f"The command at {at}")
+        require_size(result, f"The command at {at}", at)
     return result
 
 
@@ -46,7 +46,7 @@ def _written_words(text: str, at: Source) -> Iterator[str]:
         position = found.end()
         yield found[1]
     if text[position:].strip():
-        raise UsageError(f"{at}: a quote is never closed.")
+        raise UsageError(f"{at}: a quote is never closed.", at)
 
 
 def _unquoted(word: str) -> str:

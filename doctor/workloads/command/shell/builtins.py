@@ -13,11 +13,11 @@ from doctor.workloads.command.shell.scope import EVERY_NAME, Export, Scope
 from doctor.workloads.command.shell.syntax import source_of, words_among
 from doctor.workloads.command.shell.values import Array, elements_of
 from doctor.workloads.limits import require_size
-from doctor.workloads.unknown import Unknown, derived, joined
+from doctor.workloads.unknown import Unknown, derived, first_unknown, joined
 
 
 def name_of(assignment: Node) -> str:
-    """An element of an array goes by the array's name."""
+    """Gives the variable that an assignment sets. An element of an array goes by the array's name."""
     return source_of(assignment.children[0]).partition("[")[0]
 
 
@@ -49,18 +49,18 @@ def _array(node: Node, earlier: str | None, appends: bool, expansion: Expansion)
             first = max(map(int, array.elements), default=-1) + 1
             added = {str(index): word for index, word in enumerate(expansion.words(parts), start=first)}
             array = Array({**array.elements, **added})
-            require_size(list(array.elements.values()), "An array of the shell line")
+            require_size(list(array.elements.values()), "An array of the script")
     return array
 
 
 def _with_element(array: str | None, key: str, value: str) -> str:
-    if unknown := next((each for each in (key, array) if isinstance(each, Unknown)), None):
+    if unknown := first_unknown((key, array)):
         return Unknown(unknown, unknown.problem)
     return Array({**elements_of(array), key: value}, isinstance(array, Array) and array.is_associative)
 
 
 def after_declaration(scope: Scope, node: Node) -> Scope:
-    """Its words are all expanded before any is assigned."""
+    """Applies `export`, `declare` or `local`, whose words are all expanded before any is assigned."""
     keywords = {source_of(child) for child in node.children}
     exports, before = bool(keywords & {"export", "-x"}), scope
     for child in node.named_children:
@@ -88,7 +88,7 @@ def _exported(scope: Scope, word: str, undoes: bool) -> Scope:
 
 
 def after_builtin(scope: Scope, words: Sequence[str]) -> Scope | None:
-    """Gives None for any other command."""
+    """Applies a command that changes the shell's own state. Gives None for any other."""
     if words[0] in ("source", ".") and words[-1].endswith("bin/activate"):
         return replace(scope, workload=scope.workload.activated(words[-1], scope.inherited))
     if (name := activated_by(words)) is not None:
@@ -128,19 +128,23 @@ def _shift(scope: Scope, arguments: list[str]) -> Scope:
 
 
 def after_read(scope: Scope, words: Sequence[str], line: str | None) -> Scope:
-    """`line` is its here-string, if it has one."""
-    options, names = leading_options(
-        words[1:], lambda option: option[1:] in tuple("adinNpu" if words[0] != "read" else "adinNptu")
-    )
+    """Applies `read`, `mapfile` or `getopts`. `line` is the here-string, if there is one."""
+    valued = tuple("adinNptu" if words[0] == "read" else "adinNpu")
+    options, names = leading_options(words[1:], lambda option: option[1:] in valued)
     arrays = [option.value for option in options if option.name == "-a"]
-    separator = scope.variables.get("IFS")
     is_plain = words[0] == "read" and {option.name for option in options} <= {"-a", "-r"}
-    if arrays and is_plain and line is not None and not isinstance(line, Unknown) and len(separator or " ") == 1:
-        fields = line.partition("\n")[0].removesuffix(separator or "").split((separator or "").strip() or None)
-        return scope.assigned(arrays[0], Array.of(fields if line else []))
+    if arrays and is_plain and (fields := _fields_of(line, scope.variables.get("IFS", ""))) is not None:
+        return scope.assigned(arrays[0], Array.of(fields))
     for name in (*arrays, *((*names[1:2], "OPTARG") if words[0] == "getopts" else names)):
         scope = scope.assigned(name, Unknown(f"${name}", f"reads ${name} from its input. Put the value there"))
     return scope
+
+
+def _fields_of(line: str | None, separator: str) -> list[str] | None:
+    """Splits a line as `read -a` does, or gives None if the line is unknown or there are several separators."""
+    if line is None or isinstance(line, Unknown) or len(separator) > 1:
+        return None
+    return line.partition("\n")[0].removesuffix(separator).split(separator.strip() or None) if line else []
 
 
 BUILTINS: dict[str, Callable[[Scope, list[str]], Scope]] = {

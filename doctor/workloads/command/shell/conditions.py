@@ -49,7 +49,9 @@ class Test:
         for signs, decisive in (("||", "-o"), True), (("&&", "-a"), False):
             if (place := _place_of(signs, words)) is not None:
                 sides = self.outcome(words[:place]), self.outcome(words[place + 1 :])
-                return decisive if decisive in sides else None if None in sides else not decisive
+                if decisive in sides:
+                    return decisive
+                return None if None in sides else not decisive
         match words:
             case ["!", *rest] if rest:
                 return None if (inner := self.outcome(rest)) is None else not inner

@@ -12,11 +12,19 @@ from doctor.workloads.command.shell import patterns
 from doctor.workloads.command.shell.arithmetic import calculate
 from doctor.workloads.command.shell.printing import MAX_NUMBERS, output_of
 from doctor.workloads.command.shell.scope import Scope
-from doctor.workloads.command.shell.syntax import descendants, parse, pipelines_in, redirected, source_of, words_in
+from doctor.workloads.command.shell.syntax import (
+    Pipeline,
+    descendants,
+    parse,
+    pipelines_in,
+    redirected,
+    source_of,
+    words_in,
+)
 from doctor.workloads.command.shell.values import STAND_IN, Array, elements_of
 from doctor.workloads.command.wrappers import ASSIGNMENT
 from doctor.workloads.limits import require_length
-from doctor.workloads.unknown import Unknown, Unset, as_run, joined, parts_of
+from doctor.workloads.unknown import Unknown, Unset, as_run, first_unknown, joined, parts_of
 
 ESCAPE = re.compile(r"\\(?:\n|(.))", re.S)
 ESCAPE_IN_QUOTES = re.compile(r'\\(?:\n|([$`"\\]))')
@@ -49,22 +57,14 @@ class Expansion:
         setting = ASSIGNMENT.match(source_of(nodes[0]))
         self._setting = setting[1] if setting else None
         pieces = [piece for node in nodes for piece in self._pieces(node)]
-        require_length([piece.text for piece in pieces], "A word of the shell line")
-        words: list[list[str]] = [[]]  # empty until something is added, so that "" stays a word
-        for piece in pieces:
-            words += [[]] if piece.starts_word else []
-            for part in parts_of(piece.text):
-                splits = piece.splits and not isinstance(part, Unknown)
-                first, *others = re.split(r"[ \t\n]+", part) if splits else [part]
-                words[-1] += [first] if first or not splits else []
-                words += [[other] if other else [] for other in others]
-        return [joined(parts) for parts in words if parts]
+        require_length([piece.text for piece in pieces], "A word of the command")
+        return _split_into_words(pieces)
 
     def value(self, node: Node | None, setting: str | None = None) -> str:
         """Expands the right side of an assignment, which is never split."""
         self._setting = setting or ""
         pieces = list(self._pieces(node)) if node else []
-        require_length([piece.text for piece in pieces], "A value in the shell line")
+        require_length([piece.text for piece in pieces], "A value in the command")
         return joined([part for piece in pieces for part in (" " * piece.starts_word, piece.text)])
 
     def text(self, written: str) -> str:
@@ -127,23 +127,15 @@ class Expansion:
 
     def printed_by(self, substitution: Node) -> str:
         """Answers `$(dirname "$0")`, `$(cd .. && pwd)` and their like without running them."""
-        unknown, scope, printed = Unknown(source_of(substitution).strip(), RUNS), self._scope, ""
+        text, scope, printed = source_of(substitution).strip(), self._scope, ""
         statements = (each for each in substitution.named_children if each.type != "comment")
         for pipeline in (pipeline for each in statements for pipeline in pipelines_in(each)):
-            fed: str | None = None
-            for stage in pipeline.stages:
-                if stage.node.type != "command" or pipeline.operator == "||":
-                    return unknown
-                words = [word for parts in words_in(stage) for word in Expansion(scope).words(parts)]
-                if cause := next((word for word in words if isinstance(word, Unknown)), None):
-                    return Unknown(unknown, cause.problem)
-                if words[:1] == ["cd"] and words[1:] and words[-1] != "-":
-                    scope, fed = scope.in_folder(words[-1]), ""
-                elif redirected(stage, ">", ">>", "&>") or (fed := output_of(words, fed, scope)) is None:
-                    return unknown
-            if isinstance(fed, Unknown):
-                return Unknown(unknown, fed.problem)
-            printed += fed or ""
+            output, scope = _output_of(pipeline, scope)
+            if output is None:
+                return Unknown(text, RUNS)
+            if isinstance(output, Unknown):
+                return Unknown(text, output.problem)
+            printed += output
         return printed.rstrip("\n")
 
     def _with_home(self, node: Node, text: str) -> str:
@@ -175,29 +167,37 @@ class Expansion:
             yield _Piece(text)
             return
         form = PARAMETER.fullmatch(text[2:-1] if text.startswith("${") else text[1:])
-        values: list[str] = self._selected(form, text) if form else [_not_expanded(text)]
-        operator = form["operator"] if form else ""
-        if form and operator.lstrip(":") in ("-", "+", "?", "="):
-            known = [as_run(value) for value in values]
-            is_set = any(known) or (not operator.startswith(":") and bool(values))
-            if None in known and not is_set:
-                values = [Unknown(text, next(each.problem for each in values if isinstance(each, Unknown)))]
-            elif self._scope.lacks_input and not is_set and operator[-1] == "-" and form["word"] in ("", '""'):
-                values = [_unset(form["name"], text)]
-            elif operator[-1] in ("+" if is_set else "-="):
-                yield from self._alternative(node)
-                return
-            elif operator[-1] == "+":
-                return
-            elif not is_set:
-                values = [Unknown(text, _unset(form["name"], text).problem)]
-        elif form and not values and not _is_list(form):
-            values = [self._missing(form["name"], text)]
-        elif form and operator:
-            values = self._changed(values, form, text)
+        values = self._parameter(form, text) if form else [_not_expanded(text)]
+        if values is None:
+            yield from self._alternative(node)
+            return
         if form and "*" in (form["name"], form["index"]):
             values = [joined([part for each in values for part in (self._variables.get("IFS", " ")[:1], each)][1:])]
         yield from (_Piece(value, splits=True, starts_word=place > 0) for place, value in enumerate(values))
+
+    def _parameter(self, form: re.Match[str], text: str) -> list[str] | None:
+        """Gives a parameter's values with its operator applied, or None where the operator's word replaces them."""
+        values = self._selected(form, text)
+        if form["operator"].lstrip(":") in ("-", "+", "?", "="):
+            return self._if_set(values, form, text)
+        if not values and not _is_list(form):
+            return [self._missing(form["name"], text)]
+        if form["operator"] == ":":
+            return self._sliced(values, form, text)
+        return self._changed(values, form, text) if form["operator"] else values
+
+    def _if_set(self, values: list[str], form: re.Match[str], text: str) -> list[str] | None:
+        """Applies ${NAME:-word} and its kin. Gives None where the word is taken."""
+        sign, known = form["operator"][-1], [as_run(value) for value in values]
+        if any(known) or (values and not form["operator"].startswith(":")):
+            return None if sign == "+" else values
+        if None in known:
+            return [Unknown(text, next(each.problem for each in values if isinstance(each, Unknown)))]
+        if self._scope.lacks_input and sign == "-" and form["word"] in ("", '""'):
+            return [_unset(form["name"], text)]
+        if sign == "?":
+            return [Unknown(text, _unset(form["name"], text).problem)]
+        return [] if sign == "+" else None
 
     def _held(self, name: str) -> str | None:
         if name not in self._variables and SET_BY_BASH.fullmatch(name):
@@ -217,13 +217,19 @@ class Expansion:
             return [Unknown(text, key.problem)]
         else:
             values = [elements_of(held)[key]] if key in elements_of(held) else []
-        unknown = next((Unknown(text, each.problem) for each in values if isinstance(each, Unknown)), None)
-        if form["prefix"] == "#":
-            return [unknown or str(len(values) if _is_list(form) else len("".join(values)))]
-        if form["prefix"] == "!" and not _is_list(form):
-            target = self._held("".join(values))
-            return [unknown] if unknown else [] if target is None else [elements_of(target).get("0", "")]
-        return values
+        return self._prefixed(values, form, text)
+
+    def _prefixed(self, values: list[str], form: re.Match[str], text: str) -> list[str]:
+        """Applies ${#NAME}, which counts, and ${!NAME}, which names another variable."""
+        is_indirect = form["prefix"] == "!" and not _is_list(form)
+        if form["prefix"] != "#" and not is_indirect:
+            return values
+        if (unknown := first_unknown(values)) is not None:
+            return [Unknown(text, unknown.problem)]
+        if not is_indirect:
+            return [str(len(values) if _is_list(form) else len("".join(values)))]
+        target = self._held("".join(values))
+        return [] if target is None else [elements_of(target).get("0", "")]
 
     def key(self, index: str, array: str | None) -> str:
         if isinstance(array, Array) and array.is_associative:
@@ -235,32 +241,33 @@ class Expansion:
         return str(result[0] if result[0] >= 0 else len(elements_of(array)) + result[0])
 
     def _missing(self, name: str, text: str) -> str:
-        """A variable that is not set is most often one that the caller gives, so it is not taken for empty."""
+        """Gives the value of a variable that is not set. It is mostly unknown, since the caller may give it."""
         # But a setting such as `-e TOKEN=$TOKEN` is often passed on whether it is set or not.
         if self._setting is not None and not self._scope.is_file:
             return ""
         is_list = re.search(r"(LIBRARY_|PYTHON|^C|^)PATH$|_(ARGS|FLAGS|OPTS)$|PRELOAD$|(?i:no_proxy)", name)
         return "" if is_list and name == self._setting else _unset(name, text)
 
-    def _changed(self, values: list[str], form: re.Match[str], text: str) -> list[str]:
-        operator, word = form["operator"], form["word"]
-        if operator == ":":
-            bounds = [self.calculated(each) for each in word.split(":")]
-            numbers: list[int | None] = [*(each[0] for each in bounds if each), None]
-            if None in bounds or numbers[0] is None:
-                return [_not_expanded(text)]
-            if _is_list(form):
-                values = [self._variables.get("0", ""), *values] if form["name"] in "@*" else values
-                return values[patterns.span(len(values), numbers[0], numbers[1])]
-        written, _, replacement = re.sub(r"\\/", "\0", word).partition("/") if operator[0] == "/" else (word, "", "")
-        pattern = "" if operator == ":" else self.pattern(written.replace("\0", "/"))
-        replacement = self.text(replacement.replace("\0", "/").strip("'"))
-        if unknown := next((each for each in (*values, pattern, replacement) if isinstance(each, Unknown)), None):
-            return [Unknown(text, unknown.problem)]
-        if not patterns.is_supported(pattern) or sum(map(len, values)) > patterns.LONGEST_SEARCHED:
+    def _sliced(self, values: list[str], form: re.Match[str], text: str) -> list[str]:
+        """Applies ${NAME:offset:length}, to the elements of a list or to the characters of a text."""
+        bounds = [self.calculated(each) for each in form["word"].split(":")]
+        if None in bounds:
             return [_not_expanded(text)]
-        if operator == ":":
-            return [each[patterns.span(len(each), numbers[0] or 0, numbers[1])] for each in values]
+        offset, *others = (each[0] for each in bounds if each)
+        length = others[0] if others else None
+        if _is_list(form):
+            values = [self._variables.get("0", ""), *values] if form["name"] in "@*" else values
+            return values[patterns.span(len(values), offset, length)]
+        return _unchangeable(values, text) or [each[patterns.span(len(each), offset, length)] for each in values]
+
+    def _changed(self, values: list[str], form: re.Match[str], text: str) -> list[str]:
+        """Applies an operator that trims, replaces or changes case."""
+        operator, word = form["operator"], form["word"]
+        written, _, replacement = re.sub(r"\\/", "\0", word).partition("/") if operator[0] == "/" else (word, "", "")
+        pattern = self.pattern(written.replace("\0", "/"))
+        replacement = self.text(replacement.replace("\0", "/").strip("'"))
+        if unknown := _unchangeable(values, text, pattern, replacement):
+            return unknown
         if operator[0] in "^,":
             return [_not_expanded(text)] if word else [patterns.recased(each, operator) for each in values]
         if operator[0] == "/":
@@ -281,6 +288,42 @@ class Expansion:
         for each in descendants(node) if b"=" in (node.text or b"") else ():
             if each.type == "expansion" and (found := re.match(r"\s*\$\{(\w+):?=", source_of(each))):
                 yield found[1], self.value(each)
+
+
+def _split_into_words(pieces: list[_Piece]) -> list[str]:
+    words: list[list[str]] = [[]]  # empty until something is added, so that "" stays a word
+    for piece in pieces:
+        words += [[]] if piece.starts_word else []
+        for part in parts_of(piece.text):
+            splits = piece.splits and not isinstance(part, Unknown)
+            first, *others = re.split(r"[ \t\n]+", part) if splits else [part]
+            words[-1] += [first] if first or not splits else []
+            words += [[other] if other else [] for other in others]
+    return [joined(parts) for parts in words if parts]
+
+
+def _output_of(pipeline: Pipeline, scope: Scope) -> tuple[str | None, Scope]:
+    """Gives what a pipeline prints, or None if only running it would tell, and the scope after it."""
+    fed: str | None = None
+    for stage in pipeline.stages:
+        if stage.node.type != "command" or pipeline.operator == "||":
+            return None, scope
+        words = [word for parts in words_in(stage) for word in Expansion(scope).words(parts)]
+        if cause := first_unknown(words):
+            return cause, scope
+        if words[:1] == ["cd"] and words[1:] and words[-1] != "-":
+            scope, fed = scope.in_folder(words[-1]), ""
+        elif redirected(stage, ">", ">>", "&>") or (fed := output_of(words, fed, scope)) is None:
+            return None, scope
+    return "" if fed is None else fed, scope
+
+
+def _unchangeable(values: list[str], text: str, pattern: str = "", replacement: str = "") -> list[str]:
+    """Gives the unknown result of an operator that cannot be applied, and nothing if it can."""
+    if unknown := first_unknown((*values, pattern, replacement)):
+        return [Unknown(text, unknown.problem)]
+    is_supported = patterns.is_supported(pattern) and sum(map(len, values)) <= patterns.LONGEST_SEARCHED
+    return [] if is_supported else [_not_expanded(text)]
 
 
 def _is_list(form: re.Match[str]) -> bool:

@@ -109,7 +109,7 @@ class Flow(abc.ABC):
     def _stage(self, stage: Stage, scope: Scope) -> Outcome:
         self._steps += 1
         if self._steps > MAX_STEPS:
-            raise UsageError("The shell line runs too many commands to follow. Give the engine's own command after --.")
+            raise UsageError("The script runs too many commands to follow. Give the engine's own command after --.")
         node = stage.node
         compound = {
             "compound_statement": self._group,

@@ -16,7 +16,7 @@ def escaped(text: str) -> str:
 
 
 def is_supported(pattern: str) -> bool:
-    """Extended patterns and classes of characters are not."""
+    """Tells whether a pattern can be matched here. Extended patterns and classes of characters cannot."""
     return not re.search(r"[?*+@!]\(|\[:", pattern)
 
 
@@ -49,5 +49,7 @@ def recased(text: str, operator: str) -> str:
 
 
 def span(size: int, offset: int, length: int | None) -> slice:
-    start = offset if offset >= 0 else size + offset if size + offset >= 0 else size
-    return slice(start, None if length is None else length if length < 0 else start + length)
+    if offset < -size:
+        return slice(0, 0)
+    start = offset if offset >= 0 else size + offset
+    return slice(start, length if length is None or length < 0 else start + length)

@@ -11,21 +11,13 @@ MAX_NUMBERS = 1000
 
 
 def output_of(words: Sequence[str], fed: str | None, scope: Scope) -> str | None:
-    """Gives None for any other program or option. `fed` is None where the input is not known."""
+    """Gives what a command prints, or None if that cannot be told. `fed` is its input, where that is known."""
     operands = [word for word in words if word != "--"]
     match operands:
-        case ["pwd"] | ["pwd", "-P" | "-L"]:
-            folder = scope.variables["PWD"]
-            return folder if isinstance(folder, Unknown) else folder + "\n"
+        case ["pwd" | "dirname" | "basename" | "realpath" | "readlink", *_]:
+            return _path_printed(operands, scope)
         case ["id", "-u" | "-g" as which]:
             return f"{os.getuid() if which == '-u' else os.getgid()}\n"
-        case ["dirname", path]:
-            return (os.path.dirname(path.rstrip("/")) or ("/" if path.startswith("/") else ".")) + "\n"
-        case ["basename", path, *suffix] if len(suffix) < 2 and not path.startswith("-"):
-            return os.path.basename(path.rstrip("/")).removesuffix("".join(suffix)) + "\n"
-        case ["realpath", path] | ["readlink", "-f", path] if not scope.workload.container:
-            whole = scope.workload.absolute(path)
-            return whole if isinstance(whole, Unknown) else os.path.realpath(whole) + "\n"
         case ["echo", *rest] if not re.fullmatch(r"-[neE]+", "".join(words[1:2])) and len(rest) == len(words) - 1:
             return " ".join(rest) + "\n"
         case ["seq", "-s", separator, *bounds]:
@@ -36,6 +28,21 @@ def output_of(words: Sequence[str], fed: str | None, scope: Scope) -> str | None
             count = scope.workload.allocation and scope.workload.allocation.gpus
             return _Lines("\n" * count, "lists the GPUs. Put the value there") if count else None
     return None if fed is None else _filtered(operands, fed)
+
+
+def _path_printed(words: list[str], scope: Scope) -> str | None:
+    match words:
+        case ["pwd"] | ["pwd", "-P" | "-L"]:
+            folder = scope.variables["PWD"]
+            return folder if isinstance(folder, Unknown) else folder + "\n"
+        case ["dirname", path]:
+            return (os.path.dirname(path.rstrip("/")) or ("/" if path.startswith("/") else ".")) + "\n"
+        case ["basename", path, *suffix] if len(suffix) < 2 and not path.startswith("-"):
+            return os.path.basename(path.rstrip("/")).removesuffix("".join(suffix)) + "\n"
+        case ["realpath", path] | ["readlink", "-f", path] if not scope.workload.container:
+            whole = scope.workload.absolute(path)
+            return whole if isinstance(whole, Unknown) else os.path.realpath(whole) + "\n"
+    return None
 
 
 class _Lines(Unknown):

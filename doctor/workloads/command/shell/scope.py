@@ -10,7 +10,7 @@ from tree_sitter import Node
 
 from doctor.workloads.command.shell.syntax import Text
 from doctor.workloads.command.shell.values import Array, either
-from doctor.workloads.command.trail import Trail
+from doctor.workloads.command.trail import SourceMap
 from doctor.workloads.limits import require_length, require_size
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
@@ -41,7 +41,7 @@ class Scope:
     functions: Mapping[str, tuple[Function, ...]] = field(default_factory=dict)  # each body that the name may have
     pushed: tuple[str, ...] = ()  # the folders that popd returns to
     after: frozenset[int] = frozenset()  # the commands that may have been started on the way here
-    trail: Trail = field(default=Trail(), compare=False)
+    source_map: SourceMap = field(default=SourceMap(), compare=False)
     is_file: bool = False  # a whole script is being read, rather than a launch command
     lacks_input: bool = False  # it would stop for want of a variable, so ${NAME:-} may stand for that one
 
@@ -144,7 +144,7 @@ def _merged(one: Scope, other: Scope) -> Scope:
         functions=functions,
         pushed=one.pushed if one.pushed == other.pushed else lost,
         after=one.after | other.after,
-        trail=one.trail if one.trail is other.trail else one.trail.joined(other.trail),
+        source_map=one.source_map if one.source_map is other.source_map else one.source_map.joined(other.source_map),
     )
 
 

@@ -33,8 +33,8 @@ from doctor.workloads.command.shell.syntax import (
     words_in,
 )
 from doctor.workloads.command.shell.values import with_stand_ins
-from doctor.workloads.command.sourced_files import Care, ScriptFiles
-from doctor.workloads.command.trail import Trail
+from doctor.workloads.command.sourced_files import Leniency, ScriptFiles
+from doctor.workloads.command.trail import SourceMap
 from doctor.workloads.limits import require_size
 from doctor.workloads.unknown import Unknown, joined
 from doctor.workloads.workload import Workload
@@ -50,30 +50,30 @@ class Command(NamedTuple):
     input: str  # its here-document
     fed: Feed  # all that it may read from its standard input
     written: Mapping[str, Feed]  # what those before it have put into files, by their whole paths
-    trail: Trail
+    source_map: SourceMap
 
 
 def commands_in(
-    script: Script, outer: Workload, inherited: Mapping[str, str], trail: Trail, files: ScriptFiles | None
+    script: Script, outer: Workload, inherited: Mapping[str, str], source_map: SourceMap, files: ScriptFiles | None
 ) -> list[Command]:
     """Lists every command that the script might run. Without `files`, no condition is evaluated and no file is read."""
     text, variables = with_stand_ins(script.text, {})
     variables |= {str(place): word for place, word in enumerate((script.name, *script.arguments))}
     variables |= {"BASH_SOURCE": script.name} if script.is_file else {}
-    scope = Scope(inherited, replace(outer, command=()), variables, trail=trail, is_file=files is not None)
-    scope = replace(scope, lacks_input=files is not None and files.care is Care.PAST_EXITS)
-    shell = _Shell(Text.of(text, script.name) if script.is_file else Text(trail.source), files)
+    scope = Scope(inherited, replace(outer, command=()), variables, source_map=source_map, is_file=files is not None)
+    scope = replace(scope, lacks_input=files is not None and files.leniency is Leniency.PAST_EXITS)
+    shell = _Shell(Text.of(text, script.name) if script.is_file else Text(source_map.source), files)
     try:
         shell.block(parse(text, shell.text.name).children, scope)
         shell.run_traps()
     except RecursionError:
-        raise UsageError("The shell line is nested too deeply to be read.") from None
+        raise UsageError("The script is nested too deeply to be read.") from None
     return shell.commands
 
 
 class _Shell(Flow):
     def __init__(self, text: Text, files: ScriptFiles | None) -> None:
-        super().__init__(decides=files is not None and files.care is not Care.EVERY_BRANCH)
+        super().__init__(decides=files is not None and files.leniency is not Leniency.EVERY_BRANCH)
         self.commands: list[Command] = []
         self.text, self._files = text, files
         self._written: dict[str, Feed] = {}
@@ -84,7 +84,7 @@ class _Shell(Flow):
         return len(self.commands)
 
     def run_traps(self) -> None:
-        """Any of them may run, after any command."""
+        """Reads the action of each trap, which may run after any command."""
         for action, scope in list(self._traps.items()):
             self._evaluated(action, replace(scope, after=frozenset(range(self.started())), functions=self._functions))
 
@@ -98,7 +98,9 @@ class _Shell(Flow):
             if isinstance(Expansion(scope).printed_by(substitution), Unknown):
                 scope = self.apart(scope, self.block, substitution.children, scope)
         for name, value in Expansion(scope).defaults_in(node):
-            scope = replace(scope.assigned(name, value), trail=scope.trail.with_variable(name, self.text.place(node)))
+            scope = replace(
+                scope.assigned(name, value), source_map=scope.source_map.with_variable(name, self.text.place(node))
+            )
         if node.type == "test_command":
             return self._tested(operands_of(node, scope), scope, has_patterns=node.children[0].type == "[[")
         if node.type == "command":
@@ -111,13 +113,15 @@ class _Shell(Flow):
         """Notes where flags and variables are written."""
         if not self._files or ONLY_PRINTS.match(source_of(nodes[0])):
             return scope
-        trail = replace(scope.trail, source=self.text.place(nodes[0]))
+        source_map = replace(scope.source_map, source=self.text.place(nodes[0]))
         for node in nodes if self.text.is_file else ():
-            trail = trail.with_flags_in(source_of(node), self.text.place(node))
+            source_map = source_map.with_flags_in(source_of(node), self.text.place(node))
             for each in descendants(node):
                 if each.type == "variable_assignment":
-                    trail = trail.with_variable(name_of(each), _hands_on(each, trail) or self.text.place(each))
-        return replace(scope, trail=trail)
+                    source_map = source_map.with_variable(
+                        name_of(each), _origin_of_value(each, source_map) or self.text.place(each)
+                    )
+        return replace(scope, source_map=source_map)
 
     def _defined(self, function: Node, scope: Scope) -> Outcome:
         (name,), bodies = function.children_by_field_name("name"), function.children_by_field_name("body")
@@ -141,56 +145,70 @@ class _Shell(Flow):
         if outcome := self._in_this_shell(words, given, stage):
             names = [name_of(assignment) for assignment in assignments]
             return Outcome(*(end.restored(names, scope) if end and names else end for end in outcome))
-        self._record(replace(given.workload, command=tuple(words)), stage, scope, given.trail)
+        self._record(replace(given.workload, command=tuple(words)), stage, scope, given.source_map)
         if words[0] == "exec" and words[1:]:
             return Outcome(None)
         return Outcome(replace(scope, after=scope.after | {len(self.commands) - 1}), scope)
 
-    def _record(self, workload: Workload, stage: Stage, scope: Scope, trail: Trail) -> None:
+    def _record(self, workload: Workload, stage: Stage, scope: Scope, source_map: SourceMap) -> None:
         def files(*operators: str) -> tuple[str, ...]:
             return tuple(Expansion(scope).value(name) for name in redirected(stage, *operators))
 
-        require_size(workload.command, "A command of the shell line")
+        require_size(workload.command, "A command of the script")
         here = input_of(stage)
         fed = self.piped + Feed(texts=(here,) if here else (), files=files("<"))
-        self.commands.append(Command(workload, scope.after, here, fed, self._written, trail))
+        self.commands.append(Command(workload, scope.after, here, fed, self._written, source_map))
         printed = printed_by(workload.command, fed)
         self.printed += printed
         for path in map(workload.absolute, files(">", ">>")):
             self._written = {**self._written, path: self._written.get(path, Feed()) + printed}
 
     def _in_this_shell(self, words: list[str], scope: Scope, stage: Stage) -> Outcome | None:
+        """Runs a function or a builtin. Gives None for any other command."""
         name, *arguments = words
         if name in scope.functions:
             return any_of([self._call(function, arguments, scope) for function in scope.functions[name]])
-        if name == "eval":
-            script = joined([part for word in arguments for part in (word, " ")])
-            return self._evaluated(script, scope) if self._files or not isinstance(script, Unknown) else None
-        if name == "trap":
-            operands = leading_options(arguments, lambda _: False)[1]
-            if len(operands) > 1 and arguments[0] not in ("-", "-p"):
-                self._traps[operands[0]] = scope
-            return Outcome(scope)
-        if name in ("exit", "return", "break", "continue"):
-            if name == "exit" and self._files and self._files.care is Care.PAST_EXITS:
-                return Outcome(scope)
-            self.jump(name, arguments, scope)
-            return Outcome(None)
-        if name in ("read", "mapfile", "readarray", "getopts"):
-            is_spent = self.decides and name == "getopts" and len(arguments) == 2 and not scope.positions
-            changed = after_read(scope, words, _here_string(stage, scope))
-            return Outcome(None, scope) if is_spent else Outcome(changed, changed)
-        if self.decides and name in ("true", ":", "false"):
-            return decided(name != "false", scope)
-        if self.decides and name in ("test", "["):
-            return self._tested(arguments[:-1] if name == "[" else arguments, scope)
+        match name:
+            case "eval":
+                return self._eval(arguments, scope)
+            case "trap":
+                return self._trap(arguments, scope)
+            case "exit" | "return" | "break" | "continue":
+                return self._leave(name, arguments, scope)
+            case "read" | "mapfile" | "readarray" | "getopts":
+                return self._read(words, scope, stage)
+            case "true" | ":" | "false" if self.decides:
+                return decided(name != "false", scope)
+            case "test" | "[" if self.decides:
+                return self._tested(arguments[:-1] if name == "[" else arguments, scope)
         if built := after_builtin(scope, words):
             return Outcome(built)
         return self._sourced(arguments, scope) if name in SOURCES and arguments else None
 
+    def _eval(self, arguments: list[str], scope: Scope) -> Outcome | None:
+        script = joined([part for word in arguments for part in (word, " ")])
+        return self._evaluated(script, scope) if self._files or not isinstance(script, Unknown) else None
+
+    def _trap(self, arguments: list[str], scope: Scope) -> Outcome:
+        operands = leading_options(arguments, lambda _: False)[1]
+        if len(operands) > 1 and arguments[0] not in ("-", "-p"):
+            self._traps[operands[0]] = scope
+        return Outcome(scope)
+
+    def _leave(self, name: str, arguments: list[str], scope: Scope) -> Outcome:
+        if name == "exit" and self._files and self._files.leniency is Leniency.PAST_EXITS:
+            return Outcome(scope)
+        self.jump(name, arguments, scope)
+        return Outcome(None)
+
+    def _read(self, words: list[str], scope: Scope, stage: Stage) -> Outcome:
+        is_spent = self.decides and words[0] == "getopts" and len(words) == 3 and not scope.positions
+        changed = after_read(scope, words, _here_string(stage, scope))
+        return Outcome(None, scope) if is_spent else Outcome(changed, changed)
+
     def _evaluated(self, script: str, scope: Scope) -> Outcome:
         text, stand_ins = with_stand_ins(script, scope.unexported)
-        outer, self.text = self.text, Text(scope.trail.source)
+        outer, self.text = self.text, Text(scope.source_map.source)
         outcome = self.block(parse(text).children, replace(scope, unexported={**scope.unexported, **stand_ins}))
         self.text = outer
         return outcome
@@ -205,7 +223,7 @@ class _Shell(Flow):
         return Outcome(*(end and end.restored(["BASH_SOURCE"], scope) for end in ends))
 
     def _call(self, function: Function, arguments: list[str] | None, scope: Scope) -> Outcome:
-        """With no list of arguments, it shares its caller's."""
+        """Reads a call of a function or a sourced file. With no list of arguments, it shares its caller's."""
         if sum(frame.is_call for frame in self.frames) >= MAX_CALLS:
             return Outcome(scope, scope)
         self.frames.append(frame := Frame(is_call=True))
@@ -235,10 +253,10 @@ class _Shell(Flow):
         return scope.without(bare)
 
 
-def _hands_on(assignment: Node, trail: Trail) -> Source | None:
+def _origin_of_value(assignment: Node, source_map: SourceMap) -> Source | None:
     """Gives where the value of `A=$B` is set, since that is where to change it."""
     found = re.fullmatch(r'\w+="?\$\{?(\w+)\}?"?', source_of(assignment))
-    return trail.variables.get(found[1]) if found else None
+    return source_map.variables.get(found[1]) if found else None
 
 
 def _here_string(stage: Stage, scope: Scope) -> str | None:

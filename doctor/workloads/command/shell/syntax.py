@@ -10,8 +10,8 @@ from itertools import pairwise
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from doctor.errors import UsageError
 from doctor.facts.source import Source
-from doctor.workloads.command.scripts import Unparsed
 
 # No newline can stand between the children of these.
 ONE_LINE = (
@@ -77,8 +77,9 @@ def parse(script: str, file: str | None = None) -> Node:
         if is_whole:
             return root
     line = min(_first_error(root).start_point[0], script.rstrip().count("\n")) + 1
+    at = Source(file, line) if file else None
     advice = "look for a quote or a bracket that is never closed"
-    raise Unparsed(f"{file or 'The shell line'} cannot be read, at line {line}: {advice}.", line)
+    raise UsageError(f"{file or 'The script'} cannot be read, at line {line}: {advice}.", at)
 
 
 def _mended(source: bytes, at_once: int | None) -> tuple[Node, bool]:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Mapping
 from itertools import takewhile
 
-from doctor.workloads.unknown import Unknown, joined, parts_of
+from doctor.workloads.unknown import Unknown, first_unknown, joined, parts_of
 
 STAND_IN = re.compile(r"(__unknown_\d+__)")
 
 
 class Array(str):
-    """As text it is its element 0, as in bash."""
+    """A shell array. As text it is its element 0, as in bash."""
 
     elements: Mapping[str, str]
     is_associative: bool
@@ -27,14 +27,15 @@ class Array(str):
 
 
 def elements_of(value: str | None) -> Mapping[str, str]:
-    return value.elements if isinstance(value, Array) else {} if value is None else {"0": value}
+    if isinstance(value, Array):
+        return value.elements
+    return {} if value is None else {"0": value}
 
 
 def either(one: str | None, other: str | None, problem: str) -> str | None:
     """Gives what is known of a value that is one of two. A command that is built up in branches keeps its start."""
     if one is other or (type(one) is type(other) and elements_of(one) == elements_of(other)):
         return one
-    unknown = next((value for value in (one, other) if isinstance(value, Unknown)), None)
     rest = Unknown("$?", problem)
     if isinstance(one, Array) and isinstance(other, Array) and not one.is_associative:
         alike = _alike(one.elements.values(), other.elements.values())
@@ -44,6 +45,7 @@ def either(one: str | None, other: str | None, problem: str) -> str | None:
     words = " ".join(_alike(_known_words(one), _known_words(other))).rstrip()
     if words:
         return joined([words + " ", rest])
+    unknown = first_unknown((one, other))
     # Its text could pass for one harmless flag, and hide the flags that only the other value has.
     return Unknown("$?" if unknown.startswith("-") else unknown, unknown.problem) if unknown else rest
 
