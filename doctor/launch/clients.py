@@ -8,9 +8,9 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from doctor.errors import UsageError
+from doctor.launch.environment import located_model
 from doctor.launch.parsing import parse
 from doctor.launch.recognising import CommandLines, Start, engine_of_image, start_of
-from doctor.launch.surroundings import located_model
 from doctor.workloads.allowed_paths import OUTSIDE, is_withheld
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from doctor.errors import EMPTY, UsageError
 from doctor.facts.request import Launch, Request
 from doctor.launch.command_line import CommandLine
+from doctor.launch.environment import located, located_model, with_known_variables
 from doctor.launch.flag import YAML_FILE
 from doctor.launch.flag_file import FlagFile, flags_in_file
 from doctor.launch.parsing import parse
 from doctor.launch.recognising import Start
-from doctor.launch.surroundings import located, located_model, with_known_variables
 from doctor.workloads.allowed_paths import require_allowed
 from doctor.workloads.command.docker import on_host
 from doctor.workloads.limits import MAX_COMPANIONS

@@ -11,8 +11,8 @@ from doctor.workloads.command.docker import RUNTIMES, is_container_command, pref
 from doctor.workloads.command.hpc_containers import action_of, read_apptainer
 from doctor.workloads.command.options import leading_options
 from doctor.workloads.command.scripts import SHEBANG, SHELL_OPTIONS_WITH_VALUES, SHELLS, Feed, Script, scripts_of
+from doctor.workloads.command.source_map import SourceMap
 from doctor.workloads.command.sourced_files import ScriptFiles
-from doctor.workloads.command.trail import SourceMap
 from doctor.workloads.command.wrappers import UNREAD, unwrapped
 from doctor.workloads.unknown import require_known
 from doctor.workloads.workload import Workload

@@ -18,8 +18,8 @@ from doctor.workloads.command.programs import (
     without_comments,
 )
 from doctor.workloads.command.scripts import SHEBANG, SOURCES, Script
+from doctor.workloads.command.source_map import SourceMap
 from doctor.workloads.command.sourced_files import MAX_BYTES, Leniency, ScriptFiles, require_unix_lines
-from doctor.workloads.command.trail import SourceMap
 from doctor.workloads.declared import decoded
 from doctor.workloads.deploy_file import DeployFile, Reading, Server, marked_at
 from doctor.workloads.scripts import edits as script_edits

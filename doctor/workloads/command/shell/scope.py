@@ -10,7 +10,7 @@ from tree_sitter import Node
 
 from doctor.workloads.command.shell.syntax import Text
 from doctor.workloads.command.shell.values import Array, either
-from doctor.workloads.command.trail import SourceMap
+from doctor.workloads.command.source_map import SourceMap
 from doctor.workloads.limits import require_length, require_size
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload

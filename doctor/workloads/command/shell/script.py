@@ -33,8 +33,8 @@ from doctor.workloads.command.shell.syntax import (
     words_in,
 )
 from doctor.workloads.command.shell.values import with_stand_ins
+from doctor.workloads.command.source_map import SourceMap
 from doctor.workloads.command.sourced_files import Leniency, ScriptFiles
-from doctor.workloads.command.trail import SourceMap
 from doctor.workloads.limits import require_size
 from doctor.workloads.unknown import Unknown, joined
 from doctor.workloads.workload import Workload
