@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from doctor.engines.common import ggml
 from doctor.engines.common.ggml import RAM, padded
+from doctor.engines.ollama.assignment import LayerAssignment
 from doctor.engines.ollama.defaults import has_flash, runner
-from doctor.engines.ollama.filling import Filling
 from doctor.engines.ollama.models import Parameters, parameters_of
 from doctor.engines.ollama.options import OllamaDeploy
 from doctor.facts.base import MIB
@@ -35,12 +35,12 @@ class OllamaLayout(ggml.GgmlLayout):
 
     @property
     def gpu_layers(self) -> int:
-        return self._filling.layers
+        return self._assignment.layers
 
     @functools.cached_property
     def places(self) -> list[int]:
         """Gives the place of each layer, and then of the head."""
-        placed = self._filling.places()
+        placed = self._assignment.places()
         if len(placed) == self.layer_count:
             return placed
         return [*[RAM] * (self.layer_count - 1 - len(placed)), *placed, RAM]
@@ -57,20 +57,20 @@ class OllamaLayout(ggml.GgmlLayout):
         return runner(self.deploy) == "llama-server" or self.deploy.machine.os == "darwin"
 
     @functools.cached_property
-    def _filling(self) -> Filling:
+    def _assignment(self) -> LayerAssignment:
         """Assigns the layers to GPUs. The head is the first to stay in RAM."""
         sizes = self._layer_bytes()
         rooms = self._rooms(sizes[0])
         whole = self._on_fewest_gpus(sizes, rooms)
         return whole if whole.layers == len(sizes) else self._on_fewest_gpus(sizes[:-1], rooms)
 
-    def _on_fewest_gpus(self, sizes: list[int], rooms: list[tuple[int, float]]) -> Filling:
+    def _on_fewest_gpus(self, sizes: list[int], rooms: list[tuple[int, float]]) -> LayerAssignment:
         asked = self.parameters.num_gpu
         wanted = sizes if asked < 0 else sizes[max(len(sizes) - asked, 0) :]
         for count in () if self.deploy.options.spreads else range(1, len(rooms)):
-            if (filling := Filling(wanted, rooms[:count])).layers == len(wanted):
-                return filling
-        return Filling(wanted, rooms, is_forced=asked >= 0)
+            if (assignment := LayerAssignment(wanted, rooms[:count])).layers == len(wanted):
+                return assignment
+        return LayerAssignment(wanted, rooms, is_forced=asked >= 0)
 
     def _rooms(self, first_layer_bytes: int) -> list[tuple[int, float]]:
         """Gives each GPU's place and its room for layers, the roomiest first.

@@ -12,7 +12,7 @@ from doctor.engines.vllm.environment import within_sentence_limit
 from doctor.engines.vllm.kernels import kernels
 from doctor.engines.vllm.options import AT_LOAD, UNCOUNTED_AT_LOAD, Options
 from doctor.engines.vllm.scheduling import is_pooling
-from doctor.engines.vllm.spreading import topology
+from doctor.engines.vllm.topology import topology
 from doctor.facts.architecture import AMPERE, Architecture
 from doctor.facts.plan import Limits, Quantization
 

@@ -17,7 +17,7 @@ from doctor.engines.vllm.defaults import is_cpu_build, made_at_load
 from doctor.engines.vllm.kernels import COMPILED_ATTENTION
 from doctor.engines.vllm.rocm import rocm_objections
 from doctor.engines.vllm.scheduling import is_pooling, step_of
-from doctor.engines.vllm.spreading import starter_objections
+from doctor.engines.vllm.topology import starter_objections
 from doctor.facts import Finding
 from doctor.facts.architecture import ADA
 from doctor.facts.base import counted

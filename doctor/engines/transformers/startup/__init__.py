@@ -17,15 +17,15 @@ def variables(scratch: str) -> dict[str, str]:
 
 
 def load() -> None:
-    from doctor.engines.transformers.startup import hollow_load, stand_ins
+    from doctor.engines.transformers.startup import meta_load, stand_ins
 
     stand_ins.patch()
-    hollow_load.patch()
+    meta_load.patch()
 
 
 def start(launch: Launch) -> None:
-    from doctor.engines.transformers.startup import hollow_load, hub_kernels
+    from doctor.engines.transformers.startup import hub_kernels, meta_load
 
     assert launch.load is not None
     hub_kernels.patch(launch.load.get("offline_kernel_cache"))
-    hollow_load.run({**launch.load, "folder": launch.load["model"]})
+    meta_load.run({**launch.load, "folder": launch.load["model"]})

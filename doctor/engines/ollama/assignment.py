@@ -8,7 +8,7 @@ STEPS = 1000  # in the search for an even share of each GPU
 FORCED_STEPS = 1000 * STEPS  # num_gpu is obeyed, however little room there is
 
 
-class Filling:
+class LayerAssignment:
     """The GPUs that layers go to. `sizes` are the layers' bytes, and `rooms` each GPU's place and free bytes."""
 
     def __init__(self, sizes: Sequence[int], rooms: Sequence[tuple[int, float]], is_forced: bool = False) -> None:
