@@ -159,7 +159,7 @@ def test_random_weights_fail_unless_they_are_ignored(started, engine):
 def test_a_dry_run_that_starts_does_not_vouch_for_random_weights(started):
     facts = replace(
         started("vllm 0.35.0", "--load-format dummy").facts,
-        dry_run=DryRun(terms=DryRunKey(engine="vllm"), outcome="starts"),
+        dry_run=DryRun(key=DryRunKey(engine="vllm"), outcome="starts"),
     )
     assert facts.dry_run.starts
     assert [finding.status for finding in reconciled([], facts) if finding.rule == "weights-are-real"] == ["fail"]
