@@ -1,4 +1,4 @@
-"""Writes a command's files, and loses nothing by it."""
+"""Writes a command's output files, and replaces only llmdoctor's own."""
 
 import os
 import re
@@ -13,6 +13,8 @@ from doctor.facts import Report
 from doctor.report.documents import read_report_or_snapshot
 from doctor.target import MAX_LINKS
 from doctor.workloads.allowed_paths import leaves_checkout
+
+Content = Literal["nothing", "report", "snapshot", "other"]
 
 DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+")
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -30,26 +32,27 @@ OWN_OPENING = re.compile(
 OPENING_BYTES = 4096
 
 
-def ensure_writable(file: Path, inputs: Iterable[str | Path | None] = (), is_snapshot: bool = False) -> None:
-    """Refuses now what would otherwise lose the report of a long warm-up, or a file that is not the doctor's."""
+def require_writable(
+    file: Path, inputs: Iterable[str | Path | None] = (), wanted: Content = "report", option: str = "--output"
+) -> None:
+    """Refuses, before a long run, an output that cannot be written or may not be replaced. `option` named it."""
     real = Path(os.path.realpath(file))
     if any(source and os.path.realpath(os.path.expanduser(source)) == str(real) for source in inputs):
-        raise UsageError(f"--output would overwrite {file}, which this command reads.")
+        raise UsageError(f"{option} would overwrite {file}, which this command reads.")
     if leaves_checkout(file):
-        raise UsageError(f"--output: {file} is a link out of the checkout. To write there, name {real} itself.")
+        raise UsageError(f"{option}: {file} is a link out of the checkout. To write there, name {real} itself.")
     if not os.path.isdir(file.parent):
-        raise UsageError(f"--output: the folder {file.parent} does not exist.")
+        raise UsageError(f"{option}: the folder {file.parent} does not exist.")
     is_stream = _is_stream(file)
     if os.path.isdir(file) or not os.access(file if is_stream else real.parent, os.W_OK):
-        raise UsageError(f"--output: {file} cannot be written.")
-    wanted = "snapshot" if is_snapshot else "report"
+        raise UsageError(f"{option}: {file} cannot be written.")
     held = "nothing" if is_stream or not os.path.exists(file) else _held_in(file)
     if held not in ("nothing", wanted):
         what = "not a report or a snapshot of llmdoctor's" if held == "other" else f"a {held}, and not a {wanted}"
-        raise UsageError(f"--output would overwrite {file}, which is {what}. Name another file, or remove that one.")
+        raise UsageError(f"{option} would overwrite {file}, which is {what}. Name another file, or remove that one.")
 
 
-def _held_in(file: Path) -> Literal["nothing", "report", "snapshot", "other"]:
+def _held_in(file: Path) -> Content:
     try:
         with file.open("rb") as stream:
             opening = stream.read(OPENING_BYTES)
@@ -81,7 +84,7 @@ def _names_descriptor(file: Path) -> bool:
 
 
 def write_whole(file: Path, text: str) -> None:
-    """Writes through a draft, so that a full disk leaves an earlier file as it was."""
+    """Replaces a file atomically, so that a full disk leaves the old one as it was. A stream is appended to."""
     try:
         if _is_stream(file):
             with file.open("a", encoding="utf-8") as stream:

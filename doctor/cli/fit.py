@@ -1,20 +1,14 @@
 """llmdoctor fit."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from doctor.cli.listings import list_engines, list_gpus
-from doctor.cli.options import Json, with_options
+from doctor.cli.options import ConfigFile, Json, NoConfig, with_options
 from doctor.config.fit_settings import FORMAT, HARDWARE_SETTINGS, OUTPUT, SHARED_SETTINGS
 from doctor.errors import UsageError
-
-if TYPE_CHECKING:
-    from doctor.cli.output import Output
-    from doctor.facts import Fit
-
-FILE_COLUMNS = 120
 
 
 @with_options((*SHARED_SETTINGS, *HARDWARE_SETTINGS, FORMAT, OUTPUT))
@@ -22,10 +16,8 @@ def fit(
     context: typer.Context,
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Show every card. JSON always has them.")] = False,
     json: Json = False,
-    config: Annotated[
-        str | None, typer.Option(metavar="FILE", help="By default, llmdoctor.toml or pyproject.toml.")
-    ] = None,
-    no_config: Annotated[bool, typer.Option("--no-config", help="Read no config file.")] = False,
+    config: ConfigFile = None,
+    no_config: NoConfig = False,
     **given: Any,
 ) -> None:
     """Find the hardware that would serve a model, smallest first.
@@ -58,30 +50,5 @@ def fit(
     prices = [*(() if file is None else prices_in(file)), *typed_prices(typed or ())]
     with progress_on_stderr() as progress:
         found = find(given, gpus or (), prices, chosen, progress, context.obj)
-    _deliver(found, output)
+    output.deliver(found)
     sys.exit(found.exit_code)
-
-
-def _deliver(found: "Fit", output: "Output") -> None:
-    from rich.console import Console
-
-    from doctor.cli.files import write_whole
-    from doctor.cli.output import EXTENSIONS, as_json, prepare_stdout
-    from doctor.report.formats.fit_markdown import markdown
-    from doctor.report.formats.fit_terminal import TerminalFit, as_text
-
-    def rendered(format: str, verbose: bool) -> str:
-        if format == "text":
-            return as_text(found, FILE_COLUMNS, verbose)
-        return as_json(found) if format == "json" else markdown(found, verbose)
-
-    prepare_stdout(for_people=output.format == "text")
-    for file in output.files:
-        write_whole(file, rendered(EXTENSIONS[file.suffix.lower()], verbose=True))
-    if output.format != "text":
-        print(rendered(output.format, output.verbose), end="")
-        return
-    console = Console(highlight=False)
-    with console.capture() as captured:
-        TerminalFit(console, output.verbose).print_fit(found)
-    print(captured.get(), end="")

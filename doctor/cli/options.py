@@ -13,6 +13,8 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 # Paths are taken as text: whether one exists is for its reader to say, in the same words as for a Python caller.
 Json = Annotated[bool, typer.Option("--json", help="The same as --format json.")]
+ConfigFile = Annotated[str | None, typer.Option(metavar="FILE", help="By default, llmdoctor.toml or pyproject.toml.")]
+NoConfig = Annotated[bool, typer.Option("--no-config", help="Read no config file.")]
 
 
 def with_options(settings: Iterable[Setting]) -> Callable[[Command], Command]:

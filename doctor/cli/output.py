@@ -7,44 +7,46 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from doctor.cli.files import ensure_writable, write_whole
+from doctor.cli.files import require_writable, write_whole
 from doctor.config.settings import SETTINGS
 from doctor.errors import UsageError
-from doctor.facts import Fact
+from doctor.facts import Fact, Fit
 from doctor.facts.report import Judgement
+from doctor.report.formats import fit_markdown
 from doctor.report.formats.annotations import annotations
 from doctor.report.formats.markdown import markdown
 
 EXTENSIONS = {".txt": "text", ".json": "json", ".md": "markdown", ".xml": "junit"}
+FILE_COLUMNS, FIT_FILE_COLUMNS = 100, 120
 
 
 def as_json(value: Fact) -> str:
-    """With "##[" spelled another way, since a CI runner obeys it anywhere in a line."""
+    """Formats a value as JSON, with "##[" escaped, since a CI runner obeys it anywhere in a line."""
     return re.sub(r"#(?=#(vso)?\[)", r"\\u0023", msgspec.json.format(msgspec.json.encode(value)).decode()) + "\n"
 
 
-def _as_text(report: Judgement) -> str:
+def _as_text(answer: Judgement | Fit, verbose: bool = True, is_for_file: bool = True) -> str:
     from rich.console import Console
 
+    from doctor.report.formats.fit_terminal import TerminalFit
     from doctor.report.formats.terminal import TerminalReport
 
-    text = io.StringIO()
-    TerminalReport(Console(file=text, width=100, color_system=None), verbose=True).print(report)
-    return text.getvalue()
-
-
-def _for_terminal(report: Judgement, verbose: bool) -> str:
-    from rich.console import Console
-
-    from doctor.report.formats.terminal import TerminalReport
-
-    console = Console(highlight=False)
+    width = FIT_FILE_COLUMNS if isinstance(answer, Fit) else FILE_COLUMNS
+    console = Console(file=io.StringIO(), width=width, color_system=None) if is_for_file else Console(highlight=False)
     with console.capture() as captured:
-        TerminalReport(console, verbose).print(report)
+        if isinstance(answer, Fit):
+            TerminalFit(console, verbose).print_fit(answer)
+        else:
+            TerminalReport(console, verbose).print(answer)
     return captured.get()
+
+
+def _as_markdown(answer: Judgement | Fit, verbose: bool = True) -> str:
+    return fit_markdown.markdown(answer, verbose) if isinstance(answer, Fit) else markdown(answer)
 
 
 def _as_junit(report: Judgement) -> str:
@@ -53,10 +55,11 @@ def _as_junit(report: Judgement) -> str:
     return junit(report)
 
 
-RENDERERS: dict[str, Callable[[Judgement], str]] = {
+# Each gives the whole answer, as a file holds it.
+RENDERERS: dict[str, Callable[[Any], str]] = {
     "text": _as_text,
     "json": as_json,
-    "markdown": markdown,
+    "markdown": _as_markdown,
     "junit": _as_junit,
 }
 
@@ -75,6 +78,7 @@ class Output:
         names: Sequence[str | Path] | None,
         verbose: bool = False,
         inputs: Sequence[str | Path | None] = (),
+        option: str = "--output",
     ) -> "Output":
         format = None if format is None else SETTINGS["format"].choose(str(format))
         files = [Path(name) for name in names or ()]
@@ -82,22 +86,24 @@ class Output:
             raise UsageError(f"--json and --format {format} contradict each other.")
         for file in files:
             if file.suffix.lower() not in EXTENSIONS:
-                raise UsageError(f"--output: {file} must end in one of {', '.join(EXTENSIONS)}.")
-            ensure_writable(file, inputs)
+                raise UsageError(f"{option}: {file} must end in one of {', '.join(EXTENSIONS)}.")
+            require_writable(file, inputs, option=option)
         return cls("json" if json else format or "text", files, verbose)
 
-    def _for_stdout(self, report: Judgement) -> str:
-        return _for_terminal(report, self.verbose) if self.format == "text" else RENDERERS[self.format](report)
+    def _for_stdout(self, answer: Judgement | Fit) -> str:
+        if self.format == "text":
+            return _as_text(answer, self.verbose, is_for_file=False)
+        return _as_markdown(answer, self.verbose) if self.format == "markdown" else RENDERERS[self.format](answer)
 
-    def deliver(self, report: Judgement) -> None:
+    def deliver(self, answer: Judgement | Fit) -> None:
         prepare_stdout(for_people=self.format == "text")
         try:
-            print(self._for_stdout(report), end="")
+            print(self._for_stdout(answer), end="")
         finally:
             for file in self.files:
-                write_whole(file, RENDERERS[EXTENSIONS[file.suffix.lower()]](report))
-        if os.environ.get("GITHUB_ACTIONS") == "true":
-            _tell_github(report)
+                write_whole(file, RENDERERS[EXTENSIONS[file.suffix.lower()]](answer))
+        if isinstance(answer, Judgement) and os.environ.get("GITHUB_ACTIONS") == "true":
+            _tell_github(answer)
 
 
 def prepare_stdout(for_people: bool) -> None:
@@ -106,7 +112,7 @@ def prepare_stdout(for_people: bool) -> None:
 
 
 def _tell_github(report: Judgement) -> None:
-    """On standard error, which the runner reads too, so that standard output stays one document."""
+    """Writes the step summary, and the annotations on standard error, so that standard output stays one document."""
     for line in annotations(report):
         print(line, file=sys.stderr)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):

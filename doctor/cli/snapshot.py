@@ -12,7 +12,7 @@ def snapshot(
     ] = None,
 ) -> None:
     """Describe this machine as JSON, for `check --machine`."""
-    from doctor.cli.files import ensure_writable, write_whole
+    from doctor.cli.files import require_writable, write_whole
     from doctor.cli.output import as_json, prepare_stdout
     from doctor.facts.report import Snapshot
     from doctor.machines.local import ask_driver, observe_machine
@@ -21,7 +21,7 @@ def snapshot(
     from doctor.target import Target
 
     if output is not None:
-        ensure_writable(Path(output), is_snapshot=True)
+        require_writable(Path(output), wanted="snapshot")
     target = Target.here()
     with ask_driver(target) as driver:
         text = as_json(redacted(Snapshot(**stamp(), machine=observe_machine(driver, target))))

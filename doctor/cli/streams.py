@@ -10,7 +10,7 @@ from doctor.errors import UsageError
 
 
 class _Guarded(io.TextIOBase):
-    """Writes at once, so that nothing is left to fail as Python exits, which would change the exit status."""
+    """A stream that writes at once, since a failure as Python exits would change the exit status."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -40,7 +40,7 @@ class _Guarded(io.TextIOBase):
 
 class _Output(_Guarded):
     def write(self, text: str) -> int:
-        """A reader that has left must cost neither the files nor the verdict. A full disk has lost the answer."""
+        """Writes the text. A closed pipe costs neither the files nor the verdict, but a full disk is an error."""
         error = self._send(text)
         if error and not isinstance(error, BrokenPipeError):
             raise UsageError(f"Standard output could not be written: {error.strerror}.") from error
@@ -53,13 +53,13 @@ class _Messages(_Guarded):
         self._hide = hide
 
     def write(self, text: str) -> int:
-        """A message that cannot be delivered is dropped."""
+        """Writes the text without its secrets, or drops it if it cannot be delivered."""
         self._send(self._hide(text) if isinstance(text, str) else text)  # the parser tries bytes, and expects an error
         return len(text)
 
 
 def guard_streams(hide: Callable[[str], str]) -> None:
-    """Stands the null device in for a closed stream, whose number the next file to be opened would otherwise take."""
+    """Guards the streams. A closed one becomes the null device, so that no other file takes its number."""
     sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115
     sys.stdout = _Output(sys.stdout or open(os.devnull, "w"))  # noqa: SIM115
     sys.stderr = _Messages(sys.stderr or open(os.devnull, "w", errors="replace"), hide)  # noqa: SIM115

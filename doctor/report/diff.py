@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from doctor.engines.registry import engine_named, installed_engines
 from doctor.facts import Request
 from doctor.facts.base import Fact, dotted, release, size
-from doctor.facts.machine import Machine
+from doctor.facts.machine import Machine, NvidiaDriver
 from doctor.facts.report import SCHEMA_VERSION, Report
 from doctor.facts.stack import Stack
 from doctor.facts.traits import names_of
@@ -50,6 +50,7 @@ NOT_THE_DEPLOY = (
     "has_found_model",
     "python",
 )
+VECTOR_FLAG = re.compile("avx2?|fma|avx512f")
 NOTABLE_SHARE = 0.05  # free memory is never twice the same
 
 Feature = tuple[str, str, object]  # its topic, its name and its value
@@ -71,7 +72,7 @@ class Difference(Fact, frozen=True, kw_only=True):
 
 
 def diff(old: Report | Machine, new: Report | Machine) -> Difference:
-    """Where one is a snapshot, only the machines are compared."""
+    """Lists what changed. Where one is a snapshot, only the machines are compared."""
     whole = isinstance(old, Report) and isinstance(new, Report)
     before, after = ({(topic, name): value for topic, name, value in _features(each, whole)} for each in (old, new))
     changes = [
@@ -80,13 +81,11 @@ def diff(old: Report | Machine, new: Report | Machine) -> Difference:
         if _differs(key[0], before.get(key), after.get(key))
     ]
     cause = new.root_cause if isinstance(new, Report) else None
-    blame = " ".join(_said_of_cause(new)) if isinstance(new, Report) else ""
+    blame = " ".join(_said_of_cause(new)).lower().replace("_", "-") if isinstance(new, Report) else ""
     return Difference(
         verdicts=(getattr(old, "verdict", None), getattr(new, "verdict", None)),
         root_cause=cause,
-        changes=tuple(
-            sorted(changes, key=lambda change: -_suspicion(change, cause or "", blame.lower().replace("_", "-")))
-        ),
+        changes=tuple(sorted(changes, key=lambda change: -_suspicion(change, cause or "", blame))),
     )
 
 
@@ -104,7 +103,9 @@ def _differs(topic: str, old: object, new: object) -> bool:
 
 
 def _shown(key: tuple[str, str], value: object) -> str | None:
-    return None if value is None else size(value) if key[0] == "memory" and isinstance(value, int) else str(value)
+    if key[0] == "memory" and isinstance(value, int):
+        return size(value)
+    return None if value is None else str(value)
 
 
 def _suspicion(change: Change, cause: str, blame: str) -> int:
@@ -147,9 +148,8 @@ def _of_request(request: Request) -> Iterator[Feature]:
 
 def _of_stack(stack: Stack, engine: str) -> Iterator[Feature]:
     versions = stack.packages | ({"torch": stack.torch.version} if stack.torch else {})
-    versions |= {name: installed.version for name, installed in stack.engines.items()} | {
-        "python": stack.python_version
-    }
+    versions |= {name: installed.version for name, installed in stack.engines.items()}
+    versions["python"] = stack.python_version
     of_engines = tuple(_engine_packages())
     for name, version in versions.items():
         holds_kernels = KERNEL_PACKAGES.match(name) or name.startswith(of_engines) or name in (engine, "python")
@@ -166,25 +166,21 @@ def _engine_packages() -> Iterator[str]:
         yield from (name.replace("_", "-") for name in names if name)
 
 
-def _of_machine(machine: Machine) -> Iterator[Feature]:
-    driver = machine.nvidia
+def _of_driver(driver: NvidiaDriver) -> Iterator[Feature]:
     cuda = driver.cuda and f"CUDA {dotted(driver.cuda)}"
+    error = driver.cuda_error or driver.nvml_error
     yield "driver", "driver", f"{driver.version} ({cuda})" if driver.version and cuda else driver.version or cuda
-    yield (
-        "driver",
-        "driver error",
-        next((error.text for error in (driver.cuda_error, driver.nvml_error) if error), None),
-    )
+    yield "driver", "driver error", error and error.text
+
+
+def _of_machine(machine: Machine) -> Iterator[Feature]:
+    yield from _of_driver(machine.nvidia)
     yield "driver", "amdgpu", machine.amd.version
     yield "GPUs", "visible GPUs", names_of(gpu for gpu in machine.gpus if gpu.ordinal is not None) or None
     for gpu in machine.gpus:
         yield "health", f"faults of GPU {gpu.index}", ", ".join(filter(None, (gpu.error, *gpu.health.faults))) or None
     yield "CPU", "CPU", machine.cpu.name
-    yield (
-        "CPU",
-        "vector instructions",
-        " ".join(f for f in machine.cpu.flags or () if re.fullmatch("avx2?|fma|avx512f", f)),
-    )
+    yield "CPU", "vector instructions", " ".join(filter(VECTOR_FLAG.fullmatch, machine.cpu.flags or ()))
     yield from (("variable", name, value) for name, value in machine.masks.items())
     yield from (("memory", f"free on GPU {gpu.index}", gpu.free_bytes) for gpu in machine.gpus)
     yield "memory", "RAM limit", machine.ram.total_bytes

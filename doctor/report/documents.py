@@ -35,7 +35,7 @@ def read_report_or_snapshot(path: Path) -> Report | Machine:
 
 
 def _report_or_snapshot(document: dict[str, Any], path: Path) -> Report | Machine:
-    """A set of one stands for its report."""
+    """Decodes a report, or a snapshot's machine. A set of one stands for its report."""
     if document["kind"] == "snapshot":
         return _as(Snapshot, document, path).machine
     if document["kind"] == "check":
@@ -58,7 +58,7 @@ def machine_in(document: Any, path: Path) -> Machine:
 
 
 def json_in(path: Path) -> Any:
-    """The path - is standard input."""
+    """Reads a JSON file, or standard input for the path -."""
     try:
         with open(0, "rb", closefd=False) if str(path) == "-" else path.expanduser().open("rb") as file:
             content = file.read(LIMIT_BYTES + 1)

@@ -8,16 +8,16 @@ from doctor.facts.source import Source
 from doctor.report.formats.set_wording import kinds
 from doctor.report.formats.wording import details, printable
 
-MAX_OF_A_LEVEL = 10  # that GitHub shows for one step. It drops the others without a word.
+MAX_PER_LEVEL = 10  # that GitHub shows for one step. It drops the others without a word.
 
 
 def annotations(report: Judgement) -> Iterator[str]:
-    """Where a level has too many, its last annotation counts the rest."""
+    """Yields the workflow commands. Where a level has too many, its last annotation counts the rest."""
     by_level: dict[str, list[str]] = {}
     for level, line in _all_of(report):
         by_level.setdefault(level, []).append(line)
     for level, lines in by_level.items():
-        shown = len(lines) if len(lines) <= MAX_OF_A_LEVEL else MAX_OF_A_LEVEL - 1
+        shown = len(lines) if len(lines) <= MAX_PER_LEVEL else MAX_PER_LEVEL - 1
         yield from lines[:shown]
         if rest := len(lines) - shown:
             yield f"::{level} title=llmdoctor::{rest} more {level}s are in the job's summary and in this step's log."
@@ -33,14 +33,15 @@ def _of_findings(report: Judgement, title: str) -> Iterator[tuple[str, str]]:
     for finding in report.findings:
         is_error = (finding.blocks and not finding.caused_by) or finding.leaves_open
         if is_error or finding.status == "warn" or finding.ignored:
-            level = "error" if is_error else "notice" if finding.ignored else "warning"
+            lesser = "notice" if finding.ignored else "warning"
+            level = "error" if is_error else lesser
             properties = {**_place(finding.source), "title": f"{title} {finding.id}"}
             listed = ",".join(f"{name}={_as_property(value)}" for name, value in properties.items())
             yield level, f"::{level} {listed}::{'%0A'.join(map(_escaped, [finding.summary, *details(finding)]))}"
 
 
 def _place(source: Source | None) -> dict[str, str]:
-    """GitHub wants a path from the repository's root. What was piped in has none."""
+    """Gives an annotation's line, and its file from the repository's root. What was piped in has neither."""
     if source is None or source.file == "-":
         return {}
     path = os.path.relpath(os.path.expanduser(source.file), os.environ.get("GITHUB_WORKSPACE"))

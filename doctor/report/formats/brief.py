@@ -3,7 +3,6 @@
 from itertools import chain
 
 from doctor.facts import Finding, Report, ReportSet
-from doctor.facts.base import size
 from doctor.report.caveats import stock_caveats
 from doctor.report.formats import wording
 from doctor.report.formats.set_wording import kinds
@@ -46,7 +45,7 @@ def _caveats(report: Report) -> tuple[list[str], list[str]]:
 
 
 def _is_particular_skip(finding: Finding) -> bool:
-    """A skip with a subject names something of this deploy's that could not be judged."""
+    """Tells whether a skip names something of this deploy's that could not be judged."""
     return finding.status == "skip" and finding.subject is not None and not finding.incomplete
 
 
@@ -57,10 +56,9 @@ def _in_words(finding: Finding) -> str:
 def _memory(report: Report) -> str:
     if not (memory := report.memory):
         return ""
-    where = " of RAM" if memory.gpu is None else " on the fullest GPU" if len(report.plan.memory) > 1 else ""
-    return " ".join(
-        [f"{size(memory.needed_bytes)} of {size(memory.available_bytes)}{where}.", *report.plan.assumptions]
-    )
+    on_gpu = " on the fullest GPU" if len(report.plan.memory) > 1 else ""
+    where = " of RAM" if memory.gpu is None else on_gpu
+    return " ".join([f"{wording.memory_used(memory)}{where}.", *report.plan.assumptions])
 
 
 def last_line(report: Report) -> str:

@@ -32,7 +32,7 @@ class TerminalFit(TerminalReport):
             self._line(Text(""), sentence, "dim")
 
     def _table(self, rows: Sequence[FitRow]) -> None:
-        """A narrow terminal does without the memory, and then has the last column under each row."""
+        """Prints the table. A narrow terminal loses the memory, and then has the last column under each row."""
         columns = {title: [title, *map(printable, cells)] for title, cells in fit_wording.table(rows).items()}
         widths = {title: max(map(len, cells)) for title, cells in columns.items()}
 
@@ -60,7 +60,7 @@ class TerminalFit(TerminalReport):
             self._line(Text("  - "), item)
 
 
-def as_text(fit: Fit, columns: int, verbose: bool = False) -> str:
+def as_text(fit: Fit, columns: int) -> str:
     text = io.StringIO()
-    TerminalFit(Console(file=text, width=columns, color_system=None, force_jupyter=False), verbose).print_fit(fit)
+    TerminalFit(Console(file=text, width=columns, color_system=None, force_jupyter=False)).print_fit(fit)
     return text.getvalue()

@@ -35,25 +35,29 @@ def rows_shown(fit: Fit, verbose: bool) -> list[FitRow]:
 
 
 def commands(rows: Sequence[FitRow]) -> dict[str, int]:
-    """Numbers them, since many rows share one."""
+    """Numbers the launch commands, since many rows share one."""
     return {command: number for number, command in enumerate(dict.fromkeys(row.command for row in rows), start=1)}
 
 
 def table(rows: Sequence[FitRow]) -> dict[str, list[str]]:
     """Gives the cells of each column that has any."""
     numbers = commands(rows)
-    columns = {
-        "GPUs": [row.gpu for row in rows],
-        "Memory": [f"{row.memory_bytes / GIB:,.0f} GiB" for row in rows],
-        "Price": ["" if row.price is None else _price(row.price) for row in rows],
-        "Precision": [row.precision + ("*" if row.at_load else "") for row in rows],
-        "Context": [f"{row.max_context:,}" for row in rows],
-        "Holds": [f"{row.sequences:,}" for row in rows],
-        "Verdict": [row.verdict + (", tight" if row.is_tight else "") for row in rows],
-        "Run": [f"[{numbers[row.command]}]" for row in rows],
-        "Next smaller": [_in_brief(row.next_smaller) if row.next_smaller else "" for row in rows],
+    cells = [_cells(row, numbers[row.command]) for row in rows]
+    return {title: [each[title] for each in cells] for title in cells[0] if any(each[title] for each in cells)}
+
+
+def _cells(row: FitRow, command_number: int) -> dict[str, str]:
+    return {
+        "GPUs": row.gpu,
+        "Memory": f"{row.memory_bytes / GIB:,.0f} GiB",
+        "Price": "" if row.price is None else _price(row.price),
+        "Precision": row.precision + ("*" if row.at_load else ""),
+        "Context": f"{row.max_context:,}",
+        "Holds": f"{row.sequences:,}",
+        "Verdict": row.verdict + (", tight" if row.is_tight else ""),
+        "Run": f"[{command_number}]",
+        "Next smaller": _in_brief(row.next_smaller) if row.next_smaller else "",
     }
-    return {title: cells for title, cells in columns.items() if any(cells)}
 
 
 def _price(amount: float) -> str:
@@ -69,7 +73,7 @@ def _in_brief(short: Shortfall) -> str:
 
 
 def warnings(rows: Sequence[FitRow], verbose: bool) -> list[str]:
-    """Says each once, with the rows that it is about."""
+    """Lists each warning once, with the rows that it is about."""
     about: dict[str, list[FitRow]] = {}
     for row in rows:
         for sentence in (*row.warnings, *(row.not_checked if verbose else ())):
@@ -81,7 +85,7 @@ def warnings(rows: Sequence[FitRow], verbose: bool) -> list[str]:
 
 
 def refusals(fit: Fit, verbose: bool) -> list[str]:
-    """Beside a whole short table they are left out, unless every row is in it: then the user chose the cards."""
+    """Lists the hardware that will not do. A short report does so only if its table has every row."""
     if not verbose and not all(row.is_featured for row in fit.rows):
         return []
     first_with: dict[str, Shortfall] = {}

@@ -19,18 +19,8 @@ def junit(report: Judgement) -> str:
 
 def _suite(report: Judgement, name: str) -> ElementTree.Element:
     suite = ElementTree.Element("testsuite", name=name, timestamp=report.created_at[:19])
-    judged = report.reports if isinstance(report, ReportSet) else (report,) if isinstance(report, Report) else ()
-    warnings_fail = any(each.request.fail_on == "warn" for each in judged)
-    for finding in report.findings:
-        name = f"{finding.subject or finding.id} ({finding.depth})"
-        case = ElementTree.SubElement(suite, "testcase", classname=printable(finding.id), name=printable(name))
-        if finding.source:
-            case.attrib |= {"file": printable(finding.source.file), "line": str(finding.source.line)}
-        command = [finding.fix.command] if finding.fix and finding.fix.command else []
-        tag = _tag(finding, warnings_fail)
-        message = f"{'Ignored: ' if finding.ignored else ''}{finding.summary}"
-        element = ElementTree.SubElement(case, tag, {} if tag == "system-out" else {"message": printable(message)})
-        element.text = "\n".join(map(printable, [f"{finding.status}: {message}", *details(finding), *command]))
+    warnings_fail = _warnings_fail(report)
+    suite.extend([_case(finding, warnings_fail) for finding in report.findings])
     if report.verdict == "incomplete" and not isinstance(report, ReportSet) and suite.find("testcase/error") is None:
         case = ElementTree.SubElement(suite, "testcase", classname="llmdoctor", name="verdict")
         ElementTree.SubElement(case, "error", message=headline(report))
@@ -41,6 +31,25 @@ def _suite(report: Judgement, name: str) -> ElementTree.Element:
     for tag, total in (("failure", "failures"), ("error", "errors"), ("skipped", "skipped")):
         suite.set(total, str(len(suite.findall(f"testcase/{tag}"))))
     return suite
+
+
+def _warnings_fail(report: Judgement) -> bool:
+    if isinstance(report, ReportSet):
+        return any(map(_warnings_fail, report.reports))
+    return isinstance(report, Report) and report.request.fail_on == "warn"
+
+
+def _case(finding: Finding, warnings_fail: bool) -> ElementTree.Element:
+    name = f"{finding.subject or finding.id} ({finding.depth})"
+    case = ElementTree.Element("testcase", classname=printable(finding.id), name=printable(name))
+    if finding.source:
+        case.attrib |= {"file": printable(finding.source.file), "line": str(finding.source.line)}
+    command = [finding.fix.command] if finding.fix and finding.fix.command else []
+    tag = _tag(finding, warnings_fail)
+    message = f"{'Ignored: ' if finding.ignored else ''}{finding.summary}"
+    element = ElementTree.SubElement(case, tag, {} if tag == "system-out" else {"message": printable(message)})
+    element.text = "\n".join(map(printable, [f"{finding.status}: {message}", *details(finding), *command]))
+    return case
 
 
 def _tag(finding: Finding, warnings_fail: bool) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from doctor.facts import traits
-from doctor.facts.base import size, some_of
+from doctor.facts.base import some_of
 from doctor.facts.report import Member, ReportSet
 from doctor.report.formats import wording
 
@@ -39,7 +39,12 @@ def _rows(server: str, members: Sequence[Member], worst: str) -> list[Row]:
     groups: dict[tuple[str, ...], list[Member]] = {}
     for member, own in zip(members, described, strict=True):
         odd = [f"{name} {own.get(name, traits.ABSENT)}" for name in usual if own and own.get(name) != usual[name]]
-        cells = (member.verdict, _gpus(member), _result(member), some_of(odd, MAX_DIFFERENCES))
+        cells = (
+            member.verdict,
+            traits.names_of(member.facts.machine.gpus),
+            _result(member),
+            some_of(odd, MAX_DIFFERENCES),
+        )
         groups.setdefault(cells, []).append(member)
     ordered = sorted(groups.items(), key=lambda group: (group[0][0] != worst, -len(group[1])))
     return [
@@ -49,7 +54,7 @@ def _rows(server: str, members: Sequence[Member], worst: str) -> list[Row]:
 
 
 def _traits_of_each(members: Sequence[Member]) -> list[dict[str, str]]:
-    """Alike members share their facts, which are described once."""
+    """Describes each member's machine and software, once for all that share their facts."""
     distinct = {id(member.facts): member for member in members}
     described = {key: _traits(member) for key, member in distinct.items()}
     return [described[id(member.facts)] for member in members]
@@ -76,19 +81,11 @@ def _names(group: Sequence[Member]) -> str:
     return some_of([member.request.assignment.name for member in group if member.request.assignment], MAX_NAMED)
 
 
-def _gpus(member: Member) -> str:
-    return traits.names_of(member.facts.machine.gpus)
-
-
 def _result(member: Member) -> str:
-    assignment, memory = member.request.assignment, member.memory
+    assignment = member.request.assignment
     if assignment and assignment.idle_because:
         return assignment.idle_because
-    problem = next(wording.problems(member), None)
-    outcome = problem.id if problem else memory and f"{size(memory.needed_bytes)} of {size(memory.available_bytes)}"
-    ranks = (
-        (f"if given {assignment.ranks}" if assignment.role == "spare" else assignment.ranks)
-        if assignment and assignment.ranks
-        else None
-    )
-    return ": ".join(filter(None, (ranks, outcome or member.verdict)))
+    outcome = wording.cause_or_memory(member) or member.verdict
+    if not (assignment and assignment.ranks):
+        return outcome
+    return f"{'if given ' if assignment.role == 'spare' else ''}{assignment.ranks}: {outcome}"

@@ -1,7 +1,5 @@
 """The one way in which a report's text reaches a terminal."""
 
-from collections.abc import Iterator
-
 from rich.console import Console, RenderableType
 from rich.text import Text
 
@@ -9,7 +7,7 @@ from doctor.report.formats.wording import printable
 
 
 class Printer:
-    """Prints whole lines, and escapes in each whatever a terminal or a CI runner would obey."""
+    """A printer of whole lines, which escapes whatever a terminal or a CI runner would obey."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -27,15 +25,12 @@ class Printer:
             self.line(Text.assemble(lead if number == 0 else " " * len(lead), line))
 
     def laid_out(self, table: RenderableType, width: int) -> None:
-        for line in self._lines_of(table, width):
+        for parts in self._console.render_lines(table, self._console.options.update_width(width), pad=False):
+            line = Text.assemble(*((part.text, part.style or "") for part in parts))
             line.rstrip()
             self.line(line)
 
-    def _lines_of(self, table: RenderableType, width: int) -> Iterator[Text]:
-        for parts in self._console.render_lines(table, self._console.options.update_width(width), pad=False):
-            yield Text.assemble(*((part.text, part.style or "") for part in parts))
-
     def _escaped(self, text: Text) -> Text:
-        """A text that needs escaping loses the styles of its parts, whose places have moved."""
+        """Escapes a text. If that changes it, its parts lose their styles, since their places have moved."""
         safe = printable(text.plain)
         return text if safe == text.plain else Text(safe, text.style)

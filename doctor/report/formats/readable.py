@@ -10,7 +10,7 @@ COLUMNS = 80
 
 
 class _Readable:
-    """It adds no field, so a report with it is encoded as any other is. rich is loaded only when one is shown."""
+    """A mixin that shows a report. It adds no field to the JSON, and loads rich only when one is shown."""
 
     __slots__ = ()
 
@@ -32,7 +32,7 @@ class ReadableSet(_Readable, ReportSet, frozen=True, kw_only=True):
 
 class ReadableReport(_Readable, Report, frozen=True, kw_only=True):
     def __eq__(self, other: object) -> bool:
-        """One that was read back from its JSON is a plain Report, and the same."""
+        """Compares the fields, so that it equals the plain Report that is read back from its JSON."""
         return astuple(self) == astuple(other) if isinstance(other, Report) else NotImplemented
 
     def __ne__(self, other: object) -> bool:

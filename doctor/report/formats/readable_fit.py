@@ -6,7 +6,7 @@ COLUMNS = 100
 
 
 class ReadableFit(Fit, frozen=True, kw_only=True):
-    """It adds no field, so it is encoded as any other is. rich is loaded only when one is shown."""
+    """A Fit that shows itself. It adds no field to the JSON, and loads rich only when one is shown."""
 
     def __str__(self) -> str:
         from doctor.report.formats.fit_terminal import as_text

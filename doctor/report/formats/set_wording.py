@@ -1,9 +1,8 @@
 """The phrases in which every output format speaks of a set."""
 
 from collections import Counter
-from collections.abc import Iterator
 
-from doctor.facts.base import counted, size
+from doctor.facts.base import counted
 from doctor.facts.report import Member, ReportSet
 from doctor.facts.traits import names_of
 from doctor.report.formats import wording
@@ -44,7 +43,7 @@ def _of_servers(report: ReportSet) -> str:
 
 
 def _of_machines(report: ReportSet) -> str:
-    """A file's servers each count once for every machine that they may run on."""
+    """Counts the verdicts by machine. A file's servers each count once for every machine that they may run on."""
     judged = [member for member in report.reports if not member.request.is_idle or member.verdict != "pass"]
     noun = "placement" if any(member.request.definition for member in report.reports) else "machine"
     total, same = counted(len(judged), noun), sum(member.verdict == report.verdict for member in judged)
@@ -78,26 +77,23 @@ def _recorded(report: ReportSet) -> str:
 
 def title(member: Member) -> str:
     definition, assignment = member.request.definition, member.request.assignment
-    return " on ".join(
-        [*([wording.defined_at(definition)] if definition else []), *([assignment.name] if assignment else [])]
-    )
+    server = wording.defined_at(definition) if definition else None
+    return " on ".join(filter(None, (server, assignment.name if assignment else None)))
 
 
 def in_a_line(member: Member) -> str:
     """Gives the model, the hardware, and the cause or else the memory."""
-    problem = next(wording.problems(member), None)
-    memory = member.memory and f"{size(member.memory.needed_bytes)} of {size(member.memory.available_bytes)}"
-    parts = (member.request.model_id, names_of(member.plan.gpus), problem.id if problem else memory)
-    return ", ".join(str(part) for part in parts if part)
+    parts = (member.request.model_id, names_of(member.plan.gpus), wording.cause_or_memory(member))
+    return ", ".join(filter(None, parts))
 
 
-def alike(report: ReportSet) -> Iterator[list[Member]]:
+def alike(report: ReportSet) -> list[list[Member]]:
     """Groups the servers that have problems by what is said of them, so that a fault in a template is shown once."""
     groups: dict[tuple[str, ...], list[Member]] = {}
     for member in sorted(report.reports, key=lambda member: member.verdict != report.verdict):
         if said := tuple(text for each in wording.problems(member) for text in (each.summary, *each.evidence)):
             groups.setdefault(said, []).append(member)
-    return iter(groups.values())
+    return list(groups.values())
 
 
 def kinds(report: ReportSet) -> list[list[Member]]:

@@ -16,10 +16,10 @@ from doctor.report.formats import brief, machine_table, set_wording, wording
 from doctor.report.formats.printer import Printer
 from doctor.report.formats.wording import printable
 
-WIDEST = 110
+MAX_COLUMNS = 110
 LABEL_COLUMN = 12
 COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "error": "magenta", "incomplete": "magenta", "skip": "dim"}
-# Each with its stand-in for a terminal that has only ASCII.
+# Each with its fallback for a terminal that has only ASCII.
 MARKS = {"pass": "✓+", "warn": "!!", "fail": "✗x", "error": "??", "incomplete": "??", "skip": "--"}
 BAR_PARTS = (
     ("weights", "█#", "blue"),
@@ -30,11 +30,11 @@ BAR_PARTS = (
 
 
 class TerminalReport:
-    """Only Text objects are printed, so nothing in a finding is ever read as markup."""
+    """A report's layout on a terminal. It prints only Text objects, so nothing in a finding is read as markup."""
 
     def __init__(self, console: Console, verbose: bool = False) -> None:
         self.printer, self.verbose = Printer(console), verbose
-        self.width = max(min(console.width, WIDEST), 50)
+        self.width = max(min(console.width, MAX_COLUMNS), 50)
 
     def print(self, report: Judgement) -> None:
         if isinstance(report, ReportSet):
@@ -76,7 +76,7 @@ class TerminalReport:
     def _servers(self, report: ReportSet) -> None:
         for member in report.reports:
             lead = Text.assemble("  ", self._verdict_mark(member.verdict), " ")
-            self._line(lead, f"{set_wording.title(member)}: {set_wording.in_a_line(member)}".removesuffix(": "))
+            self._line(lead, ": ".join(filter(None, (set_wording.title(member), set_wording.in_a_line(member)))))
 
     def _machines(self, report: ReportSet) -> None:
         from rich.table import Column, Table
@@ -151,29 +151,24 @@ class TerminalReport:
             self._command("  ", facts.command)
 
     def _command(self, indent: str, command: str) -> None:
-        """Never wrapped, so that it can be pasted."""
+        """Prints a command unwrapped, so that it can be pasted."""
         self.printer.line(Text.assemble(indent, ("$ ", "dim"), (printable(command), "cyan")))
 
     def _problems(self, report: Judgement) -> list[Finding]:
-        failures = [finding for finding in report.findings if finding.blocks]
-        root = [finding for finding in failures if finding.id == report.root_cause]
-        consequences = [finding for finding in failures if finding.caused_by and finding not in root]
+        """Prints the failures, the open questions and the warnings, and returns them."""
+        root, consequences, others = _failures_by_role(report)
         is_symptom = isinstance(report, Explanation) and report.facts.outcome == "symptom"
+        warnings = [finding for finding in report.findings if finding.status == "warn" and not finding.ignored]
         sections = {
             "First suspect" if is_symptom else "Root cause": root,
-            "Also failing": [finding for finding in failures if finding not in root + consequences],
+            "Also failing": others,
             "Not answered": [finding for finding in report.findings if finding.leaves_open],
-            "Other suspects" if report.kind == "explain" else "Warnings": [
-                finding for finding in report.findings if finding.status == "warn" and not finding.ignored
-            ],
+            "Other suspects" if report.kind == "explain" else "Warnings": warnings,
         }
-        shown = []
-        for title, findings in sections.items():
-            shown += self._section(title, findings, consequences)
-        return shown
+        return [each for title, findings in sections.items() for each in self._section(title, findings, consequences)]
 
     def _section(self, title: str, findings: list[Finding], consequences: list[Finding]) -> list[Finding]:
-        """Gives what it showed. A check's consequences, and a fix that its findings share, follow the last of them."""
+        """Prints findings and returns all that it showed. Consequences and a shared fix follow a check's last one."""
         if findings:
             self._heading(title)
         shown, last_of = [], {finding.id: finding for finding in findings}
@@ -209,9 +204,7 @@ class TerminalReport:
         return shown
 
     def _memory(self, memory: MemoryBudget, assumptions: tuple[str, ...]) -> None:
-        self._heading(
-            "Memory", f"{memory.device}: {size(memory.needed_bytes)} of {size(memory.available_bytes)} available"
-        )
+        self._heading("Memory", f"{memory.device}: {wording.memory_used(memory)} available")
         amounts = (*wording.memory_parts(memory).values(), max(memory.spare_bytes, 0))
         cells = self.width - 4
         scale = cells / max(sum(amounts), 1)
@@ -245,6 +238,13 @@ class TerminalReport:
             self._heading("Checks")
         for finding in findings:
             self._in_full(replace(finding, summary=f"(ignored) {finding.summary}") if finding.ignored else finding)
+
+
+def _failures_by_role(report: Judgement) -> tuple[list[Finding], list[Finding], list[Finding]]:
+    """Splits the failures into the root cause, those that follow from another, and the rest."""
+    root = [each for each in report.findings if each.blocks and each.id == report.root_cause]
+    rest = [each for each in report.findings if each.blocks and each.id != report.root_cause]
+    return root, [each for each in rest if each.caused_by], [each for each in rest if not each.caused_by]
 
 
 def as_text(report: Judgement, columns: int, verbose: bool = False) -> str:

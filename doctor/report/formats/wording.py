@@ -40,7 +40,7 @@ PROVEN_AT = {
 
 
 def printable(text: str) -> str:
-    """Text from a model or a log must not move the cursor, start a line of its own, or give a CI runner an order."""
+    """Escapes whatever would move the cursor, start a line, or give a CI runner an order."""
     text = CONTROL_CHARACTERS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
     return CI_COMMAND.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
@@ -51,20 +51,21 @@ def headline(report: Judgement) -> str:
     assert isinstance(report, Report)
     if report.request.url:
         return SERVER_HEADLINES[report.verdict]
+    if report.verdict == "incomplete":
+        return "Nothing failed, but the question was not answered"
     ignores_a_failure = any(finding.ignored and finding.status == "fail" for finding in report.findings)
-    if report.to_ask_engine and report.verdict != "incomplete":
+    if report.to_ask_engine:
         found = "Only ignored faults" if ignores_a_failure and report.verdict != "fail" else BY_RULES[report.verdict]
         return f"{found}, but {never_asked(report)}"
     if report.verdict == "fail":
         return "This deploy will not work"
-    if report.verdict == "incomplete":
-        return "Nothing failed, but the question was not answered"
-    if ignores_a_failure:
-        return "Nothing failed but what you chose to ignore"
+    return "Nothing failed but what you chose to ignore" if ignores_a_failure else _what_passed(report)
+
+
+def _what_passed(report: Report) -> str:
     ran_nothing = report.depth_reached == "probe" and not (report.facts.probes and report.facts.probes.kernels)
-    return PROVEN_AT["static" if ran_nothing else report.depth_reached] + (
-        ", with warnings" if report.verdict == "warn" else ""
-    )
+    proven = PROVEN_AT["static" if ran_nothing else report.depth_reached]
+    return f"{proven}, with warnings" if report.verdict == "warn" else proven
 
 
 def never_asked(report: Report) -> str:
@@ -72,14 +73,13 @@ def never_asked(report: Report) -> str:
 
 
 def overview(report: Judgement) -> dict[str, str]:
-    """What was judged, as labelled lines."""
+    """Says what was judged, as labelled lines."""
     if isinstance(report, Explanation):
         return report.request | report.facts.hardware
     assert isinstance(report, Report)
-    request, stack = report.request, report.facts.stack
+    request = report.request
     if request.definition and request.definition.unjudged_because:
         return {"file": defined_at(request.definition)}
-    engine = stack.engines.get(request.engine)
     lines = {
         "replay": report.replay_of and f"of facts recorded at {report.replay_of}; nothing was run",
         "recorded": recorded_verdict(report),
@@ -87,15 +87,23 @@ def overview(report: Judgement) -> dict[str, str]:
         "server": request.url,
         "model": request.model_id,
         "deploy": None if request.url else ", ".join(_deploy(report)),
+        **_where_it_runs(report),
+        "config": report.found_config and report.found_config.notice,
+    }
+    return {label: str(text) for label, text in lines.items() if text}
+
+
+def _where_it_runs(report: Report) -> dict[str, object]:
+    request, stack = report.request, report.facts.stack
+    engine = stack.engines.get(request.engine)
+    return {
         "machine": request.machine or _what_if(report),
         "node": request.cluster and request.assignment and request.assignment.name,
         "holds": request.assignment and request.assignment.ranks,
         "image": request.image or (request.container and request.container.image),
         "python": stack.python and f"{stack.python} ({stack.python_version})",
         "program": engine and engine.program,
-        "config": report.found_config and report.found_config.notice,
     }
-    return {label: str(text) for label, text in lines.items() if text}
 
 
 def recorded_verdict(report: Report) -> str | None:
@@ -121,6 +129,17 @@ def problems(report: Judgement) -> Iterator[Finding]:
     """Yields what keeps a report from passing, the root cause first."""
     notable = (each for each in report.findings if each.status in ("fail", "warn", "error") or each.incomplete)
     return iter(sorted(notable, key=lambda each: (not each.blocks, each.id != report.root_cause, not each.leaves_open)))
+
+
+def cause_or_memory(report: Report) -> str | None:
+    """Gives the id of the first problem, or else the memory that is needed."""
+    if problem := next(problems(report), None):
+        return problem.id
+    return memory_used(report.memory) if report.memory else None
+
+
+def memory_used(memory: MemoryBudget) -> str:
+    return f"{size(memory.needed_bytes)} of {size(memory.available_bytes)}"
 
 
 def memory_parts(memory: MemoryBudget) -> dict[str, int]:

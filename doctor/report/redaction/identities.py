@@ -54,7 +54,7 @@ def without_homes(text: str) -> str:
 
 
 def names_in(text: str, command: Sequence[str]) -> dict[str, str]:
-    """Each name, and what stands in for it. This machine's and this user's are always among them."""
+    """Maps each name of a person or a machine to its replacement. This machine's and user's are always there."""
     text = f"{text}\n{' '.join(command)}"
     found = (*_candidates(text), *((name, "[host]") for name in _bare_hosts(text)), *_emails(text))
     return {name: label for name, label in found if len(name) > 2 and not _is_impersonal(name, label)}
@@ -89,7 +89,7 @@ def _bare_hosts(text: str) -> Iterator[str]:
 def _is_host(name: str, following: str) -> bool:
     """Tells a domain name from a module, a file, a version, a label's prefix and an image's registry."""
     *labels, ending = name.split(".")
-    is_unlike_code = bool(re.search(r"-|[a-z]\d", name) or re.match(r":\d{2,5}\b", following))
+    is_unlike_code = _is_unlike_code(name, following)
     if IMAGE_PATH.match(following) or (MODULE.match(name) and not is_unlike_code and ".svc" not in name):
         return False
     if ending in PRIVATE_LABELS:
@@ -99,6 +99,10 @@ def _is_host(name: str, following: str) -> bool:
     if PRIVATE_LABELS.intersection(labels):
         return True
     return len(labels) > 1 and not following.startswith("/") and (is_unlike_code or ending in PUBLIC_ENDINGS)
+
+
+def _is_unlike_code(name: str, following: str) -> bool:
+    return bool(re.search(r"-|[a-z]\d", name) or re.match(r":\d{2,5}\b", following))
 
 
 def _candidates(text: str) -> Iterator[tuple[str, str]]:

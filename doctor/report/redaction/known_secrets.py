@@ -23,29 +23,29 @@ from doctor.report.redaction.secrets import (
     unquoted,
 )
 
-SHORTEST = 6  # a shorter value is hidden only where it stands as a word of its own
-SHORTEST_QUOTED = 3
+MIN_LENGTH = 6  # a shorter value is hidden only where it stands as a word of its own
+MIN_QUOTED_LENGTH = 3
 PIECE = 8  # so many of a secret's letters and digits in a row give it away, whatever stands between them
 SEPARATORS = re.compile(r"""[\s,;&/:@#?=.'"\[\]]+""")  # at which a list of keys, a URL or a flag is split
 MAX_PARTS = 32
-SHORTEST_STUB, SHORTEST_CUT_TEXT = 4, 100
+MIN_PREFIX, MIN_TRUNCATED_TEXT = 4, 100
 LAST_WORD = re.compile(r"""(?<=[\s'"=:(])([^\s'"=:(]+?)[.)]*$""")
 WORD = re.compile(r"[^\W_]+")
 REFERENCE = re.compile(r"\$[\w{(]|`")  # in a script, this only says where the secret is
 
 
 class KnownSecrets:
-    """Collects the values first, so that nothing depends on how a message quotes, escapes or cuts one."""
+    """A call's secrets, collected by value, so that nothing depends on how a message quotes, escapes or cuts one."""
 
     def __init__(self) -> None:
         self._values: set[str] = set()
         self._spellings: set[str] = set()
         self._pieces: set[str] = set()
-        self._stubs: set[str] = set()
+        self._prefixes: set[str] = set()
         self._public: set[str] = set()
 
     def note_variables(self, env: Mapping[str, str | None], named: str | None = None) -> None:
-        """`named` is a variable that is said to hold a secret, whatever it is called."""
+        """Notes the secrets in variables. `named` is one that holds a secret, whatever it is called."""
         for name, value in env.items():
             if value and (name == named or is_secret(name.upper())):
                 self._note(value)
@@ -68,7 +68,7 @@ class KnownSecrets:
         self._public.update(WORD.findall(hiding(text, self._whole(text)).lower()))
 
     def hide(self, text: str) -> str:
-        return hiding(text, [*self._whole(text), *self._cut(text), *self._stub(text)]) if self._values else text
+        return hiding(text, [*self._whole(text), *self._cut(text), *self._prefix(text)]) if self._values else text
 
     def _note_all(self, values: Iterable[str]) -> None:
         for value in values:
@@ -79,7 +79,7 @@ class KnownSecrets:
         if value in self._values or NOT_A_VALUE.fullmatch(value) or _is_path(value):
             return
         self._values.add(value)
-        self._stubs.update(_letters(value)[:length] for length in range(SHORTEST_STUB, PIECE))
+        self._prefixes.update(_letters(value)[:length] for length in range(MIN_PREFIX, PIECE))
         for spelling in _spellings_of(value):
             self._pieces.update(_pieces_of(_letters(spelling)))
             self._spellings.add(spelling)
@@ -87,13 +87,13 @@ class KnownSecrets:
 
     def _whole(self, text: str) -> Iterator[Span]:
         for spelling in self._spellings:
-            if len(spelling) >= SHORTEST_QUOTED and spelling in text:
+            if len(spelling) >= MIN_QUOTED_LENGTH and spelling in text:
                 yield from (found.span() for found in re.finditer(self._pattern_of(spelling), text))
 
     def _pattern_of(self, spelling: str) -> str:
-        """Hides less of a secret the more it looks like ordinary text."""
+        """Gives the pattern that finds a secret. The more that looks like ordinary text, the less it matches."""
         literal = re.escape(spelling)
-        if len(spelling) >= SHORTEST and not is_common_word(spelling):
+        if len(spelling) >= MIN_LENGTH and not is_common_word(spelling):
             return literal
         words = [word for word in re.split(r"[ ./_-]", spelling) if word and not is_figure(word)]
         if spelling in self._values and not self._are_ordinary(words):
@@ -112,10 +112,10 @@ class KnownSecrets:
             if not self._are_ordinary(word[0] for word in words):
                 yield places[start][0], places[end - 1][0] + 1
 
-    def _stub(self, text: str) -> Iterator[Span]:
+    def _prefix(self, text: str) -> Iterator[Span]:
         """Finds the first few characters of a secret, where a long message was cut just after them."""
-        last = LAST_WORD.search(text, len(text) - 2 * PIECE) if len(text) >= SHORTEST_CUT_TEXT else None
-        if last and _letters(last[1]) in self._stubs and not self._are_ordinary(WORD.findall(last[1])):
+        last = LAST_WORD.search(text, len(text) - 2 * PIECE) if len(text) >= MIN_TRUNCATED_TEXT else None
+        if last and _letters(last[1]) in self._prefixes and not self._are_ordinary(WORD.findall(last[1])):
             yield last.span(1)
 
     def _are_ordinary(self, words: Iterable[str]) -> bool:
@@ -145,7 +145,7 @@ def _secrets_in(text: str) -> Iterator[str]:
 
 
 def _is_path(value: str) -> bool:
-    """A variable such as SSL_KEY names a file. A key in base64 may start with a slash too."""
+    """Tells a file's path, as SSL_KEY holds, from a key in base64, which may start with a slash too."""
     return value.startswith(("/", "./", "~/")) and ("." in value or value.islower() or os.path.exists(value))
 
 

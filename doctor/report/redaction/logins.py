@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 BEFORE_A_PROGRAM = " \t\n'\"`/(;|&=.,"
-LONGEST_COMMAND = 8000  # characters in which a program's flags are looked for
+MAX_COMMAND_LENGTH = 8000  # characters in which a program's flags are looked for
 # Between two words, on a shell's line or in a list of Python, JSON or YAML.
 GAP = r"""(?:\\{0,4}['"]?, ?|[ \t]*\r?\n[ \t]{0,80}- +|(?:[ \t]|\\\r?\n){1,80})"""
 OPENING = r"""\\{0,4}['"]?"""
@@ -55,7 +55,7 @@ def credentials_in(text: str) -> Iterator[tuple[int, int]]:
         names = _compiled(rf"""(?:{program})(?![\w./:-])""").finditer(text)
         ends = [name.end() for name in names if text[max(name.start() - 1, 0) : name.start()] in BEFORE_A_PROGRAM]
         for start, following in pairwise([*ends, len(text)]):
-            command = _compiled(COMMAND).findall(text, start, min(following, start + LONGEST_COMMAND))[0]
+            command = _compiled(COMMAND).findall(text, start, min(following, start + MAX_COMMAND_LENGTH))[0]
             for found in _compiled(before + VALUE).finditer(command):
                 yield start + found.start("value"), start + found.end("value")
     if "-stdin" in text or "--with-token" in text:

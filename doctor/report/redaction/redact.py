@@ -23,26 +23,17 @@ T = TypeVar("T")
 # Of the variables that a launch command sets, those whose values may be shown. Each engine adds its own.
 PUBLIC_VARIABLE = re.compile(r"(CUDA|NVIDIA|HIP|ROCR|HSA|NCCL|GLOO|OMP|(PY)?TORCH|BNB|TRITON|HF)_\w+|\w*PATH")
 # Their values are the doctor's own words, which a replay depends on.
-VOCABULARY = {
+UNREDACTED_KEYS = {
     *("status", "depth", "depth_requested", "depth_reached", "verdict", "kind", "engine", "device", "dtype", "vendor"),
     *("method", "model_type", "task", "layers", "role", "source", "format", "root_cause", "caused_by", "cause", "os"),
     *("owner", "arch", "origin", "mig", "damage", "chosen_by", "fail_on", "outcome", "dtypes", "flags", "packages"),
     *("architectures", "dropped_architectures", "model_types", "quantizations", "gpu_code", "tensors", "limited_by"),
     *("compute_mode", "choices", "attention", "quantize", "transformers_quantizers", "basis", "rule"),
-    *(
-        "defect",
-        "gfx_target",
-        "hip_code",
-        "targets",
-        "reason_closed",
-        "rocm_quantizations",
-        "unread_files",
-        "stage",
-        "form",
-    ),
+    *("defect", "gfx_target", "hip_code", "targets", "reason_closed", "rocm_quantizations", "unread_files"),
+    *("stage", "form"),
 }
 IPV4 = re.compile(r"\d+(\.\d+){3}")
-PLACES = ("companions", "volumes", "weight_files")  # dictionaries whose keys are paths
+KEYED_BY_PATH = ("companions", "volumes", "weight_files")  # dictionaries whose keys are paths
 
 
 def redacted(value: T, request: Request | None = None, context: str = "", secrets: KnownSecrets | None = None) -> T:
@@ -79,7 +70,7 @@ def _texts(value: Any, key: str = "") -> Iterator[str]:
         yield value
     elif isinstance(value, dict | list | tuple):
         for name, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
-            if name not in VOCABULARY:
+            if name not in UNREDACTED_KEYS:
                 yield from _texts(item, name)
 
 
@@ -120,7 +111,7 @@ def _hidden_settings(settings: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 class _Redactor:
-    """What is seen to be a secret or a name in one place is taken out of every other."""
+    """The redaction of one value. What is seen to be a secret or a name in one place is taken out of every other."""
 
     def __init__(self, value: Any, request: Request, context: str, secrets: KnownSecrets) -> None:
         text, launch = "\n".join(set(_texts(value))), request.launch or Launch()
@@ -145,7 +136,9 @@ class _Redactor:
             is_check_id = key in ("id", "ignore") and re.fullmatch(r"[a-z]+\.[a-z_]+", value)
             return value if is_check_id else self._text(value)
         if isinstance(value, dict):
-            return {self._text(k) if key in PLACES else k: self._entry(k, item, key) for k, item in value.items()}
+            return {
+                self._text(k) if key in KEYED_BY_PATH else k: self._entry(k, item, key) for k, item in value.items()
+            }
         if isinstance(value, list | tuple):
             is_command = key in ("arguments", "prefix", "options") and all(isinstance(item, str) for item in value)
             return [self.scrub(item, key) for item in (_without_secret_values(value) if is_command else value)]
@@ -157,10 +150,10 @@ class _Redactor:
         if name in ("options", "config") and isinstance(item, dict):
             item = _without_secret_fields(item)
         if not isinstance(item, str):
-            return item if name in VOCABULARY else self.scrub(item, name)
+            return item if name in UNREDACTED_KEYS else self.scrub(item, name)
         if parent == "env" and name in self._private:
             return HIDDEN
-        return item if name in VOCABULARY and "/" not in item else self.scrub(item, name)
+        return item if name in UNREDACTED_KEYS and "/" not in item else self.scrub(item, name)
 
     def _cleaned(self, text: str) -> str:
         text = without_secrets(self._secrets.hide(self._typed.apply(text)))
@@ -169,18 +162,18 @@ class _Redactor:
 
 
 class _Replacements:
-    """Replaces those of the words that occur in a text, the longest first."""
+    """The replacements for those of some words that occur in a text, the longest first."""
 
-    def __init__(self, stand_ins: Mapping[str, str], text: str, frame: str = "{}") -> None:
-        self._stand_ins = stand_ins
-        present = sorted((word for word in stand_ins if word in text), key=len, reverse=True)
+    def __init__(self, replacements: Mapping[str, str], text: str, frame: str = "{}") -> None:
+        self._replacements = replacements
+        present = sorted((word for word in replacements if word in text), key=len, reverse=True)
         self._pattern = re.compile(frame.format("|".join(map(re.escape, present)) or "(?!)"))
 
     def apply(self, text: str, kept: Sequence[tuple[int, int]] = ()) -> str:
-        """Leaves the words that start within one of the spans in `kept`."""
+        """Replaces the words, except those that start within one of the spans in `kept`."""
 
-        def stand_in(found: re.Match[str]) -> str:
+        def replacement(found: re.Match[str]) -> str:
             is_kept = any(start <= found.start() < end for start, end in kept)
-            return found[0] if is_kept else self._stand_ins[found[0]]
+            return found[0] if is_kept else self._replacements[found[0]]
 
-        return self._pattern.sub(stand_in, text)
+        return self._pattern.sub(replacement, text)

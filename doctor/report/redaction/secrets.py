@@ -30,7 +30,7 @@ INNOCENT = re.compile(
 )
 # argparse takes the start of a flag for the whole: --api-key, --admin-api-key, --hf-token, --ssl-keyfile-password.
 ABBREVIATED = re.compile(r"ap(i( ke?)?)?|admin?( a(p(i( ke?)?)?)?)?|hf t(o(ke?)?)?|.*keyfile p\w*")
-LONGEST_NAME = 80
+MAX_NAME_LENGTH = 80
 ENOUGH_TO_TELL = 100  # characters of a value
 
 # What a word processor or a web page makes of a command's dashes, spaces and quotes.
@@ -51,7 +51,7 @@ QUOTE = r"""\\{0,4}['"]"""
 NEXT_ITEM = rf"(?:{QUOTE})?(?:,\s{{0,80}}|[ \t]{{0,80}}\r?\n[ \t]{{0,80}}- +)"  # of a list in Python, JSON or YAML
 NEXT_WORD = r"(?:[ \t]|\\\r?\n)+"
 LABEL = re.compile(
-    rf"(?<![\w-])(?P<name>-{{0,3}}[A-Za-z][\w-]{{0,{LONGEST_NAME}}})"
+    rf"(?<![\w-])(?P<name>-{{0,3}}[A-Za-z][\w-]{{0,{MAX_NAME_LENGTH}}})"
     rf"(?:(?P<assigns>(?:{QUOTE})? ?(?:=|:[ \t]{{0,80}}) ?)|(?P<lists>{NEXT_ITEM})|{QUOTE} (?={QUOTE})|{NEXT_WORD})"
 )
 QUOTED = r"""\\{1,4}"[^"]*"?|(?:'(?:\\'|[^'\n])*'?|"(?:\\"|[^"\n])*"?)+"""
@@ -75,7 +75,7 @@ class Labelled(NamedTuple):
 
 def is_secret(name: str, value: str = "") -> bool:
     """Tells whether a variable, a flag, a header or a key holds a secret."""
-    words = _words_of(name[-LONGEST_NAME:])
+    words = _words_of(name[-MAX_NAME_LENGTH:])
     if ALWAYS.search(words) or (name.startswith("--") and ABBREVIATED.fullmatch(words)):
         return True
     if not OFTEN.search(words) or INNOCENT.search(words):
