@@ -9,13 +9,15 @@ import msgspec
 
 from doctor.facts.cluster import RankAssignment
 from doctor.facts.report import Member, Observations
-from doctor.pipeline.placement.ranks import Site, assign_ranks
-from doctor.pipeline.placement.together import about_the_whole, judged_by_kind
+from doctor.pipeline.deployment import Batch, Deployment
+from doctor.pipeline.judge import judge_batch
+from doctor.pipeline.placement.ranks import assign_ranks
 from doctor.pipeline.plugins import load_checks
-from doctor.pipeline.sets import set_of
-from doctor.pipeline.stages import judged_from
-from doctor.report.redaction.known_secrets import KnownSecrets
-from doctor.runners.ray.bundle import write_kit
+from doctor.pipeline.session import Session
+from doctor.pipeline.software import Recorded
+from doctor.progress import Progress
+from doctor.runners.ray.bundle import write_bundle
+from doctor.target import Target
 from tests.support.ray_nodes import Cluster
 
 SIZES = (1, 2, 4, 8)
@@ -36,18 +38,17 @@ def _judging_seconds(member: Member) -> float:
     started, sites = time.perf_counter(), []
     for number in range(MANY):
         seen = msgspec.json.decode(encoded, type=Observations)
-        sites.append(Site(member.request, seen, RankAssignment(name=f"node{number}", source=member.source)))
-    reports = judged_by_kind(
-        assign_ranks(sites), lambda site: judged_from(site.seated_request, site.seen, checks), KnownSecrets()
-    )
-    set_of(reports, about_the_whole(reports, checks))
+        sites.append(
+            Deployment(member.request, Recorded(), seen, RankAssignment(name=f"node{number}", source=member.source))
+        )
+    judge_batch(Batch(assign_ranks(sites)), Session(Target.here(), Progress()))
     return time.perf_counter() - started
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write_kit(Path(folder, "kit.zip"))
-        print(f"Each node is sent {Path(folder, 'kit.zip').stat().st_size / 1e6:.1f} MB.")
+        write_bundle(Path(folder, "bundle.zip"))
+        print(f"Each node is sent {Path(folder, 'bundle.zip').stat().st_size / 1e6:.1f} MB.")
     for size in SIZES:
         with Cluster([({}, 0)] * size) as cluster:
             static = statistics.median(_seconds(cluster, "static") for _ in range(ROUNDS))

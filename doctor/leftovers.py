@@ -15,7 +15,7 @@ FileId = tuple[int, int]  # device and inode
 
 
 class Leftovers:
-    """Make it before the tree starts. Only Linux shows what a process holds, so elsewhere it does nothing.
+    """The files that one process tree leaves behind. Make it before the tree starts. It works only on Linux.
 
     A file is the tree's own if it is this user's, appeared after the start, was held by the tree, and is held by no
     other process.
@@ -71,7 +71,7 @@ def _shared_memory() -> dict[str, FileId]:
 
 
 def _files_held_by(pids: Iterable[int]) -> set[FileId]:
-    """Goes by inode, since a semaphore is mapped under another name than the one that it keeps."""
+    """Lists the shared memory that these processes hold, by inode, since a semaphore is mapped under another name."""
     held = set()
     for pid in pids:
         for link, target in _descriptors(pid):
@@ -87,7 +87,7 @@ def _files_held_by(pids: Iterable[int]) -> set[FileId]:
 
 
 def _paths_bound_by(pids: Iterable[int]) -> set[str]:
-    """Only the end that made a socket's file is listed with its path. A client's is not."""
+    """Lists the paths of the Unix sockets that these processes listen on. A client's end has none."""
     sockets = {target for pid in pids for _, target in _descriptors(pid) if target.startswith("socket:")}
     rows = (line.split(maxsplit=7) for line in (_lines("/proc/net/unix") if sockets else ()))
     return {row[7] for row in rows if len(row) == 8 and f"socket:[{row[6]}]" in sockets and row[7].startswith("/")}

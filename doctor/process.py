@@ -25,7 +25,7 @@ Event = dict[str, Any]
 # Some of torch's libraries search the working folder, so children start where no library or module lies.
 NEUTRAL_FOLDER = Path(__file__).parent / "data"
 PROBES = Path(kernels_probe.__file__).parent
-KIT_CONTENTS = "llmdoctor-kit.json"
+BUNDLE_CONTENTS = "llmdoctor-bundle.json"
 PATH_LISTS = ("PYTHONPATH", "LD_LIBRARY_PATH", "HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH")
 LOG_LINES = 2000
 LINE_BYTES = 1 << 22
@@ -34,11 +34,11 @@ TICK_SECONDS = 0.2
 
 def is_visiting() -> bool:
     """Tells whether this is a node of a cluster, where the doctor is not installed."""
-    return (PROBES.parent / KIT_CONTENTS).exists()
+    return (PROBES.parent / BUNDLE_CONTENTS).exists()
 
 
 class Child:
-    """Starts at once. Use it in a `with` block, whose end kills the whole process tree and removes what that leaves."""
+    """A child process that starts at once. The end of its `with` block kills its tree and removes its leftovers."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Child:
         traps: bool = False,
         afterwards: Callable[[], None] | None = None,
     ) -> None:
-        """`env` is all that it gets. With `traps`, a fatal signal pauses the child and arrives as a "trapped" event."""
+        """Starts it with `env` alone. With `traps`, a fatal signal pauses it and arrives as a "trapped" event."""
         trap_reader, trap_writer = os.pipe() if traps and sys.platform == "linux" else (None, None)
         env = {**env, **({TRAP_PIPE: str(trap_writer)} if trap_writer else {})}
         self.log: deque[str] = deque(maxlen=LOG_LINES)
@@ -81,12 +81,12 @@ class Child:
 
     @classmethod
     def in_target(cls, python: str, job: Mapping[str, Any], env: Mapping[str, str], traps: bool = False) -> "Child":
-        """Run a kernels_probe job in the interpreter that will serve."""
+        """Runs a kernels_probe job in the interpreter that will serve."""
         return cls([python, str(PROBES / "__main__.py")], job, env, traps)
 
     @classmethod
     def of_module(cls, module: str, job: Mapping[str, Any], env: Mapping[str, str]) -> "Child":
-        """Run one of the doctor's own modules, where a hang or a crash cannot reach the doctor."""
+        """Runs one of the doctor's own modules, where a hang or a crash cannot reach the doctor."""
         # Isolated in a bundle, where PYTHONPATH and PYTHONHOME are meant for the target.
         python = [sys.executable, *["-I"] * sys.flags.isolated, *["-B"] * sys.flags.dont_write_bytecode]
         return cls([*python, str(PROBES.parent) if is_visiting() else "-m", module], job, env)
@@ -124,16 +124,16 @@ class Child:
         return running
 
     def send(self, job: Mapping[str, Any]) -> None:
-        """Start another job. From a thread, because a child that never reads must not block the doctor."""
+        """Starts another job. A thread writes it, because a child that never reads must not block the doctor."""
         self._started = time.monotonic()
         threading.Thread(target=self._write, args=(json.dumps(job).encode() + b"\n",), daemon=True).start()
 
     def events(self, timeout: float) -> Iterator[Event]:
-        """Until the job ends, the child exits, or `timeout` seconds have passed since the job was sent."""
+        """Yields events until the job ends, the child exits, or `timeout` seconds have passed since the job's start."""
         return filter(None, self.ticks(timeout))
 
     def ticks(self, timeout: float) -> Iterator[Event]:
-        """As `events`, with an empty event whenever the child has been quiet for a moment."""
+        """Yields what `events` does, and an empty event whenever the child has been quiet for a moment."""
         self.timed_out = False
         while self.elapsed < timeout or not self._events.empty():
             try:
@@ -149,7 +149,7 @@ class Child:
         self.timed_out = True
 
     def dump_stacks(self) -> None:
-        """Have a stuck child write its Python stack to its log, which ends it."""
+        """Makes a stuck child write its Python stack to its log, which ends it."""
         if sys.platform != "win32":
             self._note_leftovers()
             with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -157,7 +157,7 @@ class Child:
             self._threads[1].join(timeout=2)
 
     def finish(self) -> None:
-        """End it, and wait for the last lines of its log."""
+        """Ends it, and waits for the last lines of its log."""
         self._kill()
         for thread in self._threads:
             thread.join(timeout=1)
@@ -180,7 +180,7 @@ class Child:
         self._leftovers.note([process.pid for process in self.processes()])
 
     def _note_descendants(self) -> None:
-        """Remembered as they appear: one that starts its own session is lost from sight when its parent dies."""
+        """Remembers descendants as they appear: one in its own session is lost from sight when its parent dies."""
         if self._process.returncode is None and _may_have_children(self._process.pid):
             with contextlib.suppress(psutil.Error):
                 self._descendants.update(psutil.Process(self._process.pid).children(recursive=True))
@@ -215,7 +215,7 @@ class Child:
 
 
 def _may_have_children(pid: int) -> bool:
-    """Linux can say no at once, where psutil would read every process on the machine."""
+    """Tells whether a process may have children. Linux can say no at once, where psutil would read every process."""
     try:
         return any((thread / "children").read_bytes() for thread in Path(f"/proc/{pid}/task").iterdir())
     except OSError:
@@ -223,7 +223,7 @@ def _may_have_children(pid: int) -> bool:
 
 
 def _with_absolute_paths(env: dict[str, str]) -> dict[str, str]:
-    """Relative entries must mean what they meant in the doctor's working folder."""
+    """Makes relative paths in variables absolute, since the child starts in another folder."""
     for name in PATH_LISTS:
         if env.get(name):
             entries = env[name].split(os.pathsep)

@@ -4,13 +4,13 @@ ASK_ABOVE_BYTES = 10 * 10**9
 
 
 class Progress:
-    """Says nothing, and has nobody to ask. A front end overrides what it needs."""
+    """A listener that shows nothing and has nobody to ask. A front end overrides what it needs."""
 
     def step(self, text: str) -> None:
-        """A new piece of work has begun."""
+        """Shows that a new piece of work has begun."""
 
     def transferred(self, done: int, total: int) -> None:
-        """Bytes of the current step's download."""
+        """Shows how many bytes of the current step's download have arrived."""
 
     def confirms_download(self, total: int) -> bool:
         """Asks the user about a large download."""
@@ -21,7 +21,7 @@ class Progress:
 
 
 class Quiet(Progress):
-    """Hides the steps of work that repeats what was already shown, and still asks."""
+    """A listener for work that repeats what was already shown. It hides the steps, and still asks."""
 
     def __init__(self, shown: Progress) -> None:
         self._shown = shown

@@ -1,4 +1,4 @@
-"""Started by path, so that nothing else from the doctor's environment reaches the target's sys.path."""
+"""The entry point. It is started by path, so that nothing else of the doctor's reaches the target's sys.path."""
 
 import importlib
 import importlib.util

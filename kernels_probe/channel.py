@@ -29,12 +29,12 @@ def emit(event: str, **fields: Any) -> None:
 
 
 def step(text: str) -> None:
-    """Shown as progress, and names the place if the process dies here."""
+    """Reports a step, which is shown as progress and names the place if the process dies here."""
     emit("step", text=text)
 
 
 def describe(error: BaseException) -> list[dict[str, str]]:
-    """The chain of exceptions, outermost first. `from None` hides a cause from users, so it is not obeyed."""
+    """Lists the chain of exceptions, outermost first, with the causes that `from None` would hide."""
     import traceback
 
     chain: list[dict[str, str]] = []
@@ -48,7 +48,7 @@ def describe(error: BaseException) -> list[dict[str, str]]:
 
 
 def serve(run: Callable[[Job], None]) -> None:
-    """Run jobs one after another, so that torch is imported once."""
+    """Runs jobs one after another, so that torch is imported once."""
     jobs = os.fdopen(os.dup(0), "rb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a library that asks a question must not wait for the answer
     if sys.platform != "win32":

@@ -12,11 +12,11 @@ from kernels_probe.simulation import fork_server
 from kernels_probe.simulation.journal import STAGES
 from kernels_probe.simulation.watching import Run, Watched
 
-PATIENCE_SECONDS = 300
+STALL_SECONDS = 300
 UNLOADED_WEIGHTS_SHOWN = 5
 
-# The template that was last started, by the scratch folder in which it keeps its caches.
-_templates: dict[str, Watched] = {}
+# The fork server that was last started, by the scratch folder in which it keeps its caches.
+_fork_servers: dict[str, Watched] = {}
 
 
 def run(job: Job) -> None:
@@ -34,18 +34,18 @@ def run(job: Job) -> None:
 
 
 def _start(job: Job) -> Run:
-    return _template(job).run(job, job.get("patience", PATIENCE_SECONDS))
+    return _fork_server(job).run(job, job.get("patience", STALL_SECONDS))
 
 
-def _template(job: Job) -> Watched:
-    for scratch, process in _templates.items():
+def _fork_server(job: Job) -> Watched:
+    for scratch, process in _fork_servers.items():
         if process.alive and os.path.isdir(scratch):
             return process
         if process.alive:
             process.close()
-    _templates.clear()
-    _templates[job["scratch"]] = Watched(functools.partial(fork_server.serve, job))
-    return _templates[job["scratch"]]
+    _fork_servers.clear()
+    _fork_servers[job["scratch"]] = Watched(functools.partial(fork_server.serve, job))
+    return _fork_servers[job["scratch"]]
 
 
 def _control_clears_simulation(job: Job, failed: Run) -> bool:
@@ -64,7 +64,7 @@ def _import_fails_plainly(job: Job, failed: Run) -> bool:
     module = failed.ending["imported"]
     step(f"importing {module} with nothing simulated")
     process = Watched(lambda _: fork_server.import_plainly(job, module))
-    control = process.run(job, job.get("patience", PATIENCE_SECONDS)).ending
+    control = process.run(job, job.get("patience", STALL_SECONDS)).ending
     return bool(control.get("origin") == failed.ending["origin"])
 
 

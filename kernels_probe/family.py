@@ -20,7 +20,7 @@ def adopt_orphans() -> None:
 
 
 def kill_descendants() -> None:
-    """On Linux, reaches those outside the process group too. All are stopped first, so that none can start more."""
+    """Kills all descendants on Linux, in any process group. All are stopped first, so that none can start more."""
     if sys.platform != "linux":
         return
     stopped: set[int] = set()

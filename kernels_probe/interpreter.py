@@ -29,7 +29,7 @@ def _include_folders() -> list[str]:
 
 
 def _locate(name: str) -> str | None:
-    """Asking the import system honours editable installs and .pth files."""
+    """Finds a package through the import system, which honours editable installs and .pth files."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):

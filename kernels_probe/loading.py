@@ -88,7 +88,7 @@ def add_adapter(job: Job, model: Any) -> tuple[Any, list[str]]:
 
 
 def load(job: Job) -> tuple[Any, dict[str, list[str]]]:
-    """The model, and the names of the weights that did not arrive as they should."""
+    """Returns the model, and the names of the weights that did not arrive as they should."""
     model, missing, unused = load_base(job, read_config(job))
     if job["adapter"]:
         model, unused_in_adapter = add_adapter(job, model)
@@ -100,15 +100,11 @@ def load(job: Job) -> tuple[Any, dict[str, list[str]]]:
         for name, each in matrices
         if not each.is_meta and not each.data[-1].bool().any() and not each.data.bool().any()
     ]
-    return model.eval(), {
-        "missing_weights": missing,
-        "unused_weights": sorted(unused),
-        "zeroed_weights": zeroed,
-    }
+    return model.eval(), {"missing_weights": missing, "unused_weights": sorted(unused), "zeroed_weights": zeroed}
 
 
 def _is_in_a_layer(name: str, config: Any) -> bool:
-    """Unused heads, old buffers and the layers for speculation are all normal."""
+    """Tells whether an unused weight is a layer's. Unused heads, old buffers and speculative layers are normal."""
     is_extra = getattr(config, "num_nextn_predict_layers", 0) or re.search("mtp|inv_freq|attn.(masked_)?bias", name)
     return bool(re.search(r"(^|model\.|transformer\.)(layers|h)\.\d+\..*(weight|bias)$", name)) and not is_extra
 
@@ -157,7 +153,7 @@ def _quantization_of(module: Any, model: Any) -> str | None:
 
 
 def _weights_bytes(model: Any) -> int:
-    """With bitsandbytes' scales, which are neither parameters nor buffers."""
+    """Counts the model's bytes, with bitsandbytes' scales, which are neither parameters nor buffers."""
     tensors = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     for parameter in model.parameters():
         state = getattr(parameter, "quant_state", None)

@@ -24,31 +24,36 @@ PERIODS.update(full_attention_interval=2, sliding_window_pattern=2, decoder_spar
 
 
 def cut(config: Config, row_block: int | None = None) -> Config:
-    """A router has a row for each expert. Where a kernel takes rows in blocks, the cut drops whole blocks alone."""
-    small = {
-        key: cut(value, row_block) if isinstance(value, dict) and key.endswith("config") else value
-        for key, value in config.items()
-    }
-    for key, value in config.items():
-        if type(value) is int and key in EXPERT_COUNTS and row_block:
-            small[key] = min(value, row_block + value % row_block)
-        elif type(value) is int and key in CEILINGS:
-            small[key] = min(value, CEILINGS[key])
-        elif key in SPECIAL_TOKENS and value is not None:
-            small[key] = value if type(value) is int and value < VOCABULARY else 1
+    """Shrinks a config. Where a kernel takes rows in blocks of `row_block`, experts go only in whole blocks."""
+    small = {key: _cut_value(key, value, row_block) for key, value in config.items()}
     for key in LAYER_COUNTS:
         if type(config.get(key)) is int:
             small.update(_layers(config, key))
     return small
 
 
+def _cut_value(key: str, value: Any, row_block: int | None) -> Any:
+    if isinstance(value, dict) and key.endswith("config"):
+        return cut(value, row_block)
+    if type(value) is int and key in EXPERT_COUNTS and row_block:
+        return min(value, row_block + value % row_block)  # a router has a row for each expert
+    if type(value) is int and key in CEILINGS:
+        return min(value, CEILINGS[key])
+    if key in SPECIAL_TOKENS and value is not None:
+        return value if type(value) is int and value < VOCABULARY else 1
+    return value
+
+
 def _layers(config: Config, key: str) -> Config:
-    count = config[key]
+    count, periodic = config[key], _periods(config)
     lists = {name: value for name, value in config.items() if isinstance(value, list) and len(value) == count > 4}
     kinds = [repr([value[layer] for value in lists.values()]) for layer in range(count)]
     kept = sorted({kinds.index(kind) for kind in kinds})[:4]
-    periodic = {name: value for name, value in PERIODS.items() if type(config.get(name)) is int and config[name] > 1}
-    periodic.update({name: PERIODS[name] for name in ("attn_layer_offset", "expert_layer_offset") if name in config})
     if len(kept) == 1 < count and (periodic or config.get("first_k_dense_replace")):
         kept.append(1)
     return {key: len(kept), **periodic, **{name: [value[layer] for layer in kept] for name, value in lists.items()}}
+
+
+def _periods(config: Config) -> Config:
+    periods = {name: value for name, value in PERIODS.items() if type(config.get(name)) is int and config[name] > 1}
+    return periods | {name: PERIODS[name] for name in ("attn_layer_offset", "expert_layer_offset") if name in config}

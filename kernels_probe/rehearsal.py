@@ -42,7 +42,7 @@ def run(job: Job) -> None:
 
 
 def _miniature(transformers: Any, job: Job) -> Any:
-    """Through the class first, which fills in the lists of layers that a config leaves to its defaults."""
+    """Builds the small config through its class, which fills in the lists of layers that are left to defaults."""
     published = job["config"]
     kind = transformers.CONFIG_MAPPING[published["model_type"]]
     whole = kind.from_dict({key: value for key, value in published.items() if "quantization" not in key})
@@ -79,7 +79,7 @@ def _loaded(built: Any, config: Any, job: Job) -> Any:
 
 
 def _filled(model: Any) -> Any:
-    """Copying one block of noise takes a twentieth of the time of drawing a billion numbers."""
+    """Fills the weights with copies of one block of noise, twenty times faster than drawing every number."""
     noise = torch.randn(NOISE_ELEMENTS, generator=torch.Generator().manual_seed(0))
     for name, parameter in model.named_parameters():
         if parameter.dim() < 2:

@@ -34,7 +34,7 @@ def _handler(pipe: int) -> bytes:
 
 
 def install(pipe: int) -> None:
-    """Where it cannot be installed, faulthandler still gives the Python frames."""
+    """Installs the handler. Where that cannot be done, faulthandler still gives the Python frames."""
     if sys.platform != "linux" or os.uname().machine != "x86_64":
         return
     try:

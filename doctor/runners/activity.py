@@ -38,7 +38,7 @@ class Sample:
                 self._usage[process] = _usage_of(process)
 
     def activity_since(self, earlier: "Sample") -> Activity:
-        """Work is a compiler that runs, memory that grows or shrinks, or files that are read or written."""
+        """Classifies the activity. Work is a compiler that runs, memory that changes, or files read or written."""
         pairs = [(usage, earlier._usage.get(process, Usage())) for process, usage in self._usage.items()]
         cpu, compiling, resident, io = (
             sum(abs(now[field] - before[field]) for now, before in pairs) for field in range(len(Usage._fields))

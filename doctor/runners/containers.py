@@ -62,8 +62,8 @@ class ContainerRunner:
             env=changed_variables(self.env, env or {}),
         )
 
-    def beside_others(self) -> "ContainerRunner":
-        """For one of several ranks, which must reach each other's sockets, shared memory and GPU handles."""
+    def sharing_host_namespaces(self) -> "ContainerRunner":
+        """Shares the host's network, IPC and process ids, so that ranks can reach each other and their GPU handles."""
         alone = replace(self, options=tuple(each for each in self.options if not each.startswith(("--shm", "--ipc"))))
         return alone.given("--network=host", "--ipc=host", "--pid=host")
 
@@ -105,7 +105,7 @@ class ContainerRunner:
             yield from ("--mount", line.getvalue())
 
     def _variable_options(self, file: Path) -> Iterator[str]:
-        """They go in a file, since any user can read a command line. Only a value of several lines cannot."""
+        """Passes variables in a file, since any user can read a command line. A value of several lines cannot be."""
         env = {name: value for name, value in self.env.items() if re.fullmatch(r"[\w.-]+", name)}
         if self.runtime.user:  # whom the image does not know, and who cannot write to its home
             env = {"PYTHONUSERBASE": f"{env.get('HOME')}/.local", "USER": "llmdoctor", **env, "HOME": "/tmp"}
@@ -115,7 +115,7 @@ class ContainerRunner:
 
 
 def inside_of(facts: Facts, target: Target) -> ContainerRunner | None:
-    """Gives None for a deploy that is in no image. Raises CannotRun."""
+    """Finds a runtime that can start the deploy's image, or None if it has no image. Raises CannotRun."""
     image = target.image
     if image is None:
         if facts.request.image:
@@ -126,20 +126,20 @@ def inside_of(facts: Facts, target: Target) -> ContainerRunner | None:
     mounts = (Mount.in_place(PROBES), *deploy_mounts(facts, target))
     has_folder = image.file(image.folder).is_dir() or any(each.inside.startswith(f"{image.folder}/") for each in mounts)
     env = {**image.env, **hub_variables(facts, target)}
-    troubles = []
+    problems = []
     for program in _programs(facts, target):
         try:
             inside = ContainerRunner(_runtime(program, facts, target), env, image.folder if has_folder else "/", mounts)
             _require_start(inside, facts)
-        except CannotRun as trouble:
-            troubles.append(str(trouble))
+        except CannotRun as problem:
+            problems.append(str(problem))
         else:
             return inside
-    raise CannotRun(troubles[0] if troubles else NO_RUNTIME)
+    raise CannotRun(problems[0] if problems else NO_RUNTIME)
 
 
 def inside_with_gpus(facts: Facts, target: Target) -> ContainerRunner | None:
-    """As `inside_of`, with the deploy's devices and limits. A runtime may be unable to hand the GPUs over."""
+    """Does as `inside_of`, with the deploy's devices and limits. A runtime may be unable to hand the GPUs over."""
     if inside := inside_of(facts, target):
         inside = inside.given(*device_options(facts, inside.runtime.is_podman), env=device_variables(facts))
         _require_start(inside, facts)
@@ -147,7 +147,7 @@ def inside_with_gpus(facts: Facts, target: Target) -> ContainerRunner | None:
 
 
 def _programs(facts: Facts, target: Target) -> list[str]:
-    """The deploy's own runtime comes first, since that is the one which has been given the GPUs."""
+    """Lists the installed runtimes, with the deploy's own first, since that one has been given the GPUs."""
     is_dockers = facts.request.container is not None and facts.request.container.runtime == "docker"
     names = ("docker", "podman") if is_dockers else ("podman", "docker")
     return [path for name in names if (path := shutil.which(name, path=target.env.get("PATH")))]
@@ -155,39 +155,41 @@ def _programs(facts: Facts, target: Target) -> list[str]:
 
 def _runtime(program: str, facts: Facts, target: Target) -> Runtime:
     env, root = target.env, target.software.root
-    if "podman" in _said([program, "--version"], env).lower():  # it may be installed as `docker`
+    if "podman" in _output_of([program, "--version"], env).lower():  # it may be installed as `docker`
         return Runtime(program, ("--rootfs", f"{root}:O"), env, is_podman=True)  # an overlay takes what it writes
-    is_rootless = "rootless" in _said([program, "info", "--format", "{{.SecurityOptions}}"], env)
+    is_rootless = "rootless" in _output_of([program, "info", "--format", "{{.SecurityOptions}}"], env)
     user = None if is_rootless or os.getuid() == 0 else f"{os.getuid()}:{os.getgid()}"
     assert facts.stack.image
-    name = _known_to_docker(program, facts.stack.image.id, root, env)
+    name = _docker_image_name(program, facts.stack.image.id, root, env)
     return Runtime(program, ("--pull", "never", name), env, is_podman=False, user=user)
 
 
-def _known_to_docker(program: str, image_id: str, root: Path, env: Mapping[str, str]) -> str:
-    """Docker cannot run a folder. Unless it has this very image, it is given the files that were read, once."""
+def _docker_image_name(program: str, image_id: str, root: Path, env: Mapping[str, str]) -> str:
+    """Gives Docker's name for the image. Docker cannot run a folder, so one that it lacks is imported, once."""
     imported = copy_name(root)
     for name in (image_id, imported):
         with contextlib.suppress(CannotRun):
-            _said([program, "image", "inspect", name], env)
+            _output_of([program, "image", "inspect", name], env)
             return name
     drop_orphans(program, root.parent, env)
     script = 'tar -C "$1" -cf - . | "$2" import - "$3"'
-    _said(["/bin/sh", "-c", script, "sh", str(root), program, imported], env, IMPORT_SECONDS)
+    _output_of(["/bin/sh", "-c", script, "sh", str(root), program, imported], env, IMPORT_SECONDS)
     return imported
 
 
 def _require_start(inside: ContainerRunner, facts: Facts) -> None:
-    """Tries the runtime on something trivial, so that its own trouble is never blamed on the deploy."""
+    """Tries the runtime on something trivial, so that its own problems are never blamed on the deploy."""
     engine = facts.stack.engines.get(facts.plan.engine)
     program = facts.stack.python or (engine and engine.program)
     if not program:
         raise CannotRun(f"{facts.plan.engine} was not found in the image.")
     with inside.given("--network", "none").command([program, "--version"]) as command:
-        _said(command, inside.runtime.host_env, fine=range(125))  # the higher statuses are the runtime's own
+        _output_of(command, inside.runtime.host_env, ok=range(125))  # the higher statuses are the runtime's own
 
 
-def _said(command: list[str], env: Mapping[str, str], timeout: float = ANSWER_SECONDS, fine: range = range(1)) -> str:
+def _output_of(
+    command: list[str], env: Mapping[str, str], timeout: float = ANSWER_SECONDS, ok: range = range(1)
+) -> str:
     name = os.path.basename(command[0])
     try:
         done = subprocess.run(
@@ -201,7 +203,7 @@ def _said(command: list[str], env: Mapping[str, str], timeout: float = ANSWER_SE
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CannotRun(f"{name} gave no answer ({type(error).__name__}).") from error
-    if done.returncode not in fine:
+    if done.returncode not in ok:
         lines = [line for line in done.stderr.splitlines() if line.strip() and "--help" not in line]
         raise CannotRun(f"{name} cannot run the image: {lines[-1] if lines else f'status {done.returncode}'}")
     return done.stdout

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from doctor.small_files import text_of
 from kernels_probe.trap import RECORD
 
-LONGEST_INSTRUCTION = 15
+MAX_INSTRUCTION_BYTES = 15
 
 
 class CrashSite(NamedTuple):
@@ -26,7 +26,7 @@ class _Mapping(NamedTuple):
 
 
 def locate(record: bytes) -> CrashSite:
-    """While the process is still paused in its handler."""
+    """Finds where a signal struck. The process must still be paused in its handler."""
     pid, number, reason, address, pointer = RECORD.unpack_from(record)
     name = signal.Signals(number).name
     if reason <= 0:  # sent by kill or raise, so the place means nothing
@@ -49,6 +49,6 @@ def _bytes_at(path: str, offset: int) -> bytes:
     try:
         with open(path, "rb") as file:
             file.seek(offset)
-            return file.read(LONGEST_INSTRUCTION)
+            return file.read(MAX_INSTRUCTION_BYTES)
     except OSError:
         return b""

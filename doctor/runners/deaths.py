@@ -18,10 +18,11 @@ MORE_SHM = Fix(
     "Start the container with `--shm-size 1g` or `--ipc host`. In Kubernetes, mount a memory volume at /dev/shm."
 )
 REINSTALL = Fix("Reinstall the package that crashed, in a build that matches this torch.")
+RESTORE = Fix("Restore that file, and let nothing change it while it is in use.")
 
 
 def signal_name(returncode: int | None) -> str | None:
-    """A shell between the doctor and the process reports a signal as 128 plus its number."""
+    """Names the signal that ended a process. A shell in between reports one as 128 plus its number."""
     if returncode is None or 0 <= returncode <= 128:
         return None
     number = -returncode if returncode < 0 else returncode - 128
@@ -30,7 +31,9 @@ def signal_name(returncode: int | None) -> str | None:
 
 def hang(log: Sequence[str], doing: str, owner: str, timeout: float) -> Failure:
     fix = Fix("If this machine is merely slow, raise --timeout. Otherwise start from where it was stuck.")
-    return Failure(cause=owner, summary=f"No answer in {timeout:g} s, while {doing}", evidence=last_words(log), fix=fix)
+    return Failure(
+        cause=owner, summary=f"No answer in {timeout:g} s, while {doing}", evidence=stack_or_tail(log), fix=fix
+    )
 
 
 def crash(site: CrashSite, log: Sequence[str], doing: str, owner: str) -> Failure:
@@ -48,20 +51,24 @@ def crash(site: CrashSite, log: Sequence[str], doing: str, owner: str) -> Failur
             cause, fix = "cpu.instructions", OTHER_CPU
         else:
             evidence.append("The instruction is a deliberate trap, not one that this CPU lacks.")
-    elif site.signal == "SIGBUS" and (site.touched is None or SHARED_MEMORY.match(site.touched)):
-        cause, fix = "memory.shm", MORE_SHM
-        evidence.append(
-            f"There was no room behind {site.touched}." if site.touched else "Most often, /dev/shm is full."
-        )
     elif site.signal == "SIGBUS":
-        cause = "binary.links" if ".so" in os.path.basename(site.touched or "") else "model.files"
-        fix = Fix("Restore that file, and let nothing change it while it is in use.")
-        evidence.append(f"{site.touched} is mapped, and ended early or could not be read.")
-    return Failure(cause=cause, summary=summary, evidence=(*evidence, *last_words(log)), fix=fix, subject=library)
+        cause, fix, why = _bus_error(site.touched)
+        evidence.append(why)
+    return Failure(cause=cause, summary=summary, evidence=(*evidence, *stack_or_tail(log)), fix=fix, subject=library)
+
+
+def _bus_error(mapped: str | None) -> tuple[str, Fix, str]:
+    """Gives the cause, the fix and the evidence for a SIGBUS, by the file that was mapped at its address."""
+    if mapped is None:
+        return "memory.shm", MORE_SHM, "Most often, /dev/shm is full."
+    if SHARED_MEMORY.match(mapped):
+        return "memory.shm", MORE_SHM, f"There was no room behind {mapped}."
+    cause = "binary.links" if ".so" in os.path.basename(mapped) else "model.files"
+    return cause, RESTORE, f"{mapped} is mapped, and ended early or could not be read."
 
 
 def death(returncode: int | None, log: Sequence[str], doing: str, owner: str, oom_killed: bool | None) -> Failure:
-    """`oom_killed` is None where the kernel does not count such kills."""
+    """Explains an exit from its status and its log. `oom_killed` is None where the kernel counts no such kills."""
     name = signal_name(returncode)
     if name == "SIGKILL" and oom_killed is False:
         summary = f"Killed by SIGKILL while {doing}, and not by the kernel's out-of-memory killer"
@@ -77,11 +84,11 @@ def death(returncode: int | None, log: Sequence[str], doing: str, owner: str, oo
     for line in log[-30:]:
         if found := recognise(line):
             return found.failure(summary, line)
-    return Failure(cause=owner, summary=summary, evidence=last_words(log), fix=REINSTALL)
+    return Failure(cause=owner, summary=summary, evidence=stack_or_tail(log), fix=REINSTALL)
 
 
-def last_words(log: Sequence[str]) -> tuple[str, ...]:
-    """The innermost Python frames of the main thread, which faulthandler lists last; or else the log's end."""
+def stack_or_tail(log: Sequence[str]) -> tuple[str, ...]:
+    """Gives the main thread's innermost Python frames, which faulthandler lists last, or else the log's end."""
     stacks = [number for number, line in enumerate(log) if "(most recent call first)" in line]
     if not stacks:
         return tuple(log[-3:])

@@ -17,14 +17,14 @@ from doctor.process import Child
 from doctor.progress import Progress
 
 STALL_SECONDS = 120.0
-LEAST_BYTES_PER_SECOND = 1024  # less is the chatter of a connection that carries nothing
+MIN_BYTES_PER_SECOND = 1024  # less is the chatter of a connection that carries nothing
 DOING = "downloading the weights"
 RETRY = Fix("Check the network, then run again. What has arrived stays in the cache.")
 
 
 def fetch(part: Checkpoint, env: Mapping[str, str], timeout: float | None, progress: Progress) -> Checkpoint | Failure:
-    """The time limit is for a stall: a large download may take as long as it likes while bytes arrive."""
-    download, patience = part.download, timeout or STALL_SECONDS
+    """Downloads a checkpoint. The time limit is for a stall, so it may take any time while bytes arrive."""
+    download, stall_seconds = part.download, timeout or STALL_SECONDS
     if download is None or part.folder is None:
         return part
     progress.step(f"downloading {download.repo}")
@@ -36,18 +36,17 @@ def fetch(part: Checkpoint, env: Mapping[str, str], timeout: float | None, progr
         for event in child.ticks(math.inf):
             if "paths" in event:
                 # The branch may have moved since its headers were read.
-                return replace(
-                    part, download=None, folder=event["paths"][0].removesuffix(download.files[0]).rstrip("/\\")
-                )
+                folder = event["paths"][0].removesuffix(download.files[0]).rstrip("/\\")
+                return replace(part, download=None, folder=folder)
             if "chain" in event:
                 failure = from_chain(event["chain"], DOING, "model.access")
                 return failure if failure.cause == "memory.disk" else _interrupted(failure.summary, *failure.evidence)
             # Bytes may wait in memory for minutes before they reach a file.
             arrived, written = event.get("arrived", arrived), _bytes_written(download, snapshot, abandoned)
-            if abs(arrived + written - counted) > LEAST_BYTES_PER_SECOND * patience:
+            if abs(arrived + written - counted) > MIN_BYTES_PER_SECOND * stall_seconds:
                 counted, last_change = arrived + written, time.monotonic()
-            elif time.monotonic() - last_change > patience:
-                return _interrupted(f"Nothing arrived for {patience:g} s.")
+            elif time.monotonic() - last_change > stall_seconds:
+                return _interrupted(f"Nothing arrived for {stall_seconds:g} s.")
             progress.transferred(min(max(arrived, written), download.bytes), download.bytes)
     return _interrupted(f"The download ended with status {child.returncode}.", *list(child.log)[-2:])
 
@@ -70,6 +69,6 @@ def _sized(paths: Iterable[Path]) -> Iterable[tuple[int, int]]:
 
 
 def _bytes_written(download: Download, snapshot: Path, abandoned: set[tuple[int, int]]) -> int:
-    """Read off the cache, because each huggingface-hub release reports progress in its own way."""
+    """Counts the bytes in the cache, because each huggingface-hub release reports progress in its own way."""
     files = {*_sized(snapshot / name for name in download.files), *_partial_files(snapshot)}
     return sum(length for _, length in files - abandoned)

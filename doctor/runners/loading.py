@@ -6,7 +6,7 @@ from doctor.facts import Facts
 from doctor.runners.worker import torch_devices
 
 
-def loading_job(facts: Facts, task: str) -> dict[str, Any]:
+def loading_job(facts: Facts, task: str | None) -> dict[str, Any]:
     plan, request, quantization = facts.plan, facts.request, facts.plan.quantization
     return {
         "task": task,

@@ -25,13 +25,13 @@ class Mount(NamedTuple):
 
     @classmethod
     def in_place(cls, path: str | Path, is_writable: bool = False) -> "Mount":
-        """It keeps its path, so that a job means the same on both sides."""
+        """Mounts a path at the same place inside, so that a job means the same on both sides."""
         return cls(os.path.realpath(path), os.path.abspath(path), is_writable)
 
 
 def deploy_mounts(facts: Facts, target: Target) -> Iterator[Mount]:
-    """All are read-only. Of a container's volumes, only what its command names is there."""
-    folders = (Mount.in_place(part.folder) for part in _parts(facts) if part.source == "folder" and part.folder)
+    """Yields the read-only mounts that the deploy needs. Of a container's volumes, that is what its command names."""
+    folders = (Mount.in_place(part.folder) for part in checkpoints_of(facts) if part.source == "folder" and part.folder)
     for mount in (*folders, *_named_in_command(facts, target.software)):
         yield mount
         yield from _behind_links(mount)
@@ -44,11 +44,11 @@ def deploy_mounts(facts: Facts, target: Target) -> Iterator[Mount]:
 
 
 def uses_hosts_hub(facts: Facts) -> bool:
-    return any(part.source in ("hub", "cache") for part in _parts(facts))
+    return any(part.source in ("hub", "cache") for part in checkpoints_of(facts))
 
 
 def hub_variables(facts: Facts, target: Target) -> dict[str, str]:
-    """The caller's token, proxy and certificates go only with a plain command. A container or a file has its own."""
+    """Gives the Hub's variables. Only a plain command gets the caller's token, proxy and certificates."""
     if not uses_hosts_hub(facts):
         return {}
     settings = hub_settings(target)
@@ -72,7 +72,7 @@ def device_options(facts: Facts, is_podman: bool) -> Iterator[str]:
 
 
 def device_variables(facts: Facts) -> dict[str, str]:
-    """The container gets every GPU, and a mask puts the deploy's own in the order that the plan has them in."""
+    """Gives the mask that picks the deploy's GPUs, in the plan's order, since the container gets them all."""
     if facts.plan.device == "rocm":
         return {"HIP_VISIBLE_DEVICES": ",".join(str(gpu.index) for gpu in facts.machine.visible_gpus("amd"))}
     gpus = facts.machine.visible_gpus("nvidia") if facts.plan.device == "cuda" else ()
@@ -80,7 +80,7 @@ def device_variables(facts: Facts) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": mask, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}
 
 
-def _parts(facts: Facts) -> list[Checkpoint]:
+def checkpoints_of(facts: Facts) -> list[Checkpoint]:
     models = (facts.model, *facts.model.companions.values()) if facts.model else ()
     return [part for model in models for part in model.parts]
 
@@ -101,7 +101,7 @@ def _named_in_command(facts: Facts, image: Target) -> Iterator[Mount]:
 
 
 def _behind_links(mount: Mount) -> Iterator[Mount]:
-    """A snapshot in the Hub's cache is a folder of links that lead out of it."""
+    """Yields the targets of the links that lead out of a folder, as those of a snapshot in the Hub's cache do."""
     for entry in os.scandir(mount.outside) if os.path.isdir(mount.outside) else ():
         if entry.is_symlink() and os.path.exists(entry.path):
             inside = os.path.normpath(os.path.join(mount.inside, os.readlink(entry.path)))

@@ -4,11 +4,11 @@ import contextlib
 import socket
 import tempfile
 
-LONGEST_FOLDER = 60  # the path of a Unix socket has room for about a hundred bytes
+MAX_FOLDER_BYTES = 60  # the path of a Unix socket has room for about a hundred bytes
 
 
 class PrivatePlaces(contextlib.ExitStack):
-    """Use it in a `with` block, whose end removes the folder."""
+    """Free ports and a temporary folder, which the end of its `with` block removes."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -24,7 +24,7 @@ class PrivatePlaces(contextlib.ExitStack):
 
     def folder(self) -> str:
         if self._folder is None:
-            parent = "/tmp" if len(tempfile.gettempdir().encode()) > LONGEST_FOLDER else None
+            parent = "/tmp" if len(tempfile.gettempdir().encode()) > MAX_FOLDER_BYTES else None
             made = tempfile.TemporaryDirectory(prefix="llmdoctor-", dir=parent, ignore_cleanup_errors=True)
             self._folder = self.enter_context(made)
         return self._folder

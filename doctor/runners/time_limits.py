@@ -13,7 +13,7 @@ from doctor.process import Child, Event
 from doctor.runners import deaths
 from doctor.runners.activity import Activity, Sample
 
-LONGEST_WINDOW_SECONDS = 120.0
+MAX_WINDOW_SECONDS = 120.0
 OVERTIME_SECONDS = 3600.0
 INSPECT_SECONDS = 10.0
 RUNS_A_MODEL = "warmup.run"
@@ -32,7 +32,7 @@ class Wait:
 
     def __init__(self, child: Child, seconds: float, *, extends: bool, container: Container | None = None) -> None:
         self._child, self._seconds, self._extends, self._container = child, seconds, extends, container
-        self._window = min(seconds / 4, LONGEST_WINDOW_SECONDS)
+        self._window = min(seconds / 4, MAX_WINDOW_SECONDS)
         self._waited = seconds - self._window
         self._activity: Activity = "idle"
 
@@ -68,7 +68,7 @@ class Wait:
         else:
             return deaths.hang(log, doing, owner, self._waited)
         summary = f"The time ran out after {self._waited:g} s, while {doing}"
-        evidence = (seen, *deaths.last_words(log))
+        evidence = (seen, *deaths.stack_or_tail(log))
         return Failure(cause=owner, summary=summary, evidence=evidence, fix=MORE_TIME, inconclusive=True)
 
     def _sample(self) -> Sample:

@@ -22,7 +22,7 @@ SLOW_DISK_BYTES_PER_SECOND = 50 * MIB
 
 def warm_up(facts: Facts, model: Model, worker: Worker, target: Target, progress: Progress) -> Warmup:
     if model.shape is None:
-        return not_run("The model's config could not be read, so it was not loaded", "Mend what was ignored.")
+        return not_run("The model's config could not be read, so it was not loaded", "Fix what was ignored.")
     if not progress.allows_download(model.download_bytes):
         return not_run(f"The download of {size(model.download_bytes)} was declined", "Pass --yes, or --depth probe.")
     stored = sum(length for part in model.parts for length in part.weight_files.values())

@@ -16,7 +16,7 @@ def asked_length(facts: Facts) -> int | None:
 
 
 def interview_job(request: Request, context: int | None, length: int | None, batch_size: int = 1) -> dict[str, Any]:
-    """`context` is the most that a sequence may hold, and `length` that of the longest prompt to try."""
+    """Gives a warm-up's prompts and sizes. `context` limits a sequence, and `length` is the longest prompt's."""
     questions = list(itertools.zip_longest(request.prompt, request.expect))
     sizes = {"context": context, "length": length, "batch_size": batch_size}
     return {**sizes, "rounds": request.repeat, "questions": questions}

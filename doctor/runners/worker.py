@@ -39,7 +39,7 @@ class Worker:
     def __init__(
         self, python: str, env: Mapping[str, str], progress: Progress, inside: ContainerRunner | None = None
     ) -> None:
-        """With `inside`, the interpreter is the image's, and `env` serves only what runs on the host."""
+        """Prepares a worker. With `inside`, the interpreter is the image's, and `env` serves only the host's side."""
         self.inside = inside
         self._python, self.env, self._progress = python, {**env, **QUIET}, progress
         self._child: Child | None = None
@@ -55,8 +55,8 @@ class Worker:
             self._child.close()
         self._child = None
 
-    def twin(self, env: Mapping[str, str]) -> "Worker":
-        inside = self.inside and self.inside.beside_others().given(env=env)
+    def for_another_rank(self, env: Mapping[str, str]) -> "Worker":
+        inside = self.inside and self.inside.sharing_host_namespaces().given(env=env)
         return Worker(self._python, {**self.env, **env}, self._progress, inside)
 
     def _start(self, job: Mapping[str, Any]) -> Child:
@@ -73,7 +73,7 @@ class Worker:
     def run(
         self, job: Mapping[str, Any], doing: str, timeout: float, owner: str = "warmup.run", extends: bool = False
     ) -> Outcome:
-        """`owner` is the check id for a failure whose cause no other id claims. `extends` is as for a `Wait`."""
+        """Runs one job. The check `owner` takes a failure that no other claims. `extends` is as for a `Wait`."""
         self._progress.step(doing)
         if self._child is None:
             self._child = self._start(job)

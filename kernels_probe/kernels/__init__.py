@@ -14,7 +14,7 @@ from kernels_probe.kernels.reference import Outcome, Unavailable
 
 
 def run(job: Job) -> None:
-    """`kind` names a module beside this one, and a function in it."""
+    """Runs one probe and reports its error. `kind` names a module beside this one, and a function in it."""
     if job["device"].startswith("cuda"):
         torch.cuda.set_device(job["device"])  # some kernels run on the current device, wherever their tensors are
     torch.manual_seed(0)
@@ -47,5 +47,5 @@ def _outcome(job: Job) -> Outcome:
 
 
 def _arose_in_an_import(error: BaseException) -> bool:
-    """The package is then broken, however it is called."""
+    """Tells whether an error arose during an import, which means that the package is broken."""
     return any(frame.f_code.co_name == "<module>" for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -20,15 +20,12 @@ def _attend(query: Any, key: Any, value: Any) -> Any:
 
 
 def compare(job: Job, attend: Callable[[Any, Any, Any], Any]) -> Outcome:
-    """Tensors are laid out as tokens, heads, values."""
+    """Runs an attention kernel and its reference. Tensors are laid out as tokens, heads, values."""
     pairs = [random(job, TOKENS, HEADS, job["head_dim"]) for _ in range(3)]
     result = attend(*(tensor for tensor, _ in pairs))
     result = result[0] if isinstance(result, tuple) else result
-    return (
-        result.reshape(TOKENS, HEADS, -1),
-        _attend(*(plain.double() for _, plain in pairs)).float(),
-        ROUNDING[job["dtype"]],
-    )
+    reference = _attend(*(plain.double() for _, plain in pairs)).float()
+    return result.reshape(TOKENS, HEADS, -1), reference, ROUNDING[job["dtype"]]
 
 
 def eager(job: Job) -> Outcome:
@@ -41,7 +38,7 @@ def _sdpa(*inputs: Any) -> Any:
 
 
 def sdpa(job: Job) -> Outcome:
-    """A mask or a length can steer torch to another back end, so each that it could reach is tried by itself."""
+    """Runs torch's attention, on one back end if the job names it: a mask or a length can steer torch to any."""
     if not job.get("backend"):
         return compare(job, _sdpa)
     choose = kernel("torch.nn.attention.sdpa_kernel")

@@ -27,7 +27,7 @@ def first(job: Job) -> Outcome:
 
 
 def second(job: Job) -> Outcome:
-    """Its arguments have no names, and releases added more. The module refuses a list that is not its own."""
+    """Runs FlashAttention 2 with each release's list of arguments, until the module accepts one."""
     forward = kernel("flash_attn_2_cuda.varlen_fwd")
 
     def attend(query: Any, key: Any, value: Any) -> Any:

@@ -101,7 +101,7 @@ def flash_with_cache(job: Job) -> Outcome:
 
 
 def triton_extend(job: Job) -> Outcome:
-    """The first half of the sequence is in the cache, and a second call extends it."""
+    """Runs Triton's extend kernel twice, the second time with the first half of the sequence in the cache."""
 
     def extend(start: int, end: int, *inputs: Any) -> Any:
         query, key, value = inputs
@@ -119,7 +119,7 @@ def triton_extend(job: Job) -> Outcome:
 
 
 def flashinfer(job: Job) -> Outcome:
-    """The batch wrapper, whose kernels come ready-made. Those for a single request are always compiled."""
+    """Runs FlashInfer's batch wrapper, whose kernels come ready-made. Those for one request are always compiled."""
 
     def attend(query: Any, key: Any, value: Any) -> Any:
         make = kernel("flashinfer.BatchPrefillWithPagedKVCacheWrapper")

@@ -17,7 +17,7 @@ def copy(job: Job) -> Outcome:
 
 
 def all_reduce(job: Job) -> Outcome:
-    """One rank of several, each in its own process. Small whole numbers add up exactly."""
+    """Runs one rank of an all-reduce, on small whole numbers, which add up exactly."""
     import torch.distributed as distributed
 
     on_gpu, ranks = job["device"].startswith("cuda"), job["ranks"]

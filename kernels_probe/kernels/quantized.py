@@ -46,13 +46,13 @@ def fp8(job: Job) -> Outcome:
 
 
 def packed(values: Any, order: tuple[int, ...] = tuple(range(8))) -> Any:
-    """Eight 4-bit values to a word, along the last dimension."""
+    """Packs eight 4-bit values into each word, along the last dimension."""
     nibbles = values.reshape(*values.shape[:-1], -1, 8)[..., list(order)]
     return (nibbles << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
 
 
 def _grouped(job: Job) -> tuple[Any, Any, Any, Any, Any]:
-    """Inputs, 4-bit weights by input and output, their zero points and scales, and the exact product."""
+    """Makes inputs, 4-bit weights by input and output, their zero points and scales, and the exact product."""
     inputs, inputs32 = random({**job, "dtype": "float16"}, TOKENS, WIDTH)
     weights, zeros = torch.randint(16, (WIDTH, WIDTH)), torch.randint(6, 10, (WIDTH // GROUP, WIDTH))
     scales = (torch.rand(WIDTH // GROUP, WIDTH) / 16 + 1 / 16).half()
@@ -67,7 +67,7 @@ def awq(job: Job) -> Outcome:
 
 
 def gptq(job: Job) -> Outcome:
-    """A port of exllama. The format stores each zero point less one."""
+    """Runs the port of exllama's GPTQ kernel. The format stores each zero point less one."""
     inputs, weights, zeros, scales, reference = _grouped(job)
     no_order = torch.empty(0, dtype=torch.int32, device=job["device"])
     weights = packed(weights.T).T.contiguous().to(job["device"])

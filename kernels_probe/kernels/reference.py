@@ -23,7 +23,7 @@ class Unavailable(Exception):
 
 
 def random(job: Job, *shape: int) -> tuple[Any, Any]:
-    """A tensor for the kernel, and the same rounded values in float32."""
+    """Makes a tensor for the kernel, and the same rounded values in float32."""
     values = torch.randn(*shape).to(getattr(torch, job["dtype"]))
     return values.to(job["device"], copy=True), values.float().clone()
 

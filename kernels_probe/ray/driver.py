@@ -1,4 +1,4 @@
-"""Joins the user's Ray cluster, through the user's own Ray, and passes jobs to a visitor on each node."""
+"""Joins the user's Ray cluster, through the user's own Ray, and passes jobs to an agent on each node."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from kernels_probe.ray import worker as ray_worker
 
 # When one rank of a collective has failed, the others get this long to say the same.
 SECONDS_AFTER_A_FAILURE = 5.0
-SECONDS_FOR_LAST_WORDS = 2.0
-SIDE_BY_SIDE = 256
+STATUS_SECONDS = 2.0
+MAX_THREADS = 256
 PLANNED_ENDS = (1, 3, 4)  # of Ray's NodeDeathInfo.Reason: shut down, preempted, or idle and taken by the autoscaler
 
-_visitors: dict[str, Any] = {}
+_agents: dict[str, Any] = {}
 _raylets: dict[str, tuple[str, int]] = {}  # where this process is on a node, and so must be able to reach them
 
 
 def run(job: Job) -> None:
-    {"join": _join, "visit": _visit, "ask": _ask, "leave": _leave}[job["step"]](job)
+    {"join": _join, "start_agents": _start_agents, "ask": _ask, "leave": _leave}[job["step"]](job)
 
 
 def _join(job: Job) -> None:
@@ -50,18 +50,18 @@ def _join(job: Job) -> None:
             )
 
 
-def _visit(job: Job) -> None:
-    """A visitor reserves nothing, so it starts beside a server that holds every GPU and core."""
+def _start_agents(job: Job) -> None:
+    """Starts an agent on each node. It reserves nothing, so it starts beside a server that holds every GPU."""
     ray.cloudpickle.register_pickle_by_value(ray_worker)
-    visitor = ray.remote(num_cpus=0, num_gpus=0, max_restarts=0, max_concurrency=2)(ray_worker.Visitor)
-    kit = ray.put(Path(job["kit"]).read_bytes())
+    agent = ray.remote(num_cpus=0, num_gpus=0, max_restarts=0, max_concurrency=2)(ray_worker.NodeAgent)
+    bundle = ray.put(Path(job["bundle"]).read_bytes())
     for node in job["nodes"]:
         there = NodeAffinitySchedulingStrategy(node, soft=False)
-        _visitors[node] = visitor.options(scheduling_strategy=there).remote(kit, job["module"], MARKER)
+        _agents[node] = agent.options(scheduling_strategy=there).remote(bundle, job["module"], MARKER)
 
 
 def _ask(job: Job) -> None:
-    pending = {_visitors[node].ask.remote(own): node for node, own in job["jobs"].items()}
+    pending = {_agents[node].ask.remote(own): node for node, own in job["jobs"].items()}
     deadline, is_cut_short = time.monotonic() + job["seconds"], False
     while pending and time.monotonic() < deadline:
         ready, _ = ray.wait(list(pending), timeout=max(deadline - time.monotonic(), 0))
@@ -71,7 +71,7 @@ def _ask(job: Job) -> None:
             if job["is_collective"] and not answer.get("answer", {}).get("is_sound"):
                 deadline, is_cut_short = min(deadline, time.monotonic() + SECONDS_AFTER_A_FAILURE), True
     if pending and not is_cut_short:
-        _name_the_late(list(pending.values()))
+        _report_timeouts(list(pending.values()))
 
 
 def _answer(reference: Any) -> dict[str, Any]:
@@ -82,11 +82,11 @@ def _answer(reference: Any) -> dict[str, Any]:
     return answer if "crash" in answer else {"answer": answer}
 
 
-def _name_the_late(nodes: list[str]) -> None:
-    asked = [_visitors[node].doing.remote() for node in nodes]
-    ray.wait(asked, num_returns=len(asked), timeout=SECONDS_FOR_LAST_WORDS)
-    with ThreadPoolExecutor(SIDE_BY_SIDE) as pool:
-        refusals = list(pool.map(_refusal_of_raylet, nodes))
+def _report_timeouts(nodes: list[str]) -> None:
+    asked = [_agents[node].doing.remote() for node in nodes]
+    ray.wait(asked, num_returns=len(asked), timeout=STATUS_SECONDS)
+    with ThreadPoolExecutor(MAX_THREADS) as pool:
+        refusals = list(pool.map(_raylet_error, nodes))
     for node, reference, refusal in zip(nodes, asked, refusals):
         try:
             emit("reply", node=node, hang=[ray.get(reference, timeout=0)])
@@ -94,17 +94,17 @@ def _name_the_late(nodes: list[str]) -> None:
             emit("reply", node=node, **({"death": [refusal]} if refusal else {"hang": []}))
 
 
-def _refusal_of_raylet(node: str) -> str | None:
-    """Ray itself takes about a minute to give up on a machine that has vanished."""
+def _raylet_error(node: str) -> str | None:
+    """Says why a node's raylet takes no connection. Ray itself takes about a minute to give up on a node."""
     try:
         if node in _raylets:
-            socket.create_connection(_raylets[node], SECONDS_FOR_LAST_WORDS).close()
+            socket.create_connection(_raylets[node], STATUS_SECONDS).close()
     except OSError as error:
         return f"Its raylet takes no connection: {error.strerror or error}."
     return None
 
 
 def _leave(_: Job) -> None:
-    for visitor in _visitors.values():
-        ray.kill(visitor)
+    for agent in _agents.values():
+        ray.kill(agent)
     ray.shutdown()

@@ -16,23 +16,23 @@ from typing import Any
 
 LAST_LINES = 20
 # It waits for its input to close, as that does when the worker ends in any way, and then removes the folder.
-JANITOR = 'exec 3<&0; (cat <&3 >/dev/null; rm -rf "$0") >/dev/null 2>&1 &'
+CLEANUP = 'exec 3<&0; (cat <&3 >/dev/null; rm -rf "$0") >/dev/null 2>&1 &'
 
 
-class Visitor:
-    """Unpacks the doctor into a temporary folder, and runs it there as a child of the worker's own interpreter."""
+class NodeAgent:
+    """A Ray actor that unpacks the runtime bundle, and runs the doctor in a child of the worker's interpreter."""
 
-    def __init__(self, kit: bytes, module: str, marker: str) -> None:
+    def __init__(self, bundle: bytes, module: str, marker: str) -> None:
         self._marker, self._doing = marker, "starting the doctor"
         folder = tempfile.mkdtemp(prefix="llmdoctor-")
-        self._janitor = subprocess.Popen(["sh", "-c", JANITOR, folder], stdin=subprocess.PIPE, start_new_session=True)
-        _unpack(kit, folder)
+        self._cleanup = subprocess.Popen(["sh", "-c", CLEANUP, folder], stdin=subprocess.PIPE, start_new_session=True)
+        _unpack(bundle, folder)
         self._child = subprocess.Popen(
             [sys.executable, folder, module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=_first_environment(),
+            env=_initial_environment(),
             start_new_session=True,
             text=True,
             errors="replace",
@@ -42,7 +42,7 @@ class Visitor:
         return self._doing
 
     def ask(self, job: dict[str, Any]) -> dict[str, Any]:
-        """Gives the child's answer, or else its last words."""
+        """Gives the child's answer, or else the end of its log."""
         assert self._child.stdin and self._child.stdout
         said: deque[str] = deque(maxlen=LAST_LINES)
         answer: dict[str, Any] = {}
@@ -66,10 +66,10 @@ class Visitor:
         return {"crash": [*said, f"It ended with status {self._child.wait()} while {self._doing}."]}
 
 
-def _unpack(kit: bytes, folder: str) -> None:
-    """Leaves out each distribution that was compiled for another interpreter, so that the node's own copy serves."""
-    with zipfile.ZipFile(io.BytesIO(kit)) as archive:
-        contents = json.loads(archive.read("llmdoctor-kit.json"))
+def _unpack(bundle: bytes, folder: str) -> None:
+    """Unpacks the bundle, but for what was compiled for another interpreter, where the node's own copy serves."""
+    with zipfile.ZipFile(io.BytesIO(bundle)) as archive:
+        contents = json.loads(archive.read("llmdoctor-bundle.json"))
         for files in contents["distributions"]:
             suffixes = {
                 "." + os.path.basename(name).split(".", 1)[1] for name in files if name.endswith((".so", ".pyd"))
@@ -79,8 +79,8 @@ def _unpack(kit: bytes, folder: str) -> None:
                 archive.extractall(folder, files)
 
 
-def _first_environment() -> dict[str, str]:
-    """Gives what the worker started with. Since it was given no GPU, Ray may have hidden them all from it later."""
+def _initial_environment() -> dict[str, str]:
+    """Gives the variables that the worker started with, before Ray hid the GPUs that it was not given."""
     if not os.path.exists("/proc/self/environ"):
         return dict(os.environ)
     with open("/proc/self/environ", "rb") as file:

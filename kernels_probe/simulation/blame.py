@@ -61,7 +61,7 @@ def keep_usage_errors() -> None:
     setattr(argparse.ArgumentParser, "error", complain)  # noqa: B010
 
 
-def judge(error: BaseException, engine: str) -> Verdict:
+def judge(error: BaseException, engine: str | None) -> Verdict:
     chain = errors.chain_of(error)
     if limit := next((link for link in chain if isinstance(link, CannotTell)), None):
         return Verdict("unknown", str(limit))
@@ -86,14 +86,14 @@ def skippable(what: str, engine: str | None = None) -> Iterator[None]:
         yield
     except (Exception, CannotTell) as error:
         may_decide = engine or isinstance(error, OSError) or type(error).__name__ == "OutOfMemoryError"
-        if may_decide and judge(error, engine or "").outcome == "refused":
+        if may_decide and judge(error, engine).outcome == "refused":
             raise
         errors.log(error)
         detail = str(error).rstrip(".") if isinstance(error, CannotTell) else errors.in_one_line(error)
         journal.gap(f"{what} did not finish without a GPU ({detail}).")
 
 
-def _cause_in_simulation(chain: list[BaseException], engine: str) -> str | None:
+def _cause_in_simulation(chain: list[BaseException], engine: str | None) -> str | None:
     words = "\n".join(f"{type(link).__name__}: {link}" for link in chain)
     if NO_NETWORK.search(words) or progress.stage in progress.stages_that_wanted_network:
         return "needs the network or a file from the Hub, which a dry run does not have"
@@ -112,8 +112,8 @@ def _cause_in_simulation(chain: list[BaseException], engine: str) -> str | None:
     return None
 
 
-def _is_drivers_own_import(error: BaseException, engine: str) -> bool:
-    """A driver may ask for a whole package on the engine's behalf. Anything else that it fails to import has moved."""
+def _is_drivers_own_import(error: BaseException, engine: str | None) -> bool:
+    """Tells whether the driver failed to import a name that has moved. A whole missing package is the engine's."""
     frames = [frame for frame in errors.frames_of(error) if frame.package not in errors.IMPORT_SYSTEM]
     if not isinstance(error, ImportError) or not frames or frames[-1].package not in errors.OWN_PACKAGES:
         return False
@@ -133,7 +133,7 @@ def _follows_invented_value(error: BaseException) -> bool:
     return frames[-1].code in progress.readers_of_invented_values
 
 
-def _is_about_the_input(chain: list[BaseException], engine: str) -> bool:
+def _is_about_the_input(chain: list[BaseException], engine: str | None) -> bool:
     error, origin = chain[0], chain[-1]
     if isinstance(error, SystemExit) or not errors.foreign_frames(error):
         return False
@@ -167,7 +167,7 @@ def _is_missing_setting(error: BaseException) -> bool:
     return isinstance(error, AttributeError) and modules[-1:] == ["transformers.configuration_utils"]
 
 
-def _is_deliberate(error: BaseException, engine: str) -> bool:
+def _is_deliberate(error: BaseException, engine: str | None) -> bool:
     frames = errors.foreign_frames(error)
     if not frames or frames[-1].package not in (engine, "transformers", "pydantic"):
         return False
@@ -178,7 +178,7 @@ def _is_deliberate(error: BaseException, engine: str) -> bool:
     return frames[-1].is_raising
 
 
-def _control_can_settle(origin: BaseException, engine: str) -> bool:
+def _control_can_settle(origin: BaseException, engine: str | None) -> bool:
     """Says whether the arguments are to blame if the plain command gets further.
 
     They may also have led to code that the simulation does not cover. That shows as a failure outside the engine, or as
@@ -189,7 +189,7 @@ def _control_can_settle(origin: BaseException, engine: str) -> bool:
     return in_engine and isinstance(origin, (ArithmeticError, LookupError, ValueError, OSError))
 
 
-def ending(error: BaseException, engine: str) -> dict[str, Any]:
+def ending(error: BaseException, engine: str | None) -> dict[str, Any]:
     """Returns how a run ended, as its last entry in the journal."""
     verdict = judge(error, engine)
     imported = next(filter(None, map(errors.module_being_imported, reversed(errors.chain_of(error)))), None)

@@ -1,4 +1,4 @@
-"""Gives loaders hollow tensors made from a checkpoint's headers, and keeps a model's own code from running."""
+"""Gives loaders meta tensors made from a checkpoint's headers, and keeps a model's own code from running."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ def _open_safetensors(real: Callable[..., Any], filename: Any, framework: str, d
 
 
 def _load_pickle(real: Callable[..., Any], f: Any, *_: Any, **__: Any) -> Any:
-    """Never lets a pickle run code, whatever the caller allows."""
+    """Loads a pickle's tensors as meta tensors. It never runs code, whatever the caller allows."""
     if not isinstance(f, (str, os.PathLike)):
         return real(f, map_location="cpu", weights_only=True)
     os.stat(f)
@@ -117,10 +117,10 @@ def _load_pickle(real: Callable[..., Any], f: Any, *_: Any, **__: Any) -> Any:
         raise CannotTell(f"{os.path.basename(f)} has no index of its tensors that a dry run can read.")
     with torch._C.DisableTorchFunction():
         content = real(os.fspath(f), map_location="cpu", weights_only=True, mmap=True)
-        return _hollowed(content)
+        return _as_meta_tensors(content)
 
 
-def _hollowed(content: Any) -> Any:
+def _as_meta_tensors(content: Any) -> Any:
     if isinstance(content, dict):
-        return {name: _hollowed(value) for name, value in content.items()}
+        return {name: _as_meta_tensors(value) for name, value in content.items()}
     return meta_weights.convert(lambda tensor: meta_weights.settle(meta_weights.without_values(tensor), "cpu"), content)

@@ -63,7 +63,7 @@ def run_eagerly() -> None:
 
 
 def forbid_compiling() -> None:
-    """Called once the engine is imported, so that its own order of imports is kept."""
+    """Stops compilers from running. Call it once the engine is imported, so that its order of imports is kept."""
     with contextlib.suppress(Exception):  # a FlashInfer that is broken is for the engine to find
         build = Name("flashinfer.jit.core:JitSpec.build_and_load", optional=True)
         build.replace(returning(SimulatedKernels()))

@@ -68,7 +68,7 @@ def _collective(effect: Callable[..., None]) -> Callable[..., SimulatedWork | No
 
 
 def _reduce(tensor: Any, op: Any = None, group: Any = None) -> None:
-    """Ranks also gather by adding up a table of integers in which each fills its own column."""
+    """Simulates an all-reduce, by which ranks also gather: each fills its own column of a table of integers."""
     is_table = not tensor.is_floating_point() and tensor.shape[-1:] == (dist.get_world_size(group),)
     if is_table and op in (None, dist.ReduceOp.SUM):
         tensor.copy_(tensor[..., dist.get_rank(group), None].clone())

@@ -16,8 +16,8 @@ from kernels_probe.simulation.driver import MODULE as DRIVER_MODULE
 OWN_PACKAGES = ("kernels_probe", DRIVER_MODULE)
 IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "_frozen_importlib_external")
 POINTS_TO_ANOTHER = re.compile(r"see (the )?(root cause|traceback|logs?) above|above exception", re.IGNORECASE)
-LONGEST_CHAIN = 20
-LONGEST_MESSAGE = 4000
+MAX_CHAIN_LENGTH = 20
+MAX_MESSAGE_LENGTH = 4000
 
 
 class Frame(NamedTuple):
@@ -51,7 +51,7 @@ def chain_of(error: BaseException) -> list[BaseException]:
     """Returns the error and those behind it, outermost first."""
     chain: list[BaseException] = []
     link: BaseException | None = error
-    while link is not None and len(chain) < LONGEST_CHAIN:
+    while link is not None and len(chain) < MAX_CHAIN_LENGTH:
         chain.append(link)
         link = _behind_validation(link) or link.__cause__ or link.__context__
     return chain
@@ -86,7 +86,7 @@ def foreign_frames(error: BaseException) -> list[Frame]:
 
 
 def is_wrong_call_of_stand_in(error: BaseException) -> bool:
-    """Python raises a mismatch of arguments in the caller, so only the message shows whose function it was."""
+    """Tells whether a stand-in got the wrong arguments. Python raises that in the caller, so it reads the message."""
     called = re.match(r"(?:\S+\.)?([\w<>]+)\(\) (takes|got|missing)", str(error))
     if not isinstance(error, TypeError) or not called:
         return False
@@ -120,7 +120,7 @@ def module_being_imported(error: BaseException) -> str | None:
 def failed_import(error: BaseException) -> str | None:
     """Returns the module that is missing, or that broke while it was imported."""
     for link in reversed(chain_of(error)):
-        if isinstance(link, ImportError) and link.name and not module_was_optional(link, error):
+        if isinstance(link, ImportError) and link.name and not _was_optional(link, error):
             return link.name
         if module := module_being_imported(link):
             return module
@@ -128,7 +128,7 @@ def failed_import(error: BaseException) -> str | None:
     return quoted[1] if quoted else None
 
 
-def module_was_optional(link: BaseException, error: BaseException) -> bool:
+def _was_optional(link: BaseException, error: BaseException) -> bool:
     """Says whether the import's failure was handled, and the fall-back then failed for a reason of its own."""
     frames = frames_of(error)
     return link is not error and not isinstance(error, ImportError) and not frames[-1].is_raising
@@ -142,14 +142,14 @@ def most_telling(error: BaseException) -> BaseException:
     return error
 
 
-def describe(error: BaseException, engine: str) -> dict[str, Any]:
+def describe(error: BaseException, engine: str | None) -> dict[str, Any]:
     """Returns the answer's "error" field."""
     link = most_telling(error)
     frames = foreign_frames(link)
     in_engine = [frame for frame in frames or foreign_frames(error) if frame.package == engine]
     return {
         "type": type(link).__name__,
-        "message": message_of(link)[:LONGEST_MESSAGE],
+        "message": message_of(link)[:MAX_MESSAGE_LENGTH],
         "place": frames[-1].place if frames else "",
         "package": frames[-1].package if frames else "",
         "engine_place": in_engine[-1].place if in_engine else None,

@@ -17,7 +17,7 @@ OTHER_GENERATIONS = (84, 99)
 
 @dataclass
 class SimulatedGpus:
-    """They are all of one kind, and have as little free memory as the fullest."""
+    """GPUs that are all of one kind, and have as little free memory as the fullest."""
 
     count: int = 0
     name: str = ""

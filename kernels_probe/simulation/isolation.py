@@ -34,9 +34,7 @@ ALSO_WRITABLE = ("/dev/null", "/dev/shm")  # multiprocessing keeps its locks in 
 
 
 def isolate(scratch: Path) -> None:
-    """Raises CannotTell if the network cannot be cut. The process must have one thread."""
-    if sys.platform != "linux":
-        raise CannotTell("The dry run can keep an engine off the network only on Linux.")
+    """Isolates this Linux process, which must have one thread. Raises CannotTell if the network cannot be cut."""
     in_namespace = confinement.leave_network()
     filtered = confinement.filter_system_calls()
     if not (in_namespace or filtered):

@@ -14,7 +14,7 @@ STAGES = {
     "tokenizer": "loading the tokenizer",
     "devices": "setting up the devices",
     "model": "building the model",
-    "weights": "loading hollow weights",
+    "weights": "loading meta weights",
     "profile": "running the profile pass",
     "cache": "sizing the cache",
     "server": "setting up the server",

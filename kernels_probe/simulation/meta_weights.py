@@ -1,4 +1,4 @@
-"""Makes, moves and counts hollow tensors. All of it runs with torch's function overrides turned off."""
+"""Makes, moves and counts meta tensors. All of it runs with torch's function overrides turned off."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def move(tensor: Any, place: str, dtype: Any = None, copy: bool = False) -> Any:
 
 
 def _is_large_picture(tensor: Any, dtype: Any) -> bool:
-    """An engine prepares the largest images and videos that it allows, which would take gigabytes as floats."""
+    """Tells whether it is an engine's largest allowed image or video, which would take gigabytes as floats."""
     return bool(dtype and dtype.is_floating_point and tensor.numel() > LARGE_HOST_ELEMENTS)
 
 
@@ -75,7 +75,7 @@ def without_values(tensor: Any) -> Any:
 
 
 def with_values(tensor: Any) -> Any:
-    """Returns ones for a hollow tensor: they are valid as a scale, a count and an index."""
+    """Returns ones for a meta tensor: they are valid as a scale, a count and an index."""
     if not tensor.is_meta:
         return tensor
     if tensor.numel() > INVENTED_ELEMENTS:

@@ -25,7 +25,7 @@ class Name:
     """A "module:attribute.path", with one spelling for each place where a release has kept it."""
 
     def __init__(self, *spellings: str, optional: bool = False) -> None:
-        """An optional name is one that some releases do without."""
+        """Takes the spellings. An optional name is one that some releases do without."""
         self.spellings = spellings
         self.optional = optional
 
@@ -39,7 +39,7 @@ class Name:
             setattr(*found, stand_in)
 
     def wrap(self, wrapper: Callable[..., Any]) -> None:
-        """Has `wrapper` called in place of the function, with the function as its first argument."""
+        """Replaces the function with `wrapper`, which gets the function as its first argument."""
         if found := self._locate():
             wrap(*found, wrapper)
 
@@ -68,7 +68,7 @@ def wrap(owner: Any, attribute: str, wrapper: Callable[..., Any]) -> None:
 
 
 def import_if_present(module: str) -> Any:
-    """Returns None if the module does not exist. One that exists and fails to import still raises."""
+    """Imports a module, or returns None if it does not exist. One that exists and fails still raises."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -17,7 +17,7 @@ class Remote:
     """A function that lives in a forked process, such as a later pipeline stage. A failure there ends the run."""
 
     def __init__(self, prepare: Callable[[], Callable[..., Any]], engine: str) -> None:
-        """Waits while `prepare` makes the function, so that only one process works at a time."""
+        """Forks, and waits while `prepare` makes the function, so that only one process works at a time."""
         self._pipe, far_end = multiprocessing.Pipe()
 
         def serve() -> None:
@@ -42,15 +42,14 @@ class Remote:
             os._exit(1)  # it has reported its own end, or else it crashed
 
 
-def fork(work: Callable[[], None], engine: str) -> int:
+def fork(work: Callable[[], None], engine: str | None) -> int:
     """Runs `work` in a child that dies with this process. If it raises, that ends the run."""
     sys.stdout.flush()
     sys.stderr.flush()
     if child := os.fork():
         return child
     try:
-        if sys.platform == "linux":
-            confinement.die_with_parent()
+        confinement.die_with_parent()
         work()
     except BaseException as error:
         finish(error, engine)
@@ -67,7 +66,7 @@ def ending_on_error(engine: str) -> Iterator[None]:
         finish(error, engine)
 
 
-def finish(error: BaseException, engine: str) -> NoReturn:
+def finish(error: BaseException, engine: str | None) -> NoReturn:
     """Reports the end of the run and exits, without the engine's clean-up, which may fail or wait."""
     try:
         if isinstance(error, Started):

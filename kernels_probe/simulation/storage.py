@@ -1,6 +1,6 @@
 """What is known of a tensor's storage: where the engine believes it is, and whether its values mean anything.
 
-A hollow tensor is a meta tensor that claims to be on the GPU or the CPU. One with no record is what it says it is.
+A meta tensor with a record claims to be on the GPU or the CPU. A tensor with no record is what it says it is.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _addresses = itertools.count(1 << 44, 1 << 38)
 
 
 class Record:
-    """Lives as long as its storage, and gives the GPU's memory back when that dies."""
+    """The simulated state of one storage. It gives the GPU's memory back when the storage dies."""
 
     __slots__ = ("_address", "blank", "counted_bytes", "invented", "place")
 
@@ -37,7 +37,7 @@ class Record:
 
     @property
     def address(self) -> int:
-        """Engines compare addresses to find tied weights, and every meta tensor has the address 0."""
+        """Gives a unique address, since engines compare them to find tied weights, and every meta tensor's is 0."""
         self._address = self._address or next(_addresses)
         return self._address
 

@@ -47,7 +47,7 @@ READS = {
     Tensor.__index__, Tensor.__contains__, Tensor.equal, Tensor.allclose, torch.equal, torch.allclose,
 }  # fmt: skip
 
-# For a driver to fill: factories whose large results are hollow on the host too, because weights are made there.
+# For a driver to fill: factories whose large results have no values on the host too, because weights are made there.
 hollow_on_host: set[str] = set()
 
 
@@ -93,7 +93,7 @@ def _call(function: Function, args: Arguments, options: Options) -> Any:
 
 
 def _place_to_create_in(function: Function, device: Any, tensors: list[Any]) -> str | None:
-    """Returns None for a function that computes its result from other tensors."""
+    """Returns the device for a new tensor, or None for a function that computes its result from other tensors."""
     if device is None and function in FACTORIES and not tensors:
         device = _device.CURRENT_DEVICE or "cpu"
     if device is not None:
@@ -126,11 +126,16 @@ def _create(function: Function, args: Arguments, options: Options, place: str) -
     if place == "cpu" and tensor.numel() > meta_weights.LARGE_HOST_ELEMENTS and name in ("zeros", "empty"):
         return meta_weights.untouched_zeros(tensor)
     if place == "cpu" or meta_weights.keeps_values(tensor):
-        tensor = function(*args, **{**options, "device": "cpu"})
-        if "empty" in name and meta_weights.keeps_values(tensor):
-            tensor.untyped_storage().fill_(0)  # so that no run depends on what the memory held before
+        tensor = _with_real_values(function, args, options, is_empty="empty" in name)
     if record := record_of(settle(tensor, place)):
         record.blank = "empty" in name
+    return tensor
+
+
+def _with_real_values(function: Function, args: Arguments, options: Options, is_empty: bool) -> Any:
+    tensor = function(*args, **{**options, "device": "cpu"})
+    if is_empty and meta_weights.keeps_values(tensor):
+        tensor.untyped_storage().fill_(0)  # so that no run depends on what the memory held before
     return tensor
 
 
@@ -146,7 +151,7 @@ def _from_data(function: Function, args: Arguments, options: Options, place: str
 
 def _compute(function: Function, args: Arguments, options: Options, tensors: list[Any]) -> Any:
     places = set(map(place_of, tensors))
-    place = "meta" if "meta" in places else "cuda" if "cuda" in places else "cpu"
+    place = next((each for each in ("meta", "cuda") if each in places), "cpu")
     if any(tensor.is_meta for tensor in tensors) or (place == "cuda" and _grows_large(function, args, options)):
         result = _compute_shapes(function, args, options, place)
     else:
@@ -235,7 +240,7 @@ def _address(tensor: Any) -> int:
 
 
 def _is_nan(tensor: Any) -> Any:
-    """Engines look for NaN to find what was never loaded. The answer broadcasts to the tensor's shape."""
+    """Finds no NaN in made-up values, where engines look for what was never loaded. The answer broadcasts."""
     if not meta_weights.is_invented(tensor):
         return settle(tensor.isnan(), place_of(tensor))
     return settle(torch.zeros([1] * tensor.dim(), dtype=torch.bool, device="cpu"), place_of(tensor), invented=True)

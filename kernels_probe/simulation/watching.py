@@ -64,7 +64,7 @@ class Watched:
             journal.progress.pipe = os.fdopen(entry_writer, "wb")
             work(os.fdopen(request_reader, "rb"))
 
-        self._pid = processes.fork(begin, engine="")
+        self._pid = processes.fork(begin, engine=None)
         self.alive = True
         os.close(request_reader)
         os.close(entry_writer)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from doctor.models.locations import Locations
 from doctor.models.source import AccessError, Source
 from doctor.models.staging import Stage, hollow_gguf
 from doctor.runners.loading import loading_job
+from doctor.runners.mounts import checkpoints_of
 from doctor.runners.server.command import program_of
 from doctor.target import Target
 
@@ -79,7 +79,7 @@ def stage_hub_files(facts: Facts, startup: Startup, target: Target, scratch: Pat
     request = facts.request
     with contextlib.closing(Locations(target)) as locations:
         stage = Stage(locations.hub(), scratch / "hub")
-        for part in _parts(facts):
+        for part in checkpoints_of(facts):
             if part.source == "hub" and part.format != "gguf":
                 revisions = (request.revision, part.download.revision if part.download else None)
                 stage.add(part.id, part.commit, filter(None, revisions))
@@ -92,7 +92,7 @@ def stage_hub_files(facts: Facts, startup: Startup, target: Target, scratch: Pat
 
 
 def stage_gguf(facts: Facts, target: Target, scratch: Path) -> list[str]:
-    """Gives hollow copies of the model's GGUF files, in their order. Raises AccessError or OSError."""
+    """Gives header-only copies of the model's GGUF files, in their order. Raises AccessError or OSError."""
     part = facts.model.checkpoint if facts.model else None
     if part is None or part.format != "gguf":
         return []
@@ -103,8 +103,3 @@ def stage_gguf(facts: Facts, target: Target, scratch: Path) -> list[str]:
         for name, copy in copies.items():
             hollow_gguf(source, name, copy)
     return [str(copy) for copy in copies.values()]
-
-
-def _parts(facts: Facts) -> Iterator[Checkpoint]:
-    for model in (facts.model, *facts.model.companions.values()) if facts.model else ():
-        yield from model.parts

@@ -14,10 +14,10 @@ DEVICES = {"cuda": "an NVIDIA GPU", "rocm": "an AMD GPU", "mps": "an Apple GPU",
 
 
 def key_of(facts: Facts) -> DryRunKey:
-    """`facts.plan` must be the rules' own, which no dry run has overruled."""
+    """Gives what a dry run of this request asks. `facts.plan` must be one that no dry run has changed."""
     plan, startup = facts.plan, engine_named(facts.request.engine).startup
     if (startup and startup.is_library) or not command_builder_for(facts.request).uses_engine_flags:
-        load = loading_job(facts, "") | {"quantize": facts.request.quantize}
+        load = loading_job(facts, task=None) | {"quantize": facts.request.quantize}
         arguments = [f"{name}={value}" for name, value in load.items() if value]
     else:
         arguments = arguments_of(facts)
@@ -27,7 +27,7 @@ def key_of(facts: Facts) -> DryRunKey:
 
 
 def _simulated(facts: Facts) -> SimulatedGpus | None:
-    """The engine sees every visible GPU, not only those that it will use."""
+    """Describes the GPUs to simulate: every visible one, not only those that the engine will use."""
     if facts.plan.device != "cuda" or not facts.plan.gpus:
         return None
     idle = facts.request.assume_idle
@@ -57,7 +57,7 @@ def obstacles(facts: Facts) -> Iterator[str]:
 
 
 def lasting_obstacles(facts: Facts) -> Iterator[str]:
-    """Yields those that would remain with the right release installed."""
+    """Yields the obstacles that would remain with the right release installed."""
     plan, startup = facts.plan, engine_named(facts.request.engine).startup
     if startup is None:
         yield f"There is no dry run for {plan.engine}."

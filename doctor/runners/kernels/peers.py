@@ -21,7 +21,7 @@ BYPASS = Fix(
 
 
 class _RankFailed(Exception):
-    """Ends the wait for the other ranks, which would otherwise sit out the time limit."""
+    """A rank's failure. It ends the wait for the others, which would otherwise sit out the time limit."""
 
 
 def probe_peers(facts: Facts, devices: list[str], worker: Worker) -> list[KernelResult]:
@@ -47,7 +47,7 @@ def all_reduce(devices: list[str], worker: Worker, timeout: float) -> list[Kerne
     job = {"kind": "peers.all_reduce", "ranks": len(devices), "port": free_port()}
     loopback = {name: "lo" for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if sys.platform == "linux"}
     with contextlib.ExitStack() as running:
-        ranks = [running.enter_context(worker.twin(loopback)) for _ in devices]
+        ranks = [running.enter_context(worker.for_another_rank(loopback)) for _ in devices]
 
         def run(rank: int) -> KernelResult:
             result = ranks[rank].probe("an all-reduce", OWNER, {**job, "rank": rank, "device": devices[rank]}, timeout)

@@ -14,13 +14,13 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import doctor
-from doctor.process import KIT_CONTENTS
+from doctor.process import BUNDLE_CONTENTS
 
 GROUPS = ("llmdoctor.checks", "llmdoctor.engines", "llmdoctor.observers")
 # The doctor needs these for its command line, for registries and for downloads, none of which a node does.
-LEFT_AT_HOME = ("typer", "rich", "oras", "requests", "backports-zstd", "hf-xet")
-# These are the patient, even where a plugin requires them.
-THE_NODES_OWN = ("torch", "transformers", "ray", "vllm", "sglang")
+NOT_NEEDED = ("typer", "rich", "oras", "requests", "backports-zstd", "hf-xet")
+# The node's own copies of these are judged, so none is packed, even where a plugin requires it.
+UNDER_TEST = ("torch", "transformers", "ray", "vllm", "sglang")
 OWN_PACKAGES = ("doctor", "checks", "kernels_probe")
 MAIN = """import runpy, sys
 
@@ -28,19 +28,21 @@ runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
 """
 
 
-def write_kit(path: Path) -> None:
+def write_bundle(path: Path) -> None:
     """Writes a zip file. Once it is unpacked, `python FOLDER MODULE` runs a module of it."""
     written: set[str] = set()
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as kit:
-        lists = [["__main__.py", KIT_CONTENTS]]
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as bundle:
+        lists = [["__main__.py", BUNDLE_CONTENTS]]
         for each in _needed():
             files = {name: file for name, file in _files_of(each) if name not in written and file.is_file()}
             for name, file in files.items():
-                kit.write(file, name)
+                bundle.write(file, name)
             written.update(files)
             lists.append(list(files))
-        kit.writestr("__main__.py", MAIN)
-        kit.writestr(KIT_CONTENTS, json.dumps({"system": [sys.platform, platform.machine()], "distributions": lists}))
+        bundle.writestr("__main__.py", MAIN)
+        bundle.writestr(
+            BUNDLE_CONTENTS, json.dumps({"system": [sys.platform, platform.machine()], "distributions": lists})
+        )
 
 
 def _needed() -> list[Distribution]:
@@ -48,7 +50,7 @@ def _needed() -> list[Distribution]:
     found: dict[str, Distribution] = {}
     while pending:
         name = canonicalize_name(pending.pop())
-        if name in (*found, *LEFT_AT_HOME, *THE_NODES_OWN):
+        if name in (*found, *NOT_NEEDED, *UNDER_TEST):
             continue
         try:
             found[name] = distribution(name)

@@ -9,7 +9,7 @@ import msgspec
 
 from doctor.facts import Fact
 from doctor.process import Child, Event
-from doctor.runners.ray.bundle import write_kit
+from doctor.runners.ray.bundle import write_bundle
 from doctor.runners.worker import QUIET
 
 JOIN_SECONDS = 60.0
@@ -19,7 +19,7 @@ LAST_LINES = 3
 
 
 class Unreachable(Exception):
-    """Its arguments are what was said, each on one line."""
+    """The cluster could not be reached. Its arguments are the messages, each on one line."""
 
     def __init__(self, *said: str) -> None:
         super().__init__(*(" ".join(text.split()) for text in said))
@@ -35,7 +35,7 @@ class RayNode(Fact, frozen=True):
 
 
 class Reply(Fact, frozen=True):
-    """One of its fields is set. The last three are what is known of why there is no answer."""
+    """A node's answer, or else what is known of why there is none. One field is set."""
 
     answer: dict[str, Any] | None = None
     death: tuple[str, ...] | None = None  # of Ray's worker, or of its node
@@ -44,7 +44,7 @@ class Reply(Fact, frozen=True):
 
 
 class RayCluster:
-    """Use it in a `with` block. If the doctor is killed, Ray ends the visitors, and they end their children."""
+    """A connection, for a `with` block. If the doctor is killed, Ray ends the node agents and their children."""
 
     def __init__(self, python: str, address: str, env: Mapping[str, str], timeout: float | None) -> None:
         self._seconds = timeout or JOIN_SECONDS
@@ -68,9 +68,10 @@ class RayCluster:
     def visit(self, nodes: Sequence[str], module: str) -> None:
         """Starts one of the doctor's modules on each of these nodes, to take the jobs of `ask`."""
         with tempfile.TemporaryDirectory(prefix="llmdoctor-") as folder:
-            kit = Path(folder, "kit.zip")
-            write_kit(kit)
-            self._child.send({"job": "ray.driver", "step": "visit", "kit": str(kit), "nodes": nodes, "module": module})
+            bundle = Path(folder, "bundle.zip")
+            write_bundle(bundle)
+            step = {"step": "start_agents", "bundle": str(bundle), "nodes": nodes, "module": module}
+            self._child.send({"job": "ray.driver", **step})
             list(self._events(self._seconds))
 
     def ask(self, jobs: Mapping[str, Any], seconds: float, is_collective: bool = False) -> dict[str, Reply]:

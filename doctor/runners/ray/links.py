@@ -11,7 +11,7 @@ from doctor.facts.cluster import Unreached
 from doctor.threads import in_parallel
 
 CONNECT_SECONDS = 5.0
-SIDE_BY_SIDE = 64
+MAX_THREADS = 64
 
 
 class Listener(Fact, frozen=True):
@@ -36,11 +36,11 @@ def listen(node: str, address: str) -> Listener:
 
 
 def unreached_among(listeners: Sequence[Listener]) -> list[Unreached]:
-    errors = in_parallel(_error_of_a_call, listeners, SIDE_BY_SIDE)
+    errors = in_parallel(_connection_error, listeners, MAX_THREADS)
     return [Unreached(each.node, each.address, error) for each, error in zip(listeners, errors, strict=True) if error]
 
 
-def _error_of_a_call(listener: Listener) -> str | None:
+def _connection_error(listener: Listener) -> str | None:
     try:
         with socket.create_connection((listener.address, listener.port), CONNECT_SECONDS) as call:
             heard = call.recv(len(listener.greeting))
