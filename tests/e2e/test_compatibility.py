@@ -1,4 +1,8 @@
-"""What release 4532ea9 offered and wrote still works. That release made the files in tests/formats."""
+"""What earlier releases offered and wrote still works.
+
+Release 4532ea9 made the files in tests/formats, and 810e536 (0.1.0) those in its folder there, where only the paths of
+the machine that ran it were replaced.
+"""
 
 import json
 import shutil
@@ -8,7 +12,9 @@ import msgspec
 import pytest
 
 import doctor
+from doctor.config.files import choose_config
 from doctor.report.documents import read_machine, read_report_or_set
+from doctor.report.redaction.known_secrets import KnownSecrets
 from tests.support import checkpoints
 from tests.support.deploys import cli, cli_report, finding, judged
 from tests.support.plugins import install
@@ -16,6 +22,8 @@ from tests.support.surface import surface
 
 FORMATS = Path(__file__).parents[1] / "formats"
 REPORTS = sorted(FORMATS.glob("report-1*.json"))
+RELEASE = FORMATS / "810e536"
+DOCUMENTS = sorted([*RELEASE.glob("report-*.json"), *RELEASE.glob("set-*.json")])
 API, SETTINGS = (json.loads((FORMATS / f"{name}-1.json").read_text()) for name in ("api", "settings"))
 
 
@@ -68,8 +76,23 @@ def test_what_a_report_said_in_prose_still_decides(tmp_path):
     assert judged(doctor.check(replay=tmp_path / "old.json")).statuses("binary.links") == {"fail"}
 
 
-def test_a_snapshot_opens_whole_and_is_judged(tiny):
-    path = FORMATS / "snapshot-1.json"
+def verdicts(document):
+    members = [(each["name"], each["verdict"], each["root_cause"]) for each in document.get("reports", ())]
+    return document["verdict"], document["root_cause"], document["depth_reached"], members
+
+
+@pytest.mark.parametrize("path", DOCUMENTS, ids=lambda path: path.name)
+def test_a_report_or_a_set_of_the_last_release_opens_whole(path):
+    assert within(json.loads(path.read_text()), json.loads(read_report_or_set(path).to_json()))
+
+
+@pytest.mark.parametrize("path", DOCUMENTS, ids=lambda path: path.name)
+def test_it_replays_to_its_recorded_verdicts(path):
+    assert verdicts(json.loads(doctor.check(replay=path).to_json())) == verdicts(json.loads(path.read_text()))
+
+
+@pytest.mark.parametrize("path", [FORMATS / "snapshot-1.json", RELEASE / "snapshot.json"], ids=lambda path: path.name)
+def test_a_snapshot_opens_whole_and_is_judged(tiny, path):
     assert within(json.loads(path.read_text())["machine"], msgspec.json.decode(msgspec.json.encode(read_machine(path))))
     assert doctor.check(tiny, machine=path).facts.machine.gpus == read_machine(path).gpus
 
@@ -80,6 +103,22 @@ def test_a_config_gives_the_same_request(tmp_path, hub):
     done = cli("check", cwd=tmp_path, env=hub.env)
     assert done.stdout.startswith("#")
     assert within(SETTINGS["request"], json.loads((tmp_path / "report.json").read_text())["request"])
+
+
+@pytest.mark.parametrize("name", ["config-files.toml", "config-elsewhere.toml"])
+def test_a_config_of_the_last_release_gives_the_same_settings(name, monkeypatch):
+    monkeypatch.chdir(RELEASE)
+    assert choose_config(name, False, KnownSecrets()).settings == json.loads(Path("settings.json").read_text())[name]
+
+
+def test_its_config_still_judges_a_file_on_each_machine(tmp_path):
+    shutil.copy(RELEASE / "config-files.toml", tmp_path)
+    checkpoints.llama(tmp_path / "llm")
+    (tmp_path / "shared").mkdir()
+    (tmp_path / "serve.sh").write_text("vllm serve ./llm\n")
+    _, report = cli_report("--config", "config-files.toml", cwd=tmp_path)
+    assert report["depth_requested"] == "dry-run"
+    assert [each["name"] for each in report["reports"]] == ["serve.sh on L4", "serve.sh on 2xH100"]
 
 
 def test_the_example_plugin_works_unchanged(tmp_path, tiny):
