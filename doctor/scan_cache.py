@@ -50,7 +50,7 @@ def text_identity(text: str) -> str:
 
 
 def remembered(question: tuple[object, ...], inputs: Sequence[str | None], schema: type[T], work: Callable[[], T]) -> T:
-    """`work` must depend on nothing but `question` and the files or texts whose identities are `inputs`."""
+    """Caches `work`, which must depend only on `question` and on the files or texts whose identities are `inputs`."""
     if os.environ.get(SWITCH) or sys.platform == "win32" or None in inputs or not (code := _code_identity()):
         return work()
     key = _digest(repr((code, question, *inputs)).encode())

@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def text_of(path: Path) -> str:
-    """Empty when the file cannot be read."""
+    """Reads a file's text, which is empty when it cannot be read."""
     try:
         return path.read_text(encoding="utf-8", errors="replace").strip()
     except OSError:
@@ -17,6 +17,6 @@ def number_in(path: Path) -> int | None:
 
 
 def counters_in(path: Path) -> dict[str, int]:
-    """A file of `name number` lines."""
+    """Reads a file of `name number` lines."""
     rows = (line.split() for line in text_of(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdigit()}

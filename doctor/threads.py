@@ -30,7 +30,7 @@ def _submit(function: Callable[[T], R], items: Sequence[T], workers: int) -> lis
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
-    """The first exception is raised at once, and what has not started never does."""
+    """Maps a function over threads. The first exception is raised at once, and what has not started never does."""
     futures = _submit(function, items, workers)
     try:
         for future in wait(futures, return_when=FIRST_EXCEPTION).done:

@@ -42,7 +42,7 @@ class Reply:
 
 
 class NoReply(Exception):
-    """No whole reply came from `url`, which may be the target of a redirect."""
+    """The lack of a whole reply from `url`, which may be the target of a redirect."""
 
     def __init__(self, url: httpx2.URL, reason: str, *, timed_out: bool = False, may_pass: bool = False) -> None:
         super().__init__(reason)

@@ -31,13 +31,9 @@ class MalformedElf(ValueError):
 
 class Segment(NamedTuple):
     kind: int
-    flags: int
     offset: int
     address: int
-    physical: int
     size: int
-    memory_size: int
-    alignment: int
 
 
 class Elf:
@@ -53,7 +49,7 @@ class Elf:
             if self.read(0, 6) != b"\x7fELF\x02\x01":
                 raise MalformedElf("it is not a 64-bit little-endian ELF file", "foreign")
             self.machine, start, self._sections_at, count, *self._section_counts = self.unpack("<2xH12xQQ8xH2xHH", 16)
-            self.segments = [Segment(*row) for row in struct.iter_unpack("<IIQQQQQQ", self.read(start, 56 * count))]
+            self.segments = [Segment(*row) for row in struct.iter_unpack("<I4xQQ8xQ16x", self.read(start, 56 * count))]
             self._loads = [segment for segment in self.segments if segment.kind == PT_LOAD]
             if any(segment.offset + segment.size > self.size for segment in self._loads):
                 raise MalformedElf("it is truncated", "truncated")
@@ -109,19 +105,19 @@ class Elf:
 
     @cached_property
     def _sections(self) -> tuple[list[tuple[Any, ...]], bytes]:
-        """Each section's name, offset and size, and the table that the names point into."""
+        """Gives each section's name, offset and size, and the table that the names point into."""
         count, names_index = self._section_counts
         rows = list(struct.iter_unpack("<I20xQQ24x", self.read(self._sections_at, 64 * count)))
         return (rows, self.read(*rows[names_index][1:])) if names_index < len(rows) else ([], b"")
 
     def section(self, name: bytes) -> tuple[int, int] | None:
-        """Its offset and size."""
+        """Gives a section's offset and size."""
         rows, names = self._sections
         return next(((offset, size) for index, offset, size in rows if names.startswith(name + b"\0", index)), None)
 
     @cached_property
     def _gnu_hash(self) -> tuple[int, tuple[int, ...], int, int, int] | None:
-        """The first hashed symbol, the Bloom filter and its shift, and the buckets' place and number."""
+        """Gives the first hashed symbol, the Bloom filter and its shift, and the buckets' place and number."""
         if DT_GNU_HASH not in self.dynamic:
             return None
         start = self._table(DT_GNU_HASH)
@@ -142,7 +138,7 @@ class Elf:
         return int(self.unpack("<I", self._table(DT_HASH) + 4)[0]) if DT_HASH in self.dynamic else 0
 
     def undefined_symbols(self, except_versions: Container[int] = ()) -> list[bytes]:
-        """Without the weak ones. The linker puts them before the hashed symbols, unless there are none of those."""
+        """Lists the imports that are not weak. The linker puts them before the hashed symbols, if there are any."""
         if DT_SYMTAB not in self.dynamic:
             return []
         count = self._gnu_hash[0] if self._gnu_hash and self._gnu_hash[0] > 1 else self._symbol_count()
@@ -175,7 +171,7 @@ class Elf:
         }
 
     def address_of(self, name: bytes, hashed: int) -> int | None:
-        """Of an exported symbol. `hashed` is `gnu_hash(name)`, which a caller computes once for many libraries."""
+        """Looks up an export. `hashed` is `gnu_hash(name)`, which a caller computes once for many libraries."""
         if self._gnu_hash is None:
             return self._unhashed_exports.get(name)
         first, bloom, shift, buckets_at, buckets = self._gnu_hash
@@ -196,7 +192,7 @@ class Elf:
         return None
 
     def _linked(self, offset: int, layout: str) -> Iterator[tuple[int, tuple[Any, ...]]]:
-        """Records whose last field is the distance to the next."""
+        """Follows records whose last field is the distance to the next."""
         for _ in range(LONGEST_CHAIN // 16):
             record = self.unpack(layout, offset)
             yield offset, record
@@ -205,7 +201,7 @@ class Elf:
             offset += record[-1]
 
     def needed_versions(self) -> Iterator[tuple[str, str, int]]:
-        """Such as ("libc.so.6", "GLIBC_2.34"), with the number by which symbols refer to it."""
+        """Yields each needed version, as in ("libc.so.6", "GLIBC_2.34"), with the number that symbols know it by."""
         for offset, (file, first, _) in (
             self._linked(self._table(DT_VERNEED), "<4xIII") if DT_VERNEED in self.dynamic else ()
         ):
@@ -224,7 +220,7 @@ class Elf:
         return struct.iter_unpack("<QIIq", self.read(self._table(table), 24 * count) if count else b"")
 
     def initialisers(self) -> list[int]:
-        """The functions that run when the library is loaded."""
+        """Lists the functions that run when the library is loaded."""
         size = self.dynamic.get(DT_INIT_ARRAYSZ, 0) // 8 * 8
         if not size:
             return []
@@ -241,7 +237,7 @@ class Elf:
         return list(dict.fromkeys(found))
 
     def has_ifuncs(self) -> bool:
-        """Functions that the loader chooses among by running the library's own code."""
+        """Tells whether the loader chooses among some functions by running the library's own code."""
         tables = ((DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ))
         if any(kind == R_IRELATIVE for table in tables for _, kind, _, _ in self._relocations(*table, 1 << 20)):
             return True
@@ -259,7 +255,7 @@ class Elf:
         return self._frame_table[1] if self._frame_table else 0
 
     def function(self, index: int) -> tuple[int, int]:
-        """The address and length of one function, from the unwinding table, which stripping leaves in place."""
+        """Gives a function's address and length from the unwinding table, which stripping leaves in place."""
         assert self._frame_table
         header = self._frame_table[0]
         start, frame = self.unpack("<ii", header.offset + 12 + 8 * index)

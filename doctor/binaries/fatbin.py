@@ -17,7 +17,7 @@ PADDING_STEP = 4096
 
 
 def gpu_code(elf: Elf) -> tuple[GpuCode, ...]:
-    """__nv_relfatbin is left out: it holds copies from before device linking, which never load."""
+    """Reads the CUDA targets. __nv_relfatbin is left out: its copies from before device linking never load."""
     start, size = elf.section(b".nv_fatbin") or (0, 0)
     units = Counter(_targets(elf, *body) for body in _containers(elf, start, start + size))
     return tuple(GpuCode(targets, count, ptx) for (targets, ptx), count in units.most_common() if targets)

@@ -46,17 +46,14 @@ def _decode(elf: Elf, address: int, length: int) -> Function:
     code = elf.code(address, length)
     opcodes = x86.opcodes(code)
     # Bytes that do not decode are data, and what surrounds them is noise.
-    found = (
-        []
-        if Code.INVALID in opcodes and len(code) == length < SAMPLED_BYTES
-        else [x86.traits(each) for each in opcodes]
-    )
+    is_data = Code.INVALID in opcodes and len(code) == length < SAMPLED_BYTES
+    found = [] if is_data else [x86.traits(each) for each in opcodes]
     flags, modern, legacy, zmm = zip(*found, strict=True) if found else ((), (), (), ())
     return Function(address, code, opcodes, frozenset().union(*flags), any(modern), any(legacy), any(zmm))
 
 
 def _spread(elf: Elf, most: int, most_bytes: int) -> Iterator[Function]:
-    """Evenly over the library, in an order in which any first few are spread out too."""
+    """Samples functions evenly over the library, in an order in which any first few are spread out too."""
     total = elf.function_count
     count = min(total, most)
     for step in sorted(range(count), key=lambda step: step % 16):
@@ -64,12 +61,14 @@ def _spread(elf: Elf, most: int, most_bytes: int) -> Iterator[Function]:
         yield _decode(elf, address, min(length, most_bytes))
 
 
-def _start_up(elf: Elf) -> list[Function]:
+def _modern_start_up(elf: Elf) -> list[Function]:
     initialisers = elf.initialisers()
     addresses = initialisers[:: len(initialisers) // SAMPLED_INITIALISERS + 1]
     entry = b"PyInit_" + os.fsencode(os.path.basename(elf.path).partition(".")[0])
     found = map(elf.function_at, filter(None, [*addresses, elf.address_of(entry, gnu_hash(entry))]))
-    return [_decode(elf, start, min(length, SAMPLED_BYTES)) for start, length in filter(None, found)]
+    functions = (_decode(elf, start, min(length, SAMPLED_BYTES)) for start, length in filter(None, found))
+    # A function that asks the CPU itself may go on to use what it found.
+    return [each for each in functions if each.modern and Code.CPUID not in each.opcodes]
 
 
 def _sampled(elf: Elf, is_kernel_package: bool) -> tuple[int, int]:
@@ -85,8 +84,7 @@ def _sampled(elf: Elf, is_kernel_package: bool) -> tuple[int, int]:
 
 def required_instructions(elf: Elf, is_kernel_package: bool) -> tuple[InstructionNeed, ...]:
     modern, legacy = _sampled(elf, is_kernel_package)
-    # A function that asks the CPU itself may go on to use what it found.
-    start_up = [found for found in _start_up(elf) if found.modern and Code.CPUID not in found.opcodes]
+    start_up = _modern_start_up(elf)
     raised_baseline = bool(start_up) or (modern > 0 and modern >= MODERN_SHARE * (modern + legacy))
     if not raised_baseline and not (is_kernel_package and modern):
         return ()
@@ -100,7 +98,7 @@ def required_instructions(elf: Elf, is_kernel_package: bool) -> tuple[Instructio
 
 
 def _has_ordinary_modern_code(functions: list[Function]) -> bool:
-    """A library of integer code can have a dispatched kernel or two, and no SSE at all to compare them with."""
+    """Tells modern code from a dispatched kernel or two, in a library of integer code with no SSE to compare."""
     return len(functions) > SAMPLED_FUNCTIONS * (1 - MODERN_SHARE)
 
 
@@ -108,19 +106,22 @@ def _needs(
     start_up: list[Function], functions: list[Function], proven: bool, dispatches: bool
 ) -> Iterable[InstructionNeed]:
     everything = start_up + functions
-    wide = [function for function in functions if "avx512f" in function.flags]
-    # Hand-written AVX-512 uses the 512-bit registers. A compiler that is merely allowed it mostly does not.
-    incidental_avx512 = sum(not function.uses_zmm for function in wide) > len(wide) / 2
     for flag in sorted(frozenset().union(*(function.flags for function in everything))):
         users = [function for function in everything if flag in function.flags]
         certain = proven
         if dispatches and flag != "avx" and not any(flag in function.flags for function in start_up):
-            if flag.startswith("avx512") and not incidental_avx512:
-                continue
-            users = users if flag.startswith("avx512") else [user for user in users if "avx512f" not in user.flags]
+            users = _undispatched(flag, users, functions)
             certain = len(users) >= COMMON_SHARE * len(everything)
         if users:
             yield InstructionNeed(flag, x86.first_needing(flag, users[0].code, users[0].address), certain)
+
+
+def _undispatched(flag: str, users: list[Function], functions: list[Function]) -> list[Function]:
+    if not flag.startswith("avx512"):
+        return [user for user in users if "avx512f" not in user.flags]
+    # Hand-written AVX-512 uses the 512-bit registers. A compiler that is merely allowed it mostly does not.
+    wide = [function for function in functions if "avx512f" in function.flags]
+    return users if sum(not function.uses_zmm for function in wide) > len(wide) / 2 else []
 
 
 def _can_dispatch(elf: Elf) -> bool:
@@ -129,7 +130,7 @@ def _can_dispatch(elf: Elf) -> bool:
 
 
 def _runs_cpuid(elf: Elf) -> bool:
-    """Its two bytes also occur inside other instructions, so each hit's function is decoded."""
+    """Looks for CPUID. Its two bytes also occur inside other instructions, so each hit's function is decoded."""
     start, (last, length), hits = elf.function(0)[0], elf.function(elf.function_count - 1), 0
     for base in range(start, min(last + length, start + elf.size), SEARCH_STEP):
         text, position = elf.code(base, SEARCH_STEP + 1), -1

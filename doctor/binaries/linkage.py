@@ -72,7 +72,7 @@ class Loader:
     """One process's view. A library that is already loaded satisfies any later need for its soname."""
 
     def __init__(self, target: Target, first_folders: Sequence[str] = ()) -> None:
-        """`first_folders` are those that a program puts before LD_LIBRARY_PATH by itself."""
+        """Makes a loader. `first_folders` are those that a program puts before LD_LIBRARY_PATH by itself."""
         self._target = target
         library_path = target.env.get("LD_LIBRARY_PATH", "")
         self._library_path = (*first_folders, *filter(None, re.split("[:;]", library_path)))
@@ -90,21 +90,21 @@ class Loader:
                 library.elf.close()
 
     def start(self, program: str, name: str) -> Loaded:
-        """The program's RPATH also serves what it opens later, which is how conda environments work."""
+        """Loads a program. Its RPATH also serves what it opens later, which is how conda environments work."""
         loaded = self.load(self._target.real_path(program), name, keep=True, make_global=True)
         self._program_rpath = loaded.rpath
         return loaded
 
     def load(
-        self, path: str, name: str, *, keep: bool = False, make_global: bool = False, spares: Sequence[str] = ()
+        self, path: str, name: str, *, keep: bool = False, make_global: bool = False, fallbacks: Sequence[str] = ()
     ) -> Loaded:
-        """With `keep`, it stays loaded for all that follow. `spares` are folders to try when all else fails."""
+        """Loads a library, and with `keep` leaves it loaded. `fallbacks` are folders to try when all else fails."""
         resident = self._resident if keep else dict(self._resident)
         root = self._open(path, name)
         pending = [(root, self._program_rpath)]
         for library, inherited in pending:
             try:
-                pending += [(need, library.rpath) for need in self._link(library, inherited, resident, spares)]
+                pending += [(need, library.rpath) for need in self._link(library, inherited, resident, fallbacks)]
             except (MalformedElf, OSError) as error:
                 library.unreadable = str(error)
         if make_global:
@@ -123,7 +123,7 @@ class Loader:
         return self._by_file[real]
 
     def _link(
-        self, library: Loaded, inherited: tuple[str, ...], resident: dict[str, Loaded], spares: Sequence[str]
+        self, library: Loaded, inherited: tuple[str, ...], resident: dict[str, Loaded], fallbacks: Sequence[str]
     ) -> Iterator[Loaded]:
         """Resolves its needs, and yields those that have not been linked themselves."""
         elf = library.elf
@@ -139,7 +139,7 @@ class Loader:
                 library.needs_driver = True
             elif name in resident:
                 library.needs[name] = resident[name]
-            elif found := self._search(name, elf, folders, spares):
+            elif found := self._search(name, elf, folders, fallbacks):
                 library.needs[name] = resident[name] = found
                 yield found
             else:
@@ -151,12 +151,12 @@ class Loader:
         entries = (entry for listed in lists for entry in listed.split(":") if entry)
         return tuple(entry.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for entry in entries)
 
-    def _search(self, name: str, user: Elf, folders: Iterable[str], spares: Iterable[str]) -> Loaded | None:
+    def _search(self, name: str, user: Elf, folders: Iterable[str], fallbacks: Iterable[str]) -> Loaded | None:
         system = [folder.format(self._target.platform.arch) for folder in SYSTEM_FOLDERS]
         candidates = [
             *(os.path.join(folder, name) for folder in folders),
             *self._cache.get(name, []),
-            *(os.path.join(folder, name) for folder in (*self._configured, *system, *spares)),
+            *(os.path.join(folder, name) for folder in (*self._configured, *system, *fallbacks)),
         ]
         for path in [name] if "/" in name else candidates:
             if os.path.isfile(self._target.file(path)):
@@ -168,7 +168,7 @@ class Loader:
         return None
 
     def problems(self, library: Loaded, root: Loaded, skip: tuple[bytes, ...]) -> Iterator[LinkProblem]:
-        """Of a library that `root` brings in. Symbols that start with one of `skip` are taken on trust."""
+        """Checks the links of a library that `root` brings in. Symbols that start with one of `skip` are trusted."""
         if library.missing:
             yield _problem("library", library.missing)
         if library.elf is None:

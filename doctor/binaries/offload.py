@@ -32,7 +32,7 @@ def hip_code(elf: Elf) -> tuple[GpuCode, ...]:
 
 
 def kernel_pack_reference(elf: Elf) -> bytes | None:
-    """Newer builds of ROCm move the code out to .kpack files. They leave this behind, and hollow out the section."""
+    """Reads the pointer to .kpack files, where newer ROCm builds keep the code. Their section is left empty."""
     place = elf.section(b".rocm_kpack_ref")
     return elf.read(*place) if place else None
 
@@ -70,7 +70,7 @@ def _plain(head: bytes) -> tuple[tuple[str, ...], int]:
 
 
 def _target(entry_id: str) -> str | None:
-    """An id is a kind, a triple and a target: hipv4-amdgcn-amd-amdhsa--gfx942:xnack-. The host has an entry too."""
+    """Gives the AMD target in an id such as hipv4-amdgcn-amd-amdhsa--gfx942:xnack-. The host's entry has none."""
     _, is_amd, target = entry_id.partition("-amd-amdhsa-")
     return target.removeprefix("unknown").lstrip("-") if is_amd else None
 

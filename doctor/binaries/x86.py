@@ -26,7 +26,7 @@ class Traits(NamedTuple):
 
 @functools.cache
 def traits(code: int) -> Traits:
-    """Once for each opcode, since asking each instruction would take ten times as long as decoding it."""
+    """Describes an opcode once, since asking each instruction would take ten times as long as decoding it."""
     instruction, info = Instruction(), OpCodeInfo(code)  # type: ignore[arg-type]
     instruction.code = code  # type: ignore[assignment]
     features = {FEATURE_NAMES.get(feature, "") for feature in instruction.cpuid_features()}
@@ -48,7 +48,7 @@ def first_needing(flag: str, code: bytes, address: int) -> str:
 
 
 def describe(code: bytes) -> tuple[str, list[str]] | None:
-    """The first instruction and the features that it needs. None for a deliberate trap, or for garbage."""
+    """Gives the first instruction and the features that it needs, or None for a deliberate trap or garbage."""
     instruction = Decoder(64, code).decode()
     if instruction.code in (Code.UD2, Code.INVALID):
         return None

@@ -1,1 +1,1 @@
-"""From the messages of a failure to its cause."""
+"""Finds the cause of a failure in its messages."""

@@ -6,11 +6,11 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from doctor.diagnosis.errors import Error, Form, error_at, quoted
-from doctor.diagnosis.levels import EXCEPTION, Level, level_of, shows_life
+from doctor.diagnosis.errors import Error, ErrorForm, error_at, quoted
+from doctor.diagnosis.levels import EXCEPTION, Level, has_normal_record, level_of
 from doctor.diagnosis.messages import Message, bare, readings
 from doctor.diagnosis.passages import AHEAD, Passage
-from doctor.diagnosis.phrases import squeezed, wording
+from doctor.diagnosis.phrases import letters_of, log_pattern
 from doctor.diagnosis.signatures import Match, matches
 from doctor.diagnosis.tables import Known, Milestone, Symptom, engine_logs, knowledge
 
@@ -54,9 +54,9 @@ class Clue:
     known: Known | None = None  # None for an error that the tables do not know
     subject: str | None = None
     rank: int = 0
-    life_follows: bool = False  # the next rows hold an ordinary record
-    stage: str = ""  # how far the server had got
-    outlived: bool = False  # it seems to have gone on
+    keeps_logging: bool = False  # the next rows hold an ordinary record
+    stage: str | None = None  # how far the server had got
+    survived: bool = False  # it seems to have gone on
 
     @property
     def evidence(self) -> str:
@@ -80,15 +80,14 @@ def read_row(passage: Passage, row: int) -> Iterator[Clue | Reached]:
     clues = list(_clues(passage, row, messages, line_start))
     milestone = next(filter(None, map(_milestone, messages)), None)
     if milestone == "failed":
-        answer = _unknown(Error(Form.ANSWER, bare(text)), line, life_follows=False)
+        answer = _unknown(Error(ErrorForm.ANSWER, bare(text)), line, keeps_logging=False)
         yield from (*clues, answer)
         return
     reached = [Reached(milestone, line)] if milestone else []
     # Where line ends were lost, one row holds both. A warning is forgiven by the milestone; an error is not.
-    events: list[Clue | Reached] = [*clues, *reached]
-    if any(clue.level == Level.ERROR for clue in clues):
-        events = [*reached, *clues]
-    yield from events
+    has_error = any(clue.level == Level.ERROR for clue in clues)
+    yield from reached if has_error else clues
+    yield from clues if has_error else reached
 
 
 def _clues(passage: Passage, row: int, messages: list[Message], line_start: str) -> Iterator[Clue]:
@@ -98,24 +97,26 @@ def _clues(passage: Passage, row: int, messages: list[Message], line_start: str)
     found = [(match, each) for each in messages if not is_frame and (match := _match(each, bool(raised)))]
     if not (found or error):
         return
-    life_follows = shows_life(passage.rows[row + 1 : row + AHEAD])
+    keeps_logging = has_normal_record(passage.rows[row + 1 : row + AHEAD])
     if found:
         match, message = min(found, key=lambda pair: pair[0].rank)
         level = Level.ERROR if match.known.fatal else level_of(message.text[: match.end], line_start)
         text = _trimmed(message.text, match)
-        yield Clue(line, text, level, error or quoted(text), match.known, match.subject, match.rank, life_follows)
+        yield Clue(line, text, level, error or quoted(text), match.known, match.subject, match.rank, keeps_logging)
         if level > Level.WARNING and (reason := _reason(match, passage.rows[row])):
-            yield _unknown(quoted(reason), line, life_follows=False)
+            yield _unknown(quoted(reason), line, keeps_logging=False)
     elif error and not _harmless().search(f"{passage.rows[row]} {error.words}"):
         # With neither a level nor the form of an error, a complaint counts only among the last words of a log.
-        is_in_passing = (error.form, error.level) == (Form.STATED, Level.PLAIN) and row + LAST_ROWS < len(passage.rows)
-        life_follows |= is_in_passing
-        yield _unknown(error, line, life_follows, row_text=passage.rows[row])
+        is_in_passing = (error.form, error.level) == (ErrorForm.STATED, Level.PLAIN) and row + LAST_ROWS < len(
+            passage.rows
+        )
+        keeps_logging |= is_in_passing
+        yield _unknown(error, line, keeps_logging, row_text=passage.rows[row])
 
 
-def _unknown(error: Error, line: int, life_follows: bool, row_text: str = "") -> Clue:
+def _unknown(error: Error, line: int, keeps_logging: bool, row_text: str = "") -> Clue:
     text = _printable(error.words or bare(row_text))[:UNKNOWN_SHOWN]
-    return Clue(line, text, error.level, error, life_follows=life_follows)
+    return Clue(line, text, error.level, error, keeps_logging=keeps_logging)
 
 
 def _reason(match: Match, row: str) -> str | None:
@@ -128,7 +129,7 @@ def _reason(match: Match, row: str) -> str | None:
 
 
 def _match(message: Message, opens_exception: bool) -> Match | None:
-    """A match must touch the row itself, unless it explains an exception there whose message runs on."""
+    """Finds a match that touches the row itself, or that explains an exception there whose message runs on."""
     for match in matches(message.text):
         may_follow = opens_exception and not (isinstance(match.known, Symptom) and match.known.outer)
         if match.end > message.start and (may_follow or match.start < message.end):
@@ -137,9 +138,9 @@ def _match(message: Message, opens_exception: bool) -> Match | None:
 
 
 def _milestone(message: Message) -> Milestone | None:
-    letters = squeezed(message.text)
+    letters = letters_of(message.text)
     for name, sources in knowledge().milestone.items():
-        for words in map(wording, sources):
+        for words in map(log_pattern, sources):
             found = words.regex.finditer(message.text) if words.phrase in letters else ()
             if any(each.start() < message.end and each.end() > message.start for each in found):
                 return name
@@ -150,9 +151,8 @@ def _trimmed(text: str, match: Match) -> str:
     shown = bare(text)
     at = max(0, shown.find(text[match.start : match.end]))
     start = 0 if at + match.end - match.start <= SHOWN else max(0, at - SHOWN // 3)
-    return (
-        ("..." if start else "") + _printable(shown[start : start + SHOWN]) + ("..." if shown[start + SHOWN :] else "")
-    )
+    before, after = "..." if start else "", "..." if shown[start + SHOWN :] else ""
+    return before + _printable(shown[start : start + SHOWN]) + after
 
 
 def _printable(text: str) -> str:

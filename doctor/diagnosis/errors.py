@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from doctor.diagnosis import tracebacks
 from doctor.diagnosis.levels import EXCEPTION, LEVEL, Level, level_of
-from doctor.diagnosis.messages import bare, uncarried
+from doctor.diagnosis.messages import bare, without_prefix
 from doctor.diagnosis.passages import CONTEXT, Passage
 from doctor.diagnosis.tracebacks import FRAME, HEADING, Traceback
 
@@ -22,7 +22,7 @@ STATED_PHRASES = (
     *("fault", "crashed", "died", "timeout", "timed out", "exit code", "exit status", ", status=", "GPU hang"),
 )
 
-_DEATH = re.compile(
+_NATIVE_CRASH = re.compile(
     r"""LLVM\ ERROR: | terminate\ called | terminating\ (?:due\ to|with)\ uncaught | Fatal\ Python\ error:
       | (?:^|(?<=[\]:\d]\ ))panic:\ | ^fatal\ error:\ | \b[A-Z]+_ASSERT[(:] | \bAssertion\ .{1,300}\ failed
       | \bassert\(.{1,300}\)\ failed | \bCheck\ failed:\ | \bAbort\ was\ called | stack\ smashing\ detected
@@ -63,8 +63,8 @@ _AFTER_LEVEL = re.compile(r"""[\]":,\s-]*(?:source=\S+ )?""")
 _RECORD = re.compile(r"\d\d:\d\d:\d\d \[?[\w./-]+:\d+\]")
 
 
-class Form(enum.IntEnum):
-    """The greater says more of the cause."""
+class ErrorForm(enum.IntEnum):
+    """The form that an error takes. The greater says more of the cause."""
 
     ANSWER = 0  # a request failed with a server error
     RELAYED = 1  # or its message was cut off
@@ -74,7 +74,7 @@ class Form(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Error:
-    form: Form
+    form: ErrorForm
     words: str  # empty for a traceback that was cut short
     level: Level = Level.ERROR
     fatal: bool = False
@@ -82,7 +82,7 @@ class Error:
 
 
 def error_at(passage: Passage, row: int, line_start: str) -> Error | None:
-    rows, text = passage.rows, uncarried(passage.rows[row])
+    rows, text = passage.rows, without_prefix(passage.rows[row])
     if FRAME.search(text):
         return _cut_short(rows, row, line_start)
     return _native(rows, row) or _exception(rows, row, line_start) or _stated(rows, row, line_start)
@@ -91,8 +91,8 @@ def error_at(passage: Passage, row: int, line_start: str) -> Error | None:
 def quoted(words: str) -> Error:
     """Makes an error of words that a message of failure gives as its reason."""
     if _RELAY.search(words):
-        return Error(Form.RELAYED, words)
-    return Error(Form.RAISED if _DEATH.match(words) or EXCEPTION.match(words) else Form.STATED, words)
+        return Error(ErrorForm.RELAYED, words)
+    return Error(ErrorForm.RAISED if _NATIVE_CRASH.match(words) or EXCEPTION.match(words) else ErrorForm.STATED, words)
 
 
 def _cut_short(rows: list[str], row: int, line_start: str) -> Error | None:
@@ -100,22 +100,22 @@ def _cut_short(rows: list[str], row: int, line_start: str) -> Error | None:
         return None
     earlier = tracebacks.above(rows, row)
     traceback = Traceback([*earlier.rows, rows[row]], earlier.preamble)
-    return Error(Form.RELAYED, "", level_of("", line_start, is_grave=True), traceback=traceback)
+    return Error(ErrorForm.RELAYED, "", level_of("", line_start, is_severe=True), traceback=traceback)
 
 
 def _native(rows: list[str], row: int) -> Error | None:
     text = bare(rows[row])
-    death = _DEATH.search(text)
-    found = death or _PANIC.search(text)
+    crash = _NATIVE_CRASH.search(text)
+    found = crash or _PANIC.search(text)
     if not found or EXCEPTION.search(text, 0, found.start() + 1):
         return None
-    level = level_of(text[: found.start()], rows[row], is_grave=True)
+    level = level_of(text[: found.start()], rows[row], is_severe=True)
     words = _with_continuation(text, rows, row)
-    return Error(Form.RAISED, words, level, fatal=bool(death) and level > Level.WARNING)
+    return Error(ErrorForm.RAISED, words, level, fatal=bool(crash) and level > Level.WARNING)
 
 
 def _exception(rows: list[str], row: int, line_start: str) -> Error | None:
-    text = uncarried(rows[row])
+    text = without_prefix(rows[row])
     closing, named = tracebacks.raised_at(rows, row), EXCEPTION.search(text)
     found = _QUALIFIED.search(text) or named
     words = closing or (bare(text[found.start() :]) if found else None)
@@ -124,14 +124,16 @@ def _exception(rows: list[str], row: int, line_start: str) -> Error | None:
     traceback = tracebacks.above(rows, row)
     lead = text[: named.end()] if named else text[: text.find(words[:20])]
     heading = "\n".join([traceback.preamble.rpartition("\n")[2], *traceback.rows[:1]])
-    level = Level.WARNING if "Exception ignored" in heading else level_of(lead, line_start, is_grave=True)
+    level = Level.WARNING if "Exception ignored" in heading else level_of(lead, line_start, is_severe=True)
     words = _VALIDATION.sub("", _with_continuation(words, rows, row))
     if " " not in words and (statement := traceback.last_statement()):
         words = f"{words.rstrip(':')}: {statement}"
     if _RELAY.search(words):
-        return Error(Form.RELAYED, words, level, traceback=traceback)
+        return Error(ErrorForm.RELAYED, words, level, traceback=traceback)
     # The death of a thread on the side need not be the server's.
-    return Error(Form.STATED if "Exception in thread" in heading else Form.RAISED, words, level, traceback=traceback)
+    return Error(
+        ErrorForm.STATED if "Exception in thread" in heading else ErrorForm.RAISED, words, level, traceback=traceback
+    )
 
 
 def _stated(rows: list[str], row: int, line_start: str) -> Error | None:
@@ -141,7 +143,7 @@ def _stated(rows: list[str], row: int, line_start: str) -> Error | None:
     if mark and mark.lastgroup == "error" and not line_start[: mark.start()].endswith(("LEVEL=", "level ")):
         level, text = Level.ERROR, _after_level(text)
     elif called := _CALLED_AN_ERROR.search(text):
-        level = Level.ERROR if "HTTP/" in called[0] else level_of(text, line_start, is_grave=True)
+        level = Level.ERROR if "HTTP/" in called[0] else level_of(text, line_start, is_severe=True)
     elif _COMPLAINT.search(text) and not _PROSE.search(text):
         level = level_of(text, line_start)
     else:
@@ -159,7 +161,7 @@ def _after_level(text: str) -> str:
 
 
 def _is_part_of_another(rows: list[str], row: int) -> bool:
-    """Some loggers mark each row of a record. And a traceback says all that its title does."""
+    """Tells whether a row continues a record, as some loggers mark each row, or is only a traceback's title."""
     record, before = _RECORD.search(rows[row]), rows[max(0, row - CONTEXT) : row]
     continues = bool(record and record[0] in "".join(before)) or any(map(FRAME.search, before[-1:]))
     return continues or any(HEADING in each for each in rows[row : row + 3])
@@ -169,7 +171,7 @@ def _with_continuation(words: str, rows: list[str], row: int) -> str:
     """Adds the rows below, where the message only announces them or was wrapped."""
     for following in takewhile(_may_continue, rows[row + 1 : row + CONTEXT]):
         more = bare(following)
-        is_wrapped = more == uncarried(following) and _MID_SENTENCE.match(more)
+        is_wrapped = more == without_prefix(following) and _MID_SENTENCE.match(more)
         if not (_OPENS_A_LIST.search(words) or is_wrapped or following.lstrip().startswith("what():")):
             break
         words = f"{words} {more}".strip()

@@ -9,7 +9,7 @@ UNKNOWN_FIX = Fix("Start from this exception, which is the innermost: the ones a
 
 
 def from_chain(chain: list[dict[str, str]], doing: str, owner: str) -> Failure:
-    """`chain` is outermost first. `owner` is the check id that takes a cause which no signature knows."""
+    """Finds the cause in a chain that comes outermost first. The check `owner` takes one that no signature knows."""
     messages = [" ".join(f"{link['type']}: {link['message']}".split()) for link in reversed(chain)]
     shown = [message[:MESSAGE_SHOWN] for message in messages]
     evidence = [f"Raised while {doing}, at {chain[-1]['place']}", *(f"Reported as {outer}" for outer in shown[1:][-2:])]

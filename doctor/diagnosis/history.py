@@ -1,4 +1,4 @@
-"""Follows a server through its log, and keeps the clues that it did not outlive."""
+"""Follows a server through its log, and keeps the clues that it did not survive."""
 
 import re
 from collections import Counter
@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from doctor.diagnosis.clues import Clue, Reached
-from doctor.diagnosis.errors import Form
+from doctor.diagnosis.errors import ErrorForm
 from doctor.diagnosis.levels import Level
 from doctor.diagnosis.passages import BEHIND
-from doctor.diagnosis.phrases import squeezed
+from doctor.diagnosis.phrases import letters_of
 from doctor.diagnosis.tables import Circumstance, Signature
 
 UNKNOWN_KEPT = 12  # different errors of each form and level
@@ -24,7 +24,7 @@ _CAUSED_BY_REQUESTS = ("model.", "engine.")
 class History:
     started: bool = False
     died: bool = False
-    stage: str = ""
+    stage: str | None = None
     circumstances: dict[Circumstance, Clue] = field(default_factory=dict)
     _stopping: bool = False
     _restarted: bool = False
@@ -39,31 +39,31 @@ class History:
         elif isinstance(event.known, Circumstance):
             self.circumstances.setdefault(event.known, event)
         elif not self._stopping:
-            if event.life_follows and event.level == Level.ERROR:
-                self._see_life()
-            self._keep(replace(event, stage=self.stage, outlived=self._outlives(event)))
+            if event.keeps_logging and event.level == Level.ERROR:
+                self._note_normal_record()
+            self._keep(replace(event, stage=self.stage, survived=self._survives(event)))
             self.died |= event.is_fatal
 
     def clues(self) -> list[Clue]:
-        """In the order of the log. Empty for a server that started and, as far as the log shows, still works."""
+        """Lists the clues in the log's order. There are none for a server that started and seems to work still."""
         clues = list(self._first.values())
         return clues if self.died or not self.started or any(map(_is_trouble, clues)) else []
 
-    def _see_life(self) -> None:
-        """What follows the last of a long run of errors follows them all."""
-        if not all(clue.life_follows for clue in self._first.values()):
-            followed = [replace(clue, life_follows=True) for clue in self._first.values()]
-            self._keep_only(replace(clue, outlived=clue.outlived or self._outlives(clue)) for clue in followed)
+    def _note_normal_record(self) -> None:
+        """Notes that an ordinary record follows every clue so far, as it follows the last of a run of errors."""
+        if not all(clue.keeps_logging for clue in self._first.values()):
+            followed = [replace(clue, keeps_logging=True) for clue in self._first.values()]
+            self._keep_only(replace(clue, survived=clue.survived or self._survives(clue)) for clue in followed)
 
-    def _outlives(self, clue: Clue) -> bool:
-        """While a server starts, its other workers go on for a time after one has raised an exception."""
-        if not clue.life_follows or clue.is_fatal or _breaks_the_server(clue) or clue.error.form == Form.ANSWER:
+    def _survives(self, clue: Clue) -> bool:
+        """Tells whether the server survived an error. While it starts, its other workers outlast one that dies."""
+        if not clue.keeps_logging or clue.is_fatal or _breaks_the_server(clue) or clue.error.form == ErrorForm.ANSWER:
             return False
-        return self.started or not (clue.known or clue.error.form == Form.RAISED or clue.error.traceback.rows)
+        return self.started or not (clue.known or clue.error.form == ErrorForm.RAISED or clue.error.traceback.rows)
 
     def _keep(self, clue: Clue) -> None:
-        kind = (clue.known, clue.level, bool(clue.subject), clue.outlived, clue.error.form)
-        key = kind if clue.known else (kind, squeezed(clue.text))
+        kind = (clue.known, clue.level, bool(clue.subject), clue.survived, clue.error.form)
+        key = kind if clue.known else (kind, letters_of(clue.text))
         if key not in self._first and self._unknown[kind] < UNKNOWN_KEPT:
             self._first[key] = clue
             self._unknown[kind] += 1
@@ -76,10 +76,10 @@ class History:
     def _reach(self, reached: Reached) -> None:
         milestone = reached.milestone
         if self.died:
-            # Replies still in flight mend nothing, and a second run must not be mixed with the one that died.
+            # Replies still in flight fix nothing, and a second run must not be mixed with the one that died.
             self._restarted = milestone == "ready"
         elif milestone == "stopping":
-            self._stopping = self.started and all(clue.outlived or not _is_trouble(clue) for clue in self.clues())
+            self._stopping = self.started and all(clue.survived or not _is_trouble(clue) for clue in self.clues())
         elif milestone == "starting":
             self._begin_again()
         elif milestone in STAGE_AFTER:
@@ -92,9 +92,9 @@ class History:
             self._keep_only([])
 
     def _begin_again(self) -> None:
-        """A run that was stopped in good order says nothing for the next one in the same log."""
+        """Forgets a run that was stopped in good order, which says nothing for the next one in the same log."""
         if self._stopping:
-            self.started, self.stage, self._stopping = False, "", False
+            self.started, self.stage, self._stopping = False, None, False
             self._keep_only([])
 
     def _advance(self, stage: str) -> None:
@@ -105,24 +105,26 @@ class History:
 
 
 def _left_behind(clue: Clue) -> Clue:
-    """An engine that goes on to its next stage did not need what it failed to import, or only complained of."""
-    if clue.error.form == Form.ANSWER:
+    """Demotes a clue once the engine reaches its next stage: it did not need what it failed to import or use."""
+    if clue.error.form == ErrorForm.ANSWER:
         return clue
-    if _FAILED_IMPORT.search(clue.text) or (clue.error.form == Form.STATED and clue.life_follows):
+    if _FAILED_IMPORT.search(clue.text) or (clue.error.form == ErrorForm.STATED and clue.keeps_logging):
         return replace(clue, level=Level.WARNING)
-    return replace(clue, outlived=True)
+    return replace(clue, survived=True)
 
 
 def _is_the_clients(clue: Clue, refusal_line: int) -> bool:
-    """An error that the server answers with a status of 4xx is one that it holds against the request."""
+    """Tells whether the server held an error against the request, by answering with a status of 4xx."""
     is_recent = refusal_line - clue.line < BEHIND
-    return is_recent and clue.stage == "serving" and clue.error.form != Form.ANSWER and not _breaks_the_server(clue)
+    return (
+        is_recent and clue.stage == "serving" and clue.error.form != ErrorForm.ANSWER and not _breaks_the_server(clue)
+    )
 
 
 def _is_trouble(clue: Clue) -> bool:
     """Says whether the clue keeps a server that has started from being called well."""
-    if clue.outlived:
-        return clue.level == Level.ERROR and clue.error.form == Form.RAISED
+    if clue.survived:
+        return clue.level == Level.ERROR and clue.error.form == ErrorForm.RAISED
     return _breaks_the_server(clue) or clue.level >= (Level.ERROR if clue.known else Level.PLAIN)
 
 

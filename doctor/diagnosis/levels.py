@@ -1,4 +1,4 @@
-"""How grave a row of a log is, and whether the program went on after it."""
+"""How severe a row of a log is, and whether the program went on after it."""
 
 import enum
 import re
@@ -21,7 +21,7 @@ _TOLERATED = re.compile(
     r"(could not|failed to|unable to) (import|load plugin)|fall(ing|s)? ?back|skipping|ignor(e|ed|ing)\b|retrying", re.I
 )
 _STAMPED = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[^\]]{0,30}\] \w|\| 2\d\d \|")
-_WINDING_DOWN = re.compile(
+_SHUTDOWN = re.compile(
     r"shut|stop|exit|terminat|kill|finish|clean|clos|abort|destr|cancel"
     r"|fail|error|exception|traceback|File \"|\b5\d\d [A-Z]",
     re.I,
@@ -34,8 +34,8 @@ class Level(enum.IntEnum):
     ERROR = 2
 
 
-def level_of(lead: str, line_start: str, is_grave: bool = False) -> Level:
-    """`lead` is the message up to the end of what was recognised. `is_grave` says that its form is an error's."""
+def level_of(lead: str, line_start: str, is_severe: bool = False) -> Level:
+    """Gives a message's level. `lead` ends with what was recognised, and `is_severe` says it has an error's form."""
     stated = [*LEVEL.finditer(lead)][-1:] or [*LEVEL.finditer(line_start)][:1]
     name = stated[0].lastgroup if stated else None
     raised = EXCEPTION.search(lead)
@@ -44,13 +44,13 @@ def level_of(lead: str, line_start: str, is_grave: bool = False) -> Level:
     if name == "warning" or _TOLERATED.search(lead, 0, raised.start() if raised else len(lead)):
         return Level.WARNING
     if name == "info":  # supervisors pass on a child's traceback at this level
-        return Level.PLAIN if raised or is_grave else Level.WARNING
-    return Level.ERROR if raised or is_grave else Level.PLAIN
+        return Level.PLAIN if raised or is_severe else Level.WARNING
+    return Level.ERROR if raised or is_severe else Level.PLAIN
 
 
-def shows_life(rows: Iterable[str]) -> bool:
+def has_normal_record(rows: Iterable[str]) -> bool:
     """Says whether any of the rows is an ordinary record, of a program that is neither failing nor leaving."""
-    return any(_is_ordinary(row) and not _WINDING_DOWN.search(row) for row in rows)
+    return any(_is_ordinary(row) and not _SHUTDOWN.search(row) for row in rows)
 
 
 def _is_ordinary(row: str) -> bool:

@@ -54,11 +54,11 @@ def engine(text: str) -> str | None:
     return next((name for name, logs in ranked if re.search(logs.mentions, text)), None)
 
 
-def least_version(name: str, text: str) -> tuple[int, ...]:
-    """Gives an engine's version, or the least that it can be. It is empty when the log gives no sign."""
+def least_version(name: str, text: str) -> tuple[int, ...] | None:
+    """Gives an engine's version, or the least that it can be. It is None when the log gives no sign."""
     logs = engine_logs()[name]
     hinted = (release(version) for version, sign in logs.signs_of_release.items() if re.search(sign, text))
-    return release(_first(text, logs.version)) or max(hinted, default=())
+    return release(_first(text, logs.version)) or max(hinted, default=None)
 
 
 def hardware(text: str) -> dict[str, str]:
@@ -94,7 +94,7 @@ def _names(setting: str, engines: dict[str, EngineLogs]) -> list[str]:
 
 
 def _patterns(setting: str, names: list[str], engines: dict[str, EngineLogs]) -> Iterator[str]:
-    """A command line counts before a dump of arguments, which may show defaults or another run."""
+    """Yields a setting's patterns. Flags come before a dump of arguments, which may show defaults or another run."""
     yield from (rf"""--{name.replace("_", "[-_]")}(?:=| +)['"]?{_VALUE}""" for name in names)
     if setting == "model_id":
         # A bare `model = ...` is source code, and `model: ...` is prose.
@@ -121,7 +121,7 @@ def _is_plausible(value: str, names: list[str]) -> bool:
 
 
 def _launcher_spelling(value: str) -> str:
-    """A program in Rust prints its own names: BitsandbytesNF4, CompressedTensors, BFloat16."""
+    """Respells the names that a program in Rust prints: BitsandbytesNF4, CompressedTensors, BFloat16."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "-", value).lower()
 
 

@@ -1,4 +1,4 @@
-"""From a row of a log to the message in it: no prefixes, and wrapped rows put together again."""
+"""Extracts the message from a row of a log: no prefixes, and wrapped rows put together again."""
 
 import re
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ SHORTEST_WRAPPED = 20
 
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _ELAPSED = r"\d+\.\d\d\.\d{3}\.\d{3}\ "
-# What carries a log puts these before every row, wrapped or not.
-_CARRIER = re.compile(
+# Log collectors put these before every row, wrapped or not.
+_TRANSPORT_PREFIX = re.compile(
     rf"""(?:
         \{{"log":\ ?"                                        # Docker's JSON file
       | [\w.-]{{1,80}}\ {{1,40}}\|\ ?                        # Compose
@@ -57,28 +57,28 @@ class Message:
     end: int
 
 
-def uncarried(row: str) -> str:
-    return _CARRIER.sub("", row, count=1)
+def without_prefix(row: str) -> str:
+    return _TRANSPORT_PREFIX.sub("", row, count=1)
 
 
 def bare(text: str) -> str:
-    """Without the time, the logger's name or the JSON around it."""
-    return _JSON_END.sub("", _LOGGER.sub("", uncarried(text), count=1)).strip()
+    """Strips the time, the logger's name and the JSON around a message."""
+    return _JSON_END.sub("", _LOGGER.sub("", without_prefix(text), count=1)).strip()
 
 
 def readings(passage: Passage, row: int) -> list[Message]:
-    """Likeliest first. Nothing says whether a row was wrapped, or whether a space was lost there, so all are tried."""
+    """Lists the ways to read a row, likeliest first. Nothing says whether it was wrapped, or lost a space there."""
     rows = passage.rows
     first = last = row
     while first > max(0, row - CONTEXT) and _runs_on(rows[first - 1], rows[first]):
         first -= 1
     while last < min(len(rows) - 1, row + CONTEXT) and _runs_on(rows[last], rows[last + 1]):
         last += 1
-    own = uncarried(rows[row])
+    own = without_prefix(rows[row])
     alone = Message(own, 0, len(own))
     if first == last:
         return [alone]
-    parts = [uncarried(each) for each in rows[first : last + 1]]
+    parts = [without_prefix(each) for each in rows[first : last + 1]]
     glued = _joined(parts, row - first, "")
     spaced = _joined([part.strip() for part in parts], row - first, " ")
     widths = {len(each) for each in rows[first:last]}
@@ -91,7 +91,7 @@ def _runs_on(row: str, following: str) -> bool:
         return True
     if row.endswith(".") and len(row) not in TERMINAL_WIDTHS:  # a whole sentence, so its level is not the next row's
         return False
-    return len(row) >= SHORTEST_WRAPPED and not _STARTS_AFRESH.match(uncarried(following))
+    return len(row) >= SHORTEST_WRAPPED and not _STARTS_AFRESH.match(without_prefix(following))
 
 
 def _joined(parts: list[str], own: int, glue: str) -> Message:

@@ -42,7 +42,7 @@ def passages(stream: TextIO) -> Iterator[Passage]:
 
 
 def _blocks(stream: TextIO) -> Iterator[str]:
-    """Whole lines, unless one is longer than a block."""
+    """Yields blocks of whole lines, unless one is longer than a block."""
     rest = ""
     while text := stream.read(BLOCK):
         text = rest + text
@@ -55,7 +55,7 @@ def _blocks(stream: TextIO) -> Iterator[str]:
 
 
 def _plain(block: str) -> str:
-    """Without colours or escapes. A carriage return then marks a break within one line of the log."""
+    """Removes colours and escapes. A carriage return then marks a break within one line of the log."""
     block = block.replace("\r\n", "\n")
     if "#033[" in block:  # as syslog and CloudWatch write control characters
         block = block.replace("#033[", "\x1b[").replace("#015", "")

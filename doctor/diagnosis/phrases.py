@@ -17,18 +17,18 @@ _INNERMOST_GROUP = re.compile(r"\([^()]*\)")
 _NOT_LITERAL = re.compile(r".(?:[?*]|\{[\d,]+\})\??|[.+^$]")
 
 
-def squeezed(text: str) -> bytes:
-    """Letters in lower case, colons, exclamation marks and line ends."""
+def letters_of(text: str) -> bytes:
+    """Keeps only letters, in lower case, and colons, exclamation marks and line ends."""
     return text.encode("ascii", "replace").translate(_LOWER, _DROPPED)
 
 
 def vocabulary(text: str) -> bytes:
-    """Each distinct word once. Lines are run together, which mends the words that a terminal broke."""
+    """Gives each distinct word once. Lines are run together, which rejoins the words that a terminal broke."""
     return b" ".join(set(text.encode("ascii", "replace").translate(_WORDS_APART, b"\n").split()))
 
 
 @dataclass(frozen=True)
-class Wording:
+class LogPattern:
     source: str
     phrase: bytes  # the longest squeezed text that every match holds
     words: tuple[bytes, ...]  # all that every match holds, longest first
@@ -39,7 +39,7 @@ class Wording:
 
 
 @functools.cache
-def wording(source: str) -> Wording:
+def log_pattern(source: str) -> LogPattern:
     plain = _ESCAPE_OR_CLASS.sub(lambda found: " " if found[1] else _GAP, source)
     while _INNERMOST_GROUP.search(plain):
         plain = _INNERMOST_GROUP.sub(_GAP, plain)
@@ -47,4 +47,4 @@ def wording(source: str) -> Wording:
         raise ValueError(f"no phrase is common to the alternatives of {source!r}: list them apart")
     literals = _NOT_LITERAL.sub(_GAP, plain).split(_GAP)
     words = sorted(vocabulary(" ".join(literals)).split(), key=len, reverse=True)
-    return Wording(source, max(map(squeezed, literals), key=len), tuple(words))
+    return LogPattern(source, max(map(letters_of, literals), key=len), tuple(words))

@@ -3,7 +3,7 @@
 import re
 
 from doctor.diagnosis.signatures import recognise
-from doctor.diagnosis.subjects import filings, opening
+from doctor.diagnosis.subjects import classify, opening
 from doctor.facts import Fact, Fix
 from doctor.facts.runs import Failure
 
@@ -24,7 +24,7 @@ class EngineError(Fact, frozen=True, kw_only=True):
 
     @property
     def words(self) -> str:
-        return " ".join(f"{self.type}: {self.message}".split()) if self.type else " ".join(self.message.split())
+        return " ".join((f"{self.type}: {self.message}" if self.type else self.message).split())
 
 
 def filed(error: EngineError, stage: str, engine: str) -> Failure:
@@ -37,7 +37,7 @@ def filed(error: EngineError, stage: str, engine: str) -> Failure:
     # A parser's complaint quotes the user's words, which may look like any message.
     if stage != "arguments" and (known := recognise(error.words)):
         return known.failure(*evidence)
-    subject = filings(error.words, [error.place, error.engine_place or ""], stage)[0].subject
+    subject = classify(error.words, [error.place, error.engine_place or ""], stage)[0].subject
     summary = f"{engine} refuses to start: {opening(error.message if ' ' in error.message else error.words)}"
     return Failure(cause=subject.cause, summary=summary, evidence=evidence, fix=Fix(subject.fix))
 

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from doctor.diagnosis.errors import RAISED_PHRASES, STATED_PHRASES
 from doctor.diagnosis.passages import AHEAD, CONTEXT, Passage
-from doctor.diagnosis.phrases import Wording, squeezed, vocabulary, wording
+from doctor.diagnosis.phrases import LogPattern, letters_of, log_pattern, vocabulary
 from doctor.diagnosis.signatures import wordings
 from doctor.diagnosis.tables import ANSWERS, knowledge
 from doctor.diagnosis.tracebacks import closing_row
@@ -22,7 +22,7 @@ def notable_rows(passage: Passage) -> list[int]:
     index = _Index(passage)
     notable = {row for words in _rare() for row in _ends(index.rows_for(words), ERRORS_KEPT)}
     for phrases in (RAISED_PHRASES, STATED_PHRASES):
-        notable.update(_ends(index.without_floods(index.rows_with(map(wording, phrases))), ERRORS_KEPT))
+        notable.update(_ends(index.without_floods(index.rows_with(map(log_pattern, phrases))), ERRORS_KEPT))
     notable.update(_ends_of_tracebacks(index, passage))
     bounds = [passage.fresh.start - 1, *sorted(notable), passage.fresh.stop]
     for before, after in pairwise(bounds):
@@ -38,10 +38,10 @@ class _Index:
         self._first = max(0, passage.fresh.start - AHEAD)
         text = "\n".join(passage.rows[self._first : passage.fresh.stop + CONTEXT])
         self._is_used = functools.cache(vocabulary(text).__contains__)
-        self._letters = squeezed(text).split(b"\n")
+        self._letters = letters_of(text).split(b"\n")
         self._joined, self._starts = b"".join(self._letters), [0, *accumulate(map(len, self._letters))]
 
-    def rows_with(self, wanted: Iterable[Wording], with_context: bool = False) -> list[int]:
+    def rows_with(self, wanted: Iterable[LogPattern], with_context: bool = False) -> list[int]:
         rows = set()
         for phrase in {each.phrase for each in wanted if self._may_hold(each)}:
             at = self._joined.find(phrase)
@@ -51,12 +51,12 @@ class _Index:
                 at = self._joined.find(phrase, self._start_of(row + 1))
         return sorted(row for row in rows if with_context or row in self._fresh)
 
-    def rows_for(self, words: Wording) -> list[int]:
-        """A phrase may be as common as the "error" of "Error 804". Then only the whole wording counts."""
+    def rows_for(self, words: LogPattern) -> list[int]:
+        """Finds a pattern's rows. Where its phrase is as common as the "error" of "Error 804", all of it must match."""
         rows = self.without_floods(self.rows_with([words])) if self._may_hold(words) else []
         return rows if len(rows) <= 2 * REPEATS_KEPT else [row for row in rows if self._matches(words, row)]
 
-    def last_match(self, wanted: Iterable[Wording], rows: range) -> int | None:
+    def last_match(self, wanted: Iterable[LogPattern], rows: range) -> int | None:
         last = None
         for words in wanted:
             if rows and self._may_hold(words):
@@ -72,7 +72,7 @@ class _Index:
             alike[self._letters[row - self._first]].append(row)
         return sorted(row for same in alike.values() for row in _ends(same, REPEATS_KEPT))
 
-    def _may_hold(self, words: Wording) -> bool:
+    def _may_hold(self, words: LogPattern) -> bool:
         return all(map(self._is_used, words.words))
 
     def _backwards(self, phrase: bytes, rows: range) -> Iterator[int]:
@@ -82,8 +82,8 @@ class _Index:
             yield row
             stop = self._start_of(row)
 
-    def _matches(self, words: Wording, row: int) -> bool:
-        """The next row may hold the rest of a line, which may have lost a space where it was wrapped."""
+    def _matches(self, words: LogPattern, row: int) -> bool:
+        """Matches a row, alone or with the next, which may hold the rest of a line that lost a space as it wrapped."""
         own, pair = self._rows[row], self._rows[row : row + 2]
         return any(map(words.regex.search, (own, " ".join(pair), "".join(pair))))
 
@@ -96,7 +96,7 @@ class _Index:
 
 def _ends_of_tracebacks(index: _Index, passage: Passage) -> Iterator[int]:
     """Yields the row of each exception, whose class may have any name, or else the last frame that the log has."""
-    frames = index.rows_with([wording(FRAME)], with_context=True)
+    frames = index.rows_with([log_pattern(FRAME)], with_context=True)
     last_frames = [row for row, following in pairwise([*frames, -1]) if not 0 < following - row <= 3]
     for frame in _ends(index.without_floods(last_frames), ERRORS_KEPT):
         if (row := closing_row(passage.rows, frame) or frame) in passage.fresh:
@@ -104,20 +104,20 @@ def _ends_of_tracebacks(index: _Index, passage: Passage) -> Iterator[int]:
 
 
 def _last_answers(index: _Index, rows: range) -> Iterator[int]:
-    """A busy server logs each answer. The last success, and the last of each other kind after it, tell all."""
+    """Yields the last successful request, and the last of each other kind after it. A busy server logs them all."""
     for name in ANSWERS:
-        row = index.last_match(map(wording, knowledge().milestone[name]), rows)
+        row = index.last_match(map(log_pattern, knowledge().milestone[name]), rows)
         if row is not None:
             yield row
             rows = range(row + 1, rows.stop) if name == "served" else rows
 
 
 @functools.cache
-def _rare() -> list[Wording]:
+def _rare() -> list[LogPattern]:
     milestones = [
         source for name, sources in knowledge().milestone.items() if name not in ANSWERS for source in sources
     ]
-    return [*(words for words, _ in wordings()), *map(wording, milestones)]
+    return [*(words for words, _ in wordings()), *map(log_pattern, milestones)]
 
 
 def _ends(rows: list[int], count: int) -> list[int]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from doctor.diagnosis.phrases import Wording, squeezed, wording
+from doctor.diagnosis.phrases import LogPattern, letters_of, log_pattern
 from doctor.diagnosis.tables import Known, Signature, knowledge
 from doctor.facts import Fix
 from doctor.facts.runs import Failure
@@ -32,13 +32,13 @@ class Match:
 
 
 @functools.cache
-def wordings() -> tuple[tuple[Wording, Known], ...]:
-    return tuple((wording(source), known) for known in knowledge().entries for source in known.match)
+def wordings() -> tuple[tuple[LogPattern, Known], ...]:
+    return tuple((log_pattern(source), known) for known in knowledge().entries for source in known.match)
 
 
 def matches(message: str) -> Iterator[Match]:
     """Yields causes, then symptoms and then circumstances, in the table's order."""
-    letters = squeezed(message)
+    letters = letters_of(message)
     for rank, (words, known) in enumerate(wordings()):
         if words.phrase in letters and not (known.unless and re.search(known.unless, message, re.I)):
             for found in words.regex.finditer(message):
@@ -47,7 +47,5 @@ def matches(message: str) -> Iterator[Match]:
 
 def recognise(message: str) -> Recognised | None:
     """Gives the cause that `message` proves, if any."""
-    proofs = (
-        Recognised(found.known, found.subject) for found in matches(message) if isinstance(found.known, Signature)
-    )
+    proofs = (Recognised(each.known, each.subject) for each in matches(message) if isinstance(each.known, Signature))
     return next(proofs, None)

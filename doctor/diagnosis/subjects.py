@@ -1,4 +1,4 @@
-"""Files an error that no signature knows, by its words, the code that raised it and the stage of the start-up."""
+"""Classifies an error that no signature knows, by its words, the code that raised it and the stage of the start-up."""
 
 import functools
 import re
@@ -9,6 +9,7 @@ from doctor.data import table
 from doctor.facts import Fact
 
 SUMMARY_LENGTH = 160
+NO_STAGE = ""  # how the table spells None, which TOML lacks
 
 # A folder's or a model's name, a list of choices and a dump of arguments may hold any word at all.
 _ASIDES = re.compile(r"(?<![\w/])(?!/dev/)[\w.~:@-]*/[\w./~:@-]*?(?=[\w-]+\.[a-z]+\b[^/]|[^\w./~:@-]|$)|\['.*?'\]")
@@ -26,18 +27,18 @@ class Subject(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     broad: bool = False
 
 
-class Stage(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class StartupStage(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     doing: str
     within: str | None = None
 
 
 class _Table(Fact, frozen=True, forbid_unknown_fields=True):
     subject: tuple[Subject, ...]
-    stage: dict[str, Stage]
+    stage: dict[str, StartupStage]
 
 
 @dataclass(frozen=True)
-class Filing:
+class Classification:
     """A subject that fits an error, and on what grounds."""
 
     subject: Subject
@@ -45,7 +46,7 @@ class Filing:
     by_place: bool
 
     @property
-    def is_pointed(self) -> bool:
+    def is_specific(self) -> bool:
         """Says that the words are the subject's own."""
         return self.by_words and not self.subject.broad
 
@@ -59,12 +60,12 @@ def subjects() -> _Table:
     return table("subjects", _Table)
 
 
-def filings(words: str, places: Sequence[str], stage: str) -> list[Filing]:
+def classify(words: str, places: Sequence[str], stage: str | None) -> list[Classification]:
     """Lists the subjects that fit, the best first. The last of the table fits any error."""
     words = _ASIDES.sub(" ", f"{words} ")
     # A message opens with what went wrong. Its advice, which follows, may name anything.
     by_opening = _fitting(_first_sentence(words), places, stage)
-    return by_opening if by_opening[0].is_pointed else _fitting(words, places, stage)
+    return by_opening if by_opening[0].is_specific else _fitting(words, places, stage)
 
 
 def stage_of(places: Sequence[str]) -> str | None:
@@ -83,13 +84,13 @@ def _first_sentence(message: str) -> str:
     return _SENTENCE_END.split(" ".join(message.split()), maxsplit=1)[0].rstrip(".")
 
 
-def _fitting(words: str, places: Sequence[str], stage: str) -> list[Filing]:
+def _fitting(words: str, places: Sequence[str], stage: str | None) -> list[Classification]:
     fitting = []
     for subject in subjects().subject:
-        if subject.stages and stage not in subject.stages:
+        if subject.stages and (stage or NO_STAGE) not in subject.stages:
             continue
         by_words = bool(subject.about and re.search(subject.about, words, _FLAGS))
         by_place = bool(subject.within and re.search(subject.within, "\n".join(places), _FLAGS))
         if by_words or by_place or not (subject.about or subject.within):
-            fitting.append(Filing(subject, by_words, by_place))
+            fitting.append(Classification(subject, by_words, by_place))
     return fitting

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from doctor.data import table
-from doctor.diagnosis.phrases import wording
+from doctor.diagnosis.phrases import log_pattern
 from doctor.engines.registry import installed_engines
 from doctor.facts import Fact
 
@@ -140,13 +140,13 @@ def _load() -> _Tables:
 
 def _validate(logs: EngineLogs, known: Knowledge) -> None:
     own: tuple[_Known, ...] = (*logs.signature, *logs.symptom)
-    if strays := logs.wordings.keys() - {each.id for each in known.entries}:
-        raise ValueError(f"it adds wordings to {min(strays)}, which is no entry")
-    if strays := {suspect for each in logs.symptom for suspect in each.suspects} - known.suspect.keys():
-        raise ValueError(f"{min(strays)} is not a known suspect")
+    if unknown := logs.wordings.keys() - {each.id for each in known.entries}:
+        raise ValueError(f"it adds wordings to {min(unknown)}, which is no entry")
+    if unknown := {suspect for each in logs.symptom for suspect in each.suspects} - known.suspect.keys():
+        raise ValueError(f"{min(unknown)} is not a known suspect")
     sources = chain(*logs.wordings.values(), *logs.milestone.values(), *(entry.match for entry in own))
     for source in sources:
-        re.compile(wording(source).source, re.I)
+        re.compile(log_pattern(source).source, re.I)
     for pattern in (logs.mentions, logs.version, logs.before_model, logs.image, *logs.signs_of_release.values()):
         re.compile(pattern)
     for pattern in (*logs.requests, *logs.client_errors, *(entry.unless or "" for entry in own)):
@@ -164,9 +164,7 @@ def _extended(known: Knowledge, logs: EngineLogs, engine: str) -> Knowledge:
 
 
 def _joined(shared: Iterable[Entry], own: Iterable[Entry], logs: EngineLogs, engine: str) -> tuple[Entry, ...]:
-    entries: list[Entry] = []
-    for entry in shared:
-        entries.append(replace(entry, match=entry.match + logs.wordings.get(entry.id, ())))
+    entries = [replace(entry, match=entry.match + logs.wordings.get(entry.id, ())) for entry in shared]
     for entry in own:
         place = [each.id for each in entries].index(entry.before) if entry.before else 0
         entries.insert(place, replace(entry, engine=engine))

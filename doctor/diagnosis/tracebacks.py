@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from doctor.diagnosis.messages import bare, uncarried
+from doctor.diagnosis.messages import bare, without_prefix
 from doctor.diagnosis.passages import AHEAD, BEHIND
 
 HEADING = "Traceback (most recent"
@@ -20,7 +20,7 @@ FRAME = re.compile(
 _TYPE = re.compile(
     r"(?:[a-z_]\w{0,60}\.){0,8}(?:_?[A-Z][a-z]\w{1,60}|(?<=\.)\w{1,60}(?=: ))(?:\(\w{1,60}\))?(?:: |:?$)"
 )
-_SPEAKER = re.compile(r"\bpid=\d+|\[rank ?\d+\]")
+_WORKER_ID = re.compile(r"\bpid=\d+|\[rank ?\d+\]")
 _CHAINED = re.compile("During handling of the above exception|The above exception was the direct cause")
 _INSTALLED = re.compile(r".*(?:site|dist)-packages/")
 _STANDARD = re.compile(r".*/[Ll]ib/(?:python[\d.]+/)?(?!.*-packages/)|(?=<)")
@@ -49,7 +49,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Traceback:
-    """It keeps rows, not frames: a log may hold thousands of tracebacks, of which few are ever looked into."""
+    """A traceback, kept as rows and not frames: a log may hold thousands, of which few are ever looked into."""
 
     rows: Sequence[str] = ()  # from its heading, if the log has that, to just above the exception
     preamble: str = ""  # the rows above its heading
@@ -61,7 +61,7 @@ class Traceback:
 
     def frames(self) -> list[Frame]:
         """Lists them from the outermost."""
-        rows = [uncarried(row) for row in self.rows]  # which may be wrapped, at a space or anywhere
+        rows = [without_prefix(row) for row in self.rows]  # which may be wrapped, at a space or anywhere
         found = max((list(FRAME.finditer(glue.join(rows))) for glue in (" ", "")), key=len)
         return [Frame(*filter(None, each.groups())) for each in found]
 
@@ -72,10 +72,10 @@ class Traceback:
 
 def above(rows: list[str], row: int) -> Traceback:
     """Gives the traceback that leads to `row`, without the rows of other workers."""
-    speaker = _SPEAKER.search(rows[row])
+    worker = _WORKER_ID.search(rows[row])
     own = rows[max(0, row - BEHIND) : row]
-    if speaker:
-        own = [each for each in own if speaker[0] in each]
+    if worker:
+        own = [each for each in own if worker[0] in each]
     start, since_frame = len(own), 0
     for place in reversed(range(len(own))):
         if HEADING in own[place]:
@@ -107,7 +107,7 @@ def closing_row(rows: list[str], frame: int) -> int | None:
 
 
 def is_importing(frames: list[Frame]) -> bool:
-    """A program's own top level is a module too, but only an imported one counts."""
+    """Tells whether a module was being imported. A program's own top level does not count."""
     callers = [None, *frames]
     return any(
         frame.function == "<module>"

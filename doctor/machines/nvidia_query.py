@@ -1,6 +1,6 @@
 """Asks NVML and the CUDA driver API. Runs as a child process, because either can hang or crash.
 
-It lies outside `machine`, since importing that package would double the child's time.
+It lies outside `local`, since importing that package would double the child's time.
 """
 
 import ctypes
@@ -48,7 +48,7 @@ def ask_nvml() -> dict[str, Any]:
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
-    """Old drivers, WSL and containers each lack some queries."""
+    """Runs a query, or gives None. Old drivers, WSL and containers each lack some."""
     try:
         return query(*arguments)
     except Exception:  # not always an NVMLError: pynvml has another family for a function that the driver lacks

@@ -10,14 +10,13 @@ from doctor.facts.model import AccessProblem, FileProblem, Implementation, Model
 from doctor.facts.request import Companion
 from doctor.facts.stack import Stack
 from doctor.models import config_types, consistency, shape
-from doctor.models.checkpoint import ADAPTER_FILES, MODEL_FILES, CheckpointReader
+from doctor.models.checkpoint import ADAPTER_FILES, MODEL_FILES, CheckpointReader, sentence_limit
 from doctor.models.consistency.adapters import adapter_against_base
 from doctor.models.consistency.inventory import Inventory
-from doctor.models.figures import BadConfig, Config, text_section
+from doctor.models.figures import BadConfig, Config, Underivable, text_section
 from doctor.models.gguf_model import read_gguf_model
 from doctor.models.locations import OBJECT_STORE, Locations
 from doctor.models.quantization import SEPARATE_FILES, stored_quantization
-from doctor.models.sentence_config import sentence_limit
 from doctor.models.source import AccessError, Source
 from doctor.software.installed import transformers_source
 from doctor.target import Target
@@ -36,7 +35,7 @@ class ModelReader:
         takes_config_file: bool = False,
         inventories: dict[str | None, Inventory] | None = None,
     ) -> None:
-        """Readers that share the models they read must share `inventories` too."""
+        """Makes a reader. Readers that share the models they read must share `inventories` too."""
         self.target, self._stack, self._prefers_gguf = target, stack, prefers_gguf
         self._locations = Locations(target, takes_config_file)
         self._inventories = {} if inventories is None else inventories  # by folder, to be compared after an override
@@ -56,7 +55,7 @@ class ModelReader:
         return self._observed(model_id, location, revision, read)
 
     def companion(self, companion: Companion) -> Model:
-        """A draft model borrows the tokenizer, and an adapter the base model."""
+        """Reads a draft model, which borrows the tokenizer, or an adapter, which borrows the base model."""
         if self._prefers_gguf:
             return self.model(companion.id)
 
@@ -157,7 +156,6 @@ class ModelReader:
     def _derived(self, model: Model) -> Model:
         """Stands the tensors that the config implies in for weights that are not there."""
         from doctor.models.derivation import derived_weights
-        from doctor.models.derivation.underivable import Underivable
 
         if not (model.shape and model.checkpoint):
             return model
@@ -193,7 +191,7 @@ class ModelReader:
 
 
 def _as_draft(model: Model) -> Model:
-    """A draft borrows tensors from its model, and its config may describe that model, so little can be said of it."""
+    """Softens a draft's problems, since it borrows tensors from its model and its config may describe that model."""
     own = (each for each in model.problems if not each.is_disagreement or ".layers." in f".{each.tensor}")
     return replace(
         model, problems=tuple(replace(each, certain=False) if each.is_disagreement else each for each in own)

@@ -11,7 +11,7 @@ BYTES_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received in Linux's struct
 
 
 class Arrivals:
-    """Only Linux keeps this count, so elsewhere it stays at zero."""
+    """A count of the bytes received over TCP. Only Linux keeps it, so elsewhere it stays at zero."""
 
     def __init__(self) -> None:
         self._by_socket: dict[int, int] = {}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, Literal, TypeVar
 
-from doctor.facts.model import Checkpoint, Damage, FileProblem
+from doctor.facts.model import Checkpoint, Damage, FileProblem, SentenceLimit
 from doctor.models.headers import DamagedFile, Tensor, grouped, read_safetensors, size_if_plausible
 from doctor.models.json_files import check_syntax, parse_object
 from doctor.models.pickles import read_pickle
@@ -33,6 +33,7 @@ SHARD = re.compile(r"(.*)-([0-9]{1,6})-of-([0-9]{1,6})(\.\w+)")
 BPE = re.compile(r"GPT2|Qwen2|Roberta|Bart|CodeGen|CLIP|Whisper")
 RELATIVE_IMPORT = re.compile(r"^\s*from \.(\w+) import", re.M)
 PARALLEL_READS = 256  # more shards than any published model has, so that their number costs no round trips
+SENTENCE_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 
 
 class CheckpointReader:
@@ -51,7 +52,7 @@ class CheckpointReader:
         return not any(WEIGHTS.search(name) for name in self.source.names)
 
     def read(self, name: str, parse: Callable[[BinaryIO, int], T]) -> T | None:
-        """None when the file is damaged, which is then noted."""
+        """Parses a file. Gives None when it is damaged, which is then noted."""
         try:
             if not self.source.has(name):
                 raise FileNotFoundError(name)
@@ -109,7 +110,7 @@ class CheckpointReader:
         return shards
 
     def _note_unlisted_shard(self, shards: list[str]) -> None:
-        """Publishers do drop shards that no model needs, so the tensors must tell whether this one was."""
+        """Warns of a shard that the index omits. Publishers do drop unused ones, so the tensors decide."""
         numbered = [found for name in shards if (found := SHARD.fullmatch(name))]
         if len({found[3] for found in numbered}) == 1 and len(numbered) < (total := int(numbered[0][3])):
             stem, digits, _, suffix = numbered[0].groups()
@@ -118,7 +119,7 @@ class CheckpointReader:
             self.note(f"{stem}-{number:0{len(digits)}}-of-{numbered[0][3]}{suffix}", "missing", detail, certain=False)
 
     def _compare_with_index(self, found: set[str], sizes: dict[str, int]) -> None:
-        """A stale index may list a buffer or two that were dropped, but not most of a shard."""
+        """Notes each shard that lacks most of its listed tensors. A stale index may list a buffer or two too many."""
         listed = Counter(self._index.values())
         absent = Counter(shard for tensor, shard in self._index.items() if tensor not in found)
         for shard, count in absent.items():
@@ -128,7 +129,7 @@ class CheckpointReader:
                 )
 
     def expect_code(self, classes: Iterable[str], named_in: str) -> None:
-        """The model's own modules, and those that they import from beside them."""
+        """Notes which of the model's own modules are missing, and of those that they import from beside them."""
         modules = {name.rpartition(".")[0] + ".py": f"{named_in} names it" for name in classes if "--" not in name}
         for module in (pending := sorted(modules)):
             if not self.source.has(module):
@@ -150,11 +151,7 @@ class CheckpointReader:
         names = self.source.names
         vocabularies = sorted(filter(VOCABULARY.fullmatch, names))
         settings = (self.json("tokenizer_config.json") if "tokenizer_config.json" in names else None) or {}
-        preferred = ["tokenizer.json"] if "tokenizer.json" in names else vocabularies
-        for name in filter(self.source.is_local, preferred):
-            self.read(name, check_syntax if name.endswith(".json") else lambda *_: None)
-        for name in filter(self.source.is_local, ("special_tokens_map.json", "generation_config.json")):
-            self.json(name)
+        self._check_local_files(["tokenizer.json"] if "tokenizer.json" in names else vocabularies)
         # A speech model's vocabulary is an alphabet, which has no merges.
         kind = settings.get("tokenizer_class") or ("speech" if "preprocessor_config.json" in names else "GPT2")
         if vocabularies == ["vocab.json"] and "merges.txt" not in names and BPE.match(str(kind)):
@@ -163,6 +160,12 @@ class CheckpointReader:
             self.expect_code(map(str, filter(None, classes)), "tokenizer_config.json")
         needs_no_file = str(settings.get("tokenizer_class")).startswith(("ByT5", "Canine", "Perceiver"))
         return bool(vocabularies or needs_no_file or settings.get("auto_map"))
+
+    def _check_local_files(self, vocabularies: list[str]) -> None:
+        for name in filter(self.source.is_local, vocabularies):
+            self.read(name, check_syntax if name.endswith(".json") else lambda *_: None)
+        for name in filter(self.source.is_local, ("special_tokens_map.json", "generation_config.json")):
+            self.json(name)
 
 
 def _parse_index(file: BinaryIO, size: int) -> dict[str, str]:
@@ -176,3 +179,11 @@ def _parse_index(file: BinaryIO, size: int) -> dict[str, str]:
         if path.is_absolute() or ".." in path.parts or ":" in shard or "\0" in shard:
             raise DamagedFile("malformed", f"it points outside its folder, to {shard}")
     return {tensor: str(shard) for tensor, shard in weight_map.items()}
+
+
+def sentence_limit(source: Source) -> SentenceLimit | None:
+    """Reads the length that a sentence-transformers model states. Few loaders open it, so damage is not noted."""
+    names = (f"sentence_{family}_config.json" for family in SENTENCE_FAMILIES)
+    name = next((each for each in names if each in source.names), None)
+    tokens = (CheckpointReader(source).json(name) or {}).get("max_seq_length") if name else None
+    return SentenceLimit(name, tokens) if name and isinstance(tokens, int) and 0 < tokens < 2**40 else None

@@ -21,7 +21,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_size(value: Any) -> bool:
-    """Some families state a size for each layer, and write 0 or -1 for none."""
+    """Tells whether a value is a size. Some families state one for each layer, and write 0 or -1 for none."""
     items = value if isinstance(value, list) else [value]
     return all(item is None or (_is_number(item) and item >= -1 and item == math.floor(item)) for item in items)
 

@@ -42,3 +42,7 @@ class Figures:
     def section(self, *names: str) -> "Figures":
         value = self.get(*names)
         return Figures(value if isinstance(value, dict) else {})
+
+
+class Underivable(Exception):
+    """Says why a config alone does not tell what the weights are."""

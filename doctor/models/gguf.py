@@ -52,7 +52,7 @@ class _Cursor:
         self.position = position
 
     def value(self, kind: int) -> Any:
-        """A long list gives its length."""
+        """Reads a metadata value. Of a long list it gives only the length."""
         if kind == STRING:
             return self.string()[:LONGEST_KEPT]
         if kind != ARRAY:

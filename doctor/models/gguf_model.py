@@ -7,14 +7,13 @@ from doctor.facts.model import AccessProblem, Checkpoint, LayerKind, Model, Shap
 from doctor.models.checkpoint import PARALLEL_READS, CheckpointReader
 from doctor.models.ggml_types import TENSOR_TYPES, TensorTypes
 from doctor.models.gguf import Header, file_type, read_gguf
-from doctor.models.headers import grouped
+from doctor.models.headers import DTYPE_NAMES, grouped
 from doctor.models.layers import MAX_LAYERS
 from doctor.models.source import AccessError, Source
 from doctor.threads import in_parallel
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 DEFAULT_TAG = "Q4_K_M"
-FLOAT_FILES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Every nth layer attends to everything. llama.cpp has these in its code, not in the file.
 WINDOW_PATTERNS = {
     "gemma2": 2,
@@ -69,13 +68,17 @@ def read_gguf_files(source: Source, names: list[str], types: TensorTypes = TENSO
 def _first_file(source: Source, tag: str | None) -> str:
     if tag and tag.lower().endswith(".gguf"):
         return tag
-    found = (name for name in sorted(source.names) if name.endswith(".gguf") and "mmproj" not in name)
-    firsts = list(dict.fromkeys(_parts(name)[0] for name in found))
+    firsts = _first_parts(source)
     tagged = [name for name in firsts if re.search(rf"(^|[-._/]){re.escape(tag or DEFAULT_TAG)}[-./]", name, re.I)]
     if tagged or (firsts and not tag and (len(firsts) == 1 or source.kind != "folder")):
         return min(tagged, key=len, default=firsts[0])
     listing = f"It has {', '.join(firsts[:12])}." if firsts else "It has no GGUF file."
     raise AccessError(AccessProblem("no-file", f"{source.id}:{tag}" if tag else source.id, listing))
+
+
+def _first_parts(source: Source) -> list[str]:
+    found = (name for name in sorted(source.names) if name.endswith(".gguf") and "mmproj" not in name)
+    return list(dict.fromkeys(_parts(name)[0] for name in found))
 
 
 def _parts(name: str) -> list[str]:
@@ -96,27 +99,23 @@ def _shape(metadata: dict[str, Any], tensors: tuple[TensorGroup, ...]) -> Shape:
     def layers_with(*parts: str) -> set[int]:
         return {layer for group in tensors if any(part in group.name for part in parts) for layer in group.layers}
 
-    hidden, heads, window = (
-        number("embedding_length"),
-        number("attention.head_count"),
-        number("attention.sliding_window"),
-    )
-    attending, recurrent = (
-        layers_with(".attn_k", ".attn_q", ".attn_output"),
-        layers_with(".ssm_", ".shortconv", ".time_mix"),
-    )
+    hidden, heads = number("embedding_length"), number("attention.head_count")
+    window = number("attention.sliding_window")
+    attending = layers_with(".attn_k", ".attn_q", ".attn_output")
+    recurrent = layers_with(".ssm_", ".shortconv", ".time_mix")
     pattern = metadata.get(f"{family}.attention.sliding_window_pattern", WINDOW_PATTERNS.get(family))
     with_output = layers_with(".attn_output")
 
     def kind(layer: int) -> LayerKind:
         if layer in recurrent:
             return "full+state" if layer in with_output else "state"
-        slides = (
-            pattern[layer % len(pattern)]
-            if isinstance(pattern, list) and pattern
-            else isinstance(pattern, int) and pattern and (layer + 1) % pattern
-        )
-        return "none" if layer not in attending else "sliding" if window and slides else "full"
+        if layer not in attending:
+            return "none"
+        if not (window and pattern):
+            return "full"
+        if isinstance(pattern, list):
+            return "sliding" if pattern[layer % len(pattern)] else "full"
+        return "sliding" if isinstance(pattern, int) and (layer + 1) % pattern else "full"
 
     count = min(number("block_count") - number("nextn_predict_layers"), MAX_LAYERS)
     key_dim, inner = number("attention.key_length") or hidden // max(heads, 1), number("ssm.inner_size")
@@ -124,7 +123,7 @@ def _shape(metadata: dict[str, Any], tensors: tuple[TensorGroup, ...]) -> Shape:
     return Shape(
         model_type=family,
         task="encoder" if metadata.get(f"{family}.attention.causal") is False else "causal",
-        dtype=FLOAT_FILES.get(file_type(metadata), "mixed"),
+        dtype=DTYPE_NAMES.get(file_type(metadata), "mixed"),
         layers=tuple(kind(layer) for layer in range(count)),
         hidden=hidden,
         intermediate=number("feed_forward_length"),

@@ -14,6 +14,7 @@ LFS_POINTER = b"version https://git-lfs"
 HEADER_LIMIT_BYTES = 100_000_000  # safetensors' own
 NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 FLOATS = ("F64", "F32", "F16", "BF16")
+DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 BITS = {
     **dict.fromkeys(("F64", "I64", "U64"), 64),
     **dict.fromkeys(("F32", "I32", "U32"), 32),
@@ -46,7 +47,7 @@ class _Entry(msgspec.Struct):
 
 
 def size_if_plausible(file: BinaryIO) -> int:
-    """The file's size, once the damage that looks alike in every format is ruled out."""
+    """Gives the file's size, once the damage that looks alike in every format is ruled out."""
     start = file.read(200)
     size = file.seek(0, io.SEEK_END)
     file.seek(0)

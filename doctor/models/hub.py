@@ -174,7 +174,7 @@ class Hub:
         return BY_ERROR_CODE.get(reply.headers.get("X-Error-Code", "")) or BY_STATUS.get(reply.status, "unreachable")
 
     def _is_from_a_hub(self, reply: Reply) -> bool:
-        """A mirror may redirect to the Hub itself, which is known by its headers."""
+        """Tells whether a Hub answered. A mirror may redirect to the Hub itself, which is known by its headers."""
         is_page = "html" in reply.headers.get("Content-Type", "")  # as a proxy's is
         has_its_headers = "X-Error-Code" in reply.headers or "X-Error-Message" in reply.headers
         return has_its_headers or (self._is_endpoint(reply.url) and not is_page)
@@ -205,7 +205,7 @@ def _described(reply: Reply) -> str:
 
 
 class HubSource(Source):
-    """A cached file is read from the cache, because that copy is the one that will be loaded."""
+    """A repository on the Hub. A cached file is read from the cache, because that copy is the one that is loaded."""
 
     def __init__(self, hub: Hub, repo: str, revision: str | None, commit: str, sizes: dict[str, int | None]) -> None:
         super().__init__(repo, hub.snapshot_folder(repo, commit))

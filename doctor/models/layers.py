@@ -37,7 +37,7 @@ READ_KEY = re.compile(
 
 
 def layer_kinds(figures: Figures, window: int, heads: int, is_known: bool) -> tuple[LayerKind, ...]:
-    """A window says nothing of which layers have it, so under a layout that is not known, none is taken to."""
+    """Gives each layer's kind. Under a layout that is not known, none is taken to have the sliding window."""
     count = figures.number(*keys.LAYERS)
     if count > MAX_LAYERS:
         raise BadConfig(f"it claims {count:,} layers")
@@ -100,7 +100,7 @@ def _own_figures(figures: Figures) -> list[Config]:
 
 
 def full_heads(figures: Figures, usual: KvHeads) -> KvHeads | None:
-    """Gemma 4 gives its full layers fewer and wider heads. transformers saves those figures for each such layer."""
+    """Gives the full layers' own heads, which Gemma 4 makes fewer and wider. transformers saves them by layer."""
     own = Figures(*_own_figures(figures))
     width = own.number("head_dim") or figures.number("global_head_dim")
     fewer = figures.number("num_global_key_value_heads") if figures.get("attention_k_eq_v") else 0

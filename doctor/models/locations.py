@@ -1,4 +1,4 @@
-"""From a model's name to its files: in a folder, on the Hub, or in the Hub's cache."""
+"""Finds a model's files by its name: in a folder, on the Hub, or in the Hub's cache."""
 
 import os
 import re

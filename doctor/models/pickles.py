@@ -7,19 +7,19 @@ from typing import IO, Any, BinaryIO, NamedTuple
 
 import msgspec
 
-from doctor.models.headers import HEADER_LIMIT_BYTES, DamagedFile, Size, Tensor, expect_size
+from doctor.models.headers import BITS, HEADER_LIMIT_BYTES, DamagedFile, Size, Tensor, expect_size
 
 STORAGES = {
-    "Double": ("F64", 8),
-    "Float": ("F32", 4),
-    "Half": ("F16", 2),
-    "BFloat16": ("BF16", 2),
-    "Long": ("I64", 8),
-    "Int": ("I32", 4),
-    "Short": ("I16", 2),
-    "Char": ("I8", 1),
-    "Byte": ("U8", 1),
-    "Bool": ("BOOL", 1),
+    "Double": "F64",
+    "Float": "F32",
+    "Half": "F16",
+    "BFloat16": "BF16",
+    "Long": "I64",
+    "Int": "I32",
+    "Short": "I16",
+    "Char": "I8",
+    "Byte": "U8",
+    "Bool": "BOOL",
 }
 LEGACY_PREAMBLE_PICKLES = 3
 
@@ -27,7 +27,6 @@ LEGACY_PREAMBLE_PICKLES = 3
 class _Storage(NamedTuple):
     key: str
     dtype: str
-    item_bytes: int
     elements: int
 
 
@@ -61,7 +60,7 @@ class _ShapeReader(pickle.Unpickler):
 
     def persistent_load(self, reference: Any) -> _Storage:
         _, kind, key, _, elements, *_ = reference
-        storage = _Storage(key, *STORAGES.get(kind, ("U8", 1)), elements)
+        storage = _Storage(key, STORAGES.get(kind, "U8"), elements)
         self.storages.add(storage)
         return storage
 
@@ -83,7 +82,7 @@ def read_pickle(file: BinaryIO, size: int) -> list[Tensor]:
 
 def _tensor(name: Any, view: _View, is_alias: bool) -> Tensor:
     name, shape = msgspec.convert((name, view.shape), tuple[str, tuple[Size, ...]])
-    return Tensor(name, view.storage.dtype, shape, math.prod(shape) * view.storage.item_bytes, is_alias)
+    return Tensor(name, view.storage.dtype, shape, math.prod(shape) * BITS[view.storage.dtype] // 8, is_alias)
 
 
 def _from_zip(file: BinaryIO) -> Any:
@@ -101,6 +100,6 @@ def _from_legacy(file: BinaryIO, size: int) -> Any:
     reader = _ShapeReader(file)
     state = reader.load()
     _ShapeReader(file).load()  # the order of the storages, each of which follows with an 8-byte length
-    expected = file.tell() + sum(8 + storage.elements * storage.item_bytes for storage in reader.storages)
+    expected = file.tell() + sum(8 + storage.elements * BITS[storage.dtype] // 8 for storage in reader.storages)
     expect_size(min(size, expected), expected)  # torch ignores what follows
     return state

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 
 from doctor.facts.model import Scheme, StoredQuantization, TensorGroup
-from doctor.models.figures import BadConfig, Config, Figures, text_section
+from doctor.models.figures import Config, Figures
+from doctor.models.quantization_config import BITS_KEYS, BLOCK_KEYS, GROUP_KEYS, QuantizationConfig, QuantSettings
 
 # Some tools keep their settings in a file of their own.
 SEPARATE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -14,72 +15,57 @@ MICROSCALES = ("U8", "F8_E8M0")  # powers of two, for groups of 32
 MICRO_GROUP, NVFP4_GROUP = 32, 16
 
 
-def declared_quantization(config: Config) -> Config:
-    declared = Figures(config, text_section(config)).get("quantization_config", "compression_config") or {}
-    if not isinstance(declared, dict):
-        raise BadConfig(f"quantization_config is {declared!r}, where an object belongs")
-    inner = declared.get("quantization")  # as ModelOpt's own file nests it
-    return inner | declared if isinstance(inner, dict) else declared
-
-
 def stored_quantization(config: Config, tensors: tuple[TensorGroup, ...]) -> StoredQuantization | None:
-    if not (declared := declared_quantization(config)):
+    declared = QuantizationConfig(config)
+    if not (raw := declared.raw):
         return None
-    if declared.get("load_in_4bit"):
-        kind, double = str(declared.get("bnb_4bit_quant_type", "fp4")), bool(declared.get("bnb_4bit_use_double_quant"))
-        return StoredQuantization(method=kind, bits=4, double_quant=double)
-    if declared.get("load_in_8bit"):
-        return StoredQuantization(method="int8", bits=8)
-    groups = _config_groups(declared)
-    first = groups[0].get("weights") if groups else None
-    figures = Figures(declared, first if isinstance(first, dict) else {})
+    if raw.get("load_in_4bit"):
+        return StoredQuantization(
+            method=declared.method, bits=4, double_quant=bool(raw.get("bnb_4bit_use_double_quant"))
+        )
+    if raw.get("load_in_8bit"):
+        return StoredQuantization(method=declared.method, bits=8)
+    first = declared.groups[0].weights if declared.groups else None
+    settings = QuantSettings(raw, first or {})
     return StoredQuantization(
-        method=_method(figures),
-        bits=figures.number("bits", "w_bit", "num_bits") or None,
-        group_size=figures.number("group_size", "q_group_size") or None,
-        block_size=figures.number("weight_block_size", "block_structure") or None,
-        symmetric=figures.get("sym", "symmetric") is not False,
-        schemes=_schemes(_declared_formats(figures, groups), tensors),
-        cache=_cache(figures),
+        method=declared.method,
+        bits=settings.number(*BITS_KEYS) or None,
+        group_size=settings.number(*GROUP_KEYS) or None,
+        block_size=settings.number(*BLOCK_KEYS) or None,
+        symmetric=settings.is_symmetric,
+        schemes=_schemes(_declared_formats(declared), tensors),
+        cache=_cache(raw),
     )
 
 
-def _method(figures: Figures) -> str:
-    method = str(figures.get("quant_method") or "").lower()
-    is_modelopt = method.startswith("modelopt") or (not method and figures.get("quant_algo"))
-    return "modelopt" if is_modelopt else method or "undeclared"
-
-
-def _config_groups(declared: Config) -> list[Figures]:
-    groups = declared.get("config_groups")
-    return [Figures(group) for group in groups.values() if isinstance(group, dict)] if isinstance(groups, dict) else []
-
-
-def _declared_formats(figures: Figures, groups: list[Figures]) -> dict[str, str | None]:
+def _declared_formats(declared: QuantizationConfig) -> dict[str, str | None]:
     """Gives each format of weights, with that of the activations that they meet."""
-    formats = {_format(group.section("weights")): _format(group.section("input_activations")) for group in groups}
-    if named := re.search("nvfp4|mxfp[48]|fp8|int[48]", str(figures.get("quant_algo")).lower()):
+    formats = {_format(group.weights): _format(group.activations) for group in declared.groups}
+    if named := re.search("nvfp4|mxfp[48]|fp8|int[48]", str(declared.raw.get("quant_algo")).lower()):
         formats.setdefault(named[0], None)
     return {weights: activations for weights, activations in formats.items() if weights}
 
 
-def _format(arguments: Figures) -> str | None:
+def _format(section: Config | None) -> str | None:
+    arguments = Figures(section or {})
     bits, group = arguments.number("num_bits"), arguments.number("group_size")
     if not bits:
         return None
     if arguments.get("type") != "float":
         return f"int{bits}"
-    return "nvfp4" if (bits, group) == (4, NVFP4_GROUP) else f"{'mx' if group == MICRO_GROUP else ''}fp{bits}"
+    if group == MICRO_GROUP:
+        return f"mxfp{bits}"
+    return "nvfp4" if (bits, group) == (4, NVFP4_GROUP) else f"fp{bits}"
 
 
-def _cache(figures: Figures) -> str | None:
-    named = figures.get("kv_cache_scheme") or figures.get("kv_cache_quant_algo")
-    name = _format(Figures(named)) if isinstance(named, dict) else str(named).lower()
+def _cache(raw: Config) -> str | None:
+    named = raw.get("kv_cache_scheme") or raw.get("kv_cache_quant_algo")
+    name = _format(named) if isinstance(named, dict) else str(named).lower()
     return {"fp8": "fp8", "fp4": "nvfp4", "nvfp4": "nvfp4"}.get(name or "")
 
 
 def _schemes(declared: dict[str, str | None], tensors: tuple[TensorGroup, ...]) -> tuple[Scheme, ...]:
-    """The tensors win. A format that is declared and not seen in them counts only if none is seen."""
+    """Lists the formats that the tensors are in. A declared one that is not seen counts only if none is seen."""
     integers = next((name for name in declared if name.startswith("int")), None)
     seen = dict.fromkeys((weights or integers, is_expert) for weights, is_expert in _formats_in(tensors))
     found = [(weights, is_expert) for weights, is_expert in seen if weights] or [(name, False) for name in declared]

@@ -16,7 +16,7 @@ BLOCK_BYTES = 1 << 22
 
 
 class PartialFiles:
-    """Those of one repository. Only files that the Hub names by their hash are resumed, and that hash is checked."""
+    """One repository's partial downloads. Only files named by their hash are resumed, and that hash is checked."""
 
     def __init__(self, repo: str, revision: str | None) -> None:
         self._repo, self._revision = repo, revision

@@ -7,6 +7,7 @@ from doctor.facts.model import KvHeads, Shape, Task, TensorGroup, VisionEncoder
 from doctor.models import keys
 from doctor.models import layers as layout
 from doctor.models.figures import BadConfig, Config, Figures, text_section
+from doctor.models.headers import DTYPE_NAMES
 
 CONTEXT_KEYS = (
     *("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_target_positions"),
@@ -26,7 +27,6 @@ FAMILY_DEFAULTS: dict[str, Config] = {
     "cohere2": {"sliding_window_pattern": 4},
     "falcon": {"max_position_embeddings": 2048, "multi_query": True},
 }
-STORED_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 LEARNED_POSITIONS = re.compile(r"(wpe|embed_positions|(?<!vision_model\.)embeddings\.position_embeddings)\.weight$")
 SINKS = re.compile(r"\.(sinks|attn_sink|attention_sink_bias)$")
 
@@ -41,12 +41,8 @@ def shape_of(config: Config, defaults: Config, tensors: tuple[TensorGroup, ...])
     heads = number(*keys.HEADS)
     # Beside a text model that states its own width, the outer config's heads are those of another part.
     of_heads = Figures(text, defaults, family) if Figures(text).get(*keys.HIDDEN) else figures
-    head_dim = of_heads.number(*keys.HEAD_DIM) or (hidden // heads if heads else 0)
-    latent = number("kv_lora_rank")
-    if latent:
-        head_dim = number("qk_nope_head_dim") + number("qk_rope_head_dim")
-    window = number("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
-    window = 0 if figures.get("use_sliding_window") is False else window
+    head_dim, latent_dim = _head_sizes(figures, of_heads.number(*keys.HEAD_DIM), hidden, heads)
+    window = _window(figures)
     rope = _rope(figures)
     unknown = layout.unknown_layout(text, figures)
     layers = layout.layer_kinds(figures, window, heads, is_known=not unknown)
@@ -78,7 +74,7 @@ def shape_of(config: Config, defaults: Config, tensors: tuple[TensorGroup, ...])
         rope_factor=float(rope.get("factor")) if rope.number("factor") else 1.0,
         rope_original_context=rope.number("original_max_position_embeddings") or None,
         sliding_window=window if "sliding" in layers else None,
-        latent_dim=latent + number("qk_rope_head_dim") if latent else None,
+        latent_dim=latent_dim,
         state_elements=state,
         convolution_elements=convolution,
         full_heads=layout.full_heads(figures, usual),
@@ -92,10 +88,23 @@ def shape_of(config: Config, defaults: Config, tensors: tuple[TensorGroup, ...])
     )
 
 
+def _head_sizes(figures: Figures, stated: int, hidden: int, heads: int) -> tuple[int, int | None]:
+    """Gives the size of a head, and that of the cached latent under latent attention."""
+    if latent := figures.number("kv_lora_rank"):
+        rotated = figures.number("qk_rope_head_dim")
+        return figures.number("qk_nope_head_dim") + rotated, latent + rotated
+    return stated or (hidden // heads if heads else 0), None
+
+
 def _refuse_empty_sizes(text: Config, defaults: Config) -> None:
     for name in ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size"):
         if name in text and not text[name] and defaults.get(name) and "mamba" not in str(text.get("model_type")):
             raise BadConfig(f"{name} is {text[name]!r}, where a positive number belongs")
+
+
+def _window(figures: Figures) -> int:
+    window = figures.number("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
+    return 0 if figures.get("use_sliding_window") is False else window
 
 
 def _context(figures: Figures) -> int | None:
@@ -108,10 +117,7 @@ def _context(figures: Figures) -> int | None:
 
 
 def architectures(config: Config) -> tuple[str, ...]:
-    listed = config.get("architectures") or []
-    if not isinstance(listed, list):
-        raise BadConfig(f"architectures is {listed!r}, where a list belongs")
-    return tuple(map(str, listed))
+    return tuple(config.get("architectures") or ())
 
 
 def _task(config: Config, figures: Figures) -> Task:
@@ -128,14 +134,14 @@ def _task(config: Config, figures: Figures) -> Task:
 
 
 def auto_map(config: Config) -> dict[str, Any]:
-    return found if isinstance(found := config.get("auto_map"), dict) else {}
+    return config.get("auto_map") or {}
 
 
 def _dtype(figures: Figures, tensors: tuple[TensorGroup, ...]) -> str:
-    if (declared := figures.get("dtype", "torch_dtype")) in STORED_DTYPES.values():
+    if (declared := figures.get("dtype", "torch_dtype")) in DTYPE_NAMES.values():
         return str(declared)
-    floats = [group for group in tensors if group.dtype in STORED_DTYPES]
-    return STORED_DTYPES[max(floats, key=lambda group: group.bytes).dtype] if floats else "float32"
+    floats = [group for group in tensors if group.dtype in DTYPE_NAMES]
+    return DTYPE_NAMES[max(floats, key=lambda group: group.bytes).dtype] if floats else "float32"
 
 
 def _rope(figures: Figures) -> Figures:

@@ -35,5 +35,5 @@ class Source:
         return (self.folder / name).open("rb")
 
     def download(self, weights: dict[str, int], support: Collection[str]) -> Download | None:
-        """What must be fetched before these files can be loaded."""
+        """Gives what must be fetched before these files can be loaded."""
         return None

@@ -1,4 +1,4 @@
-"""A Hub cache for a dry run: each repository's small files, and weight files that are holes behind a true header."""
+"""A Hub cache for a dry run: each repository's small files, and sparse copies of its weights with a true header."""
 
 import os
 import re
@@ -23,21 +23,21 @@ LARGEST_BYTES, LARGEST_NESTED_BYTES = 64 << 20, 1 << 20
 
 
 class Stage:
-    """The user's own cache is only linked to, so nothing in it changes."""
+    """A temporary Hub cache. The user's own is only linked to, so nothing in it changes."""
 
     def __init__(self, hub: Hub, cache: Path) -> None:
         self._hub, self.cache = hub, cache
         cache.mkdir()
 
     def add(self, repo: str, revision: str | None, other_names: Iterable[str] = (), has_weights: bool = True) -> None:
-        """`other_names` are the branches or tags under which the engine may ask for that revision."""
+        """Adds a repository. `other_names` are the branches or tags by which the engine may ask for it."""
         source = self._hub.open(repo, revision)
         folder = self.cache / repo_folder_name(repo_id=repo, repo_type="model")
         snapshot = folder / "snapshots" / str(source.commit)
         if snapshot.exists():
             return
         for name in {"main", *other_names}:
-            _made(folder / "refs" / name).write_text(str(source.commit))
+            _with_parents(folder / "refs" / name).write_text(str(source.commit))
         names = [name for name in sorted(source.names) if ".." not in Path(name).parts and not os.path.isabs(name)]
         in_parallel(lambda name: self._place(source, name, snapshot / name, has_weights), names, PARALLEL_FETCHES)
 
@@ -49,16 +49,16 @@ class Stage:
 
     def _place(self, source: Source, name: str, path: Path, has_weights: bool) -> None:
         if source.is_local(name):
-            _made(path).symlink_to((source.folder / name).absolute())
+            _with_parents(path).symlink_to((source.folder / name).absolute())
         elif not isinstance(source, HubSource):
             return
         elif _is_small(name, source.sizes[name] or 0):
-            with source.open(name) as remote, _made(path).open("wb") as copy:
+            with source.open(name) as remote, _with_parents(path).open("wb") as copy:
                 shutil.copyfileobj(remote, copy)
         elif has_weights and name.endswith(".safetensors") and "/" not in name:
             length, size = self._hub.fetch(source, name, 0, 8)
             header, _ = self._hub.fetch(source, name, 8, min(int.from_bytes(length, "little"), LARGEST_BYTES))
-            write_hollow(_made(path), length + header, size)
+            write_sparse_copy(_with_parents(path), length + header, size)
 
 
 def _is_small(name: str, size: int) -> bool:
@@ -66,13 +66,13 @@ def _is_small(name: str, size: int) -> bool:
     return is_wanted and size <= (LARGEST_NESTED_BYTES if "/" in name else LARGEST_BYTES)
 
 
-def _made(path: Path) -> Path:
+def _with_parents(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 
 
-def write_hollow(path: Path, header: bytes, size: int) -> None:
-    """The rest is a hole, which takes no room on the disk."""
+def write_sparse_copy(path: Path, header: bytes, size: int) -> None:
+    """Writes a true header. The rest of the file is a hole, which takes no room on the disk."""
     with path.open("wb") as file:
         file.write(header)
         file.truncate(size)
@@ -84,4 +84,4 @@ def hollow_gguf(source: Source, name: str, path: Path) -> None:
         file.seek(0)
         length = read_gguf(file, size).length
         file.seek(0)
-        write_hollow(_made(path), file.read(length), size)
+        write_sparse_copy(_with_parents(path), file.read(length), size)

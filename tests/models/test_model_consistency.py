@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from doctor.facts.dry_run import DryRun
-from doctor.pipeline.judging import with_plan
+from doctor.pipeline.checking import with_plan
 from doctor.runners.dry_run.key import key_of
 from tests.support import architectures, checkpoints, mutations, startable
 from tests.support.checkpoints import LLAMA_8B, TINY, in_fp8, llama_config, llama_tensors
@@ -329,7 +329,7 @@ def test_weights_that_the_engine_never_reads_need_not_agree(tmp_path):
 def test_a_dry_run_that_starts_withdraws_nothing(tmp_path):
     folder = written(tmp_path, without(PLAIN, "3.self_attn.k_proj"))
     facts = facts_of(machine("H100"), None, engine_stack("vllm", "0.35.0"), command=f"vllm serve {folder}")
-    facts = with_plan(facts.request, replace(facts, dry_runs=(DryRun(terms=key_of(facts), outcome="starts"),)))
+    facts = with_plan(facts.request, replace(facts, dry_runs=(DryRun(key=key_of(facts), outcome="starts"),)))
     assert facts.dry_run.starts
     assert judge_facts(facts).root_cause == "model.files"
 

@@ -48,7 +48,7 @@ def amd_gpus(root: Path, masks: dict[str, str]) -> tuple[Gpu, ...]:
 
 
 def _nodes(root: Path) -> dict[int, Properties]:
-    """The kernel refuses the properties of a GPU that the reader's device cgroup does not allow."""
+    """Reads each node's properties. The kernel refuses those of a GPU that the device cgroup does not allow."""
     folders = (folder for folder in root.glob("sys/class/kfd/kfd/topology/nodes/*") if folder.name.isdigit())
     return dict(sorted((int(folder.name), counters_in(folder / "properties")) for folder in folders))
 

@@ -23,7 +23,7 @@ def observe_cpu(platform: Platform, root: Path) -> Cpu:
 
 
 def _from_cpuid() -> Cpu | None:
-    """The instruction sees an emulated CPU, where /proc/cpuinfo shows the host's."""
+    """Asks CPUID, which sees an emulated CPU where /proc/cpuinfo shows the host's."""
     from cpuinfo.cpuinfo import ASM, CPUID
 
     cpuid = CPUID()
@@ -42,7 +42,7 @@ def _from_cpuid() -> Cpu | None:
 
 
 def usable(flags: set[str], enabled_state: int) -> tuple[str, ...]:
-    """Vector instructions fault unless the operating system saves their registers."""
+    """Drops the vector instructions that would fault because the operating system does not save their registers."""
     unusable: tuple[str, ...] = ()
     if enabled_state & YMM_STATE != YMM_STATE:
         unusable = ("avx", "fma", "f16c", "vaes", "vpclmulqdq")

@@ -29,13 +29,13 @@ def is_wsl(root: Path) -> bool:
 
 
 def pci_classes(root: Path, vendor: str) -> list[str]:
-    """Of each device by that vendor. The bus is visible even from a container that was given no GPU."""
+    """Lists the class of each device by that vendor. The bus shows even in a container that was given no GPU."""
     devices = root.glob("sys/bus/pci/devices/*")
     return [text_of(device / "class") for device in devices if text_of(device / "vendor") == vendor]
 
 
 def space(path: Path) -> Space | None:
-    """Of the file system that holds `path`, or would once it is created."""
+    """Measures the file system that holds `path`, or would once it is created."""
     existing = next((folder for folder in (path, *path.parents) if os.path.exists(folder)), path)
     try:
         usage = shutil.disk_usage(existing)

@@ -17,7 +17,7 @@ from doctor.target import Target
 
 VARIABLES = re.compile(r"(NCCL|GLOO)_\w+|\w+_HOST_IP")
 NCCL_CONFIG = "etc/nccl.conf"
-FAR_AWAY = ("203.0.113.1", 9)  # set aside for documentation, so only the default route leads there
+OUTSIDE_ADDRESS = ("203.0.113.1", 9)  # set aside for documentation, so only the default route leads there
 
 
 def network_variables(env: Mapping[str, str | None]) -> dict[str, str]:
@@ -59,14 +59,14 @@ def _interfaces(root: Path) -> Iterator[Interface]:
 
 
 def _is_local_bridge(interface: Path) -> bool:
-    """A port that leaves the machine is a device, or lies on top of one."""
+    """Tells whether this is a bridge of which no port leaves the machine, as a device or one on top of it does."""
     ports = [interface.with_name(port.name) for port in interface.glob("brif/*")]
     leaves = any((port / "device").exists() or any(port.glob("lower_*")) for port in ports)
     return (interface / "bridge").exists() and not leaves
 
 
 def _named_address() -> str | None:
-    """Gloo takes the first that it can bind."""
+    """Gives the first address of the host's name that can be bound, as Gloo does."""
     try:
         found = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -80,13 +80,13 @@ def _named_address() -> str | None:
 
 def _outward_address() -> str | None:
     with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as trial:
-        trial.connect(FAR_AWAY)  # which only looks up the route
+        trial.connect(OUTSIDE_ADDRESS)  # which only looks up the route
         return str(trial.getsockname()[0])
     return None
 
 
 def _rdma_ports(root: Path) -> Iterator[str]:
-    """A container sees the host's ports in /sys even where it was given no device to use them by."""
+    """Yields the active RDMA ports. A container sees the host's in /sys even with no device to use them by."""
     if any(root.glob("dev/infiniband/uverbs*")):
         for state in sorted(root.glob("sys/class/infiniband/*/ports/*/state")):
             if text_of(state).endswith(" ACTIVE"):

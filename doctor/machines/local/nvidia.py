@@ -53,7 +53,7 @@ def _level(encoded: int | None) -> MajorMinor | None:
 
 
 def _join(listed: list[dict[str, Any]], exposed: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """By UUID: NVML ignores masks, and the two number their devices differently."""
+    """Joins NVML's GPUs with CUDA's by UUID: NVML ignores masks, and the two number their devices differently."""
     unmatched = {gpu["uuid"]: gpu for gpu in exposed}
     joined = []
     for gpu in listed:
@@ -64,7 +64,7 @@ def _join(listed: list[dict[str, Any]], exposed: list[dict[str, Any]]) -> list[d
 
 
 def _digits_of(uuid: str) -> str:
-    """NVML puts GPU- or MIG- before a UUID, except on a Jetson."""
+    """Strips a UUID to its digits. NVML puts GPU- or MIG- before it, except on a Jetson."""
     return re.sub(r"^(gpu|mig)-|-", "", uuid.lower())
 
 

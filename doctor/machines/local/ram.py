@@ -41,12 +41,12 @@ def observe_ram(root: Path) -> Ram:
 
 
 def oom_kills() -> int | None:
-    """How many processes the kernel has killed for memory since it started, in any cgroup."""
+    """Counts the processes that the kernel has killed for memory since it started, in any cgroup."""
     return counters_in(Path("/proc/vmstat")).get("oom_kill")
 
 
 def _cgroups(root: Path) -> Iterator[tuple[Controller, Path]]:
-    """This process's memory cgroup and its ancestors. In a container only the mount's top may exist."""
+    """Yields this process's memory cgroup and its ancestors. In a container only the mount's top may exist."""
     for line in text_of(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:

@@ -1,4 +1,4 @@
-"""What a process sees of a machine, once its masks and its container have had their say."""
+"""What a process sees of a machine, once its masks and its container are applied."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -48,9 +48,12 @@ def in_allocation(host: Machine, allocation: Allocation) -> Machine:
     machine = replace(host, ram=_limited(host.ram, allocation.memory_bytes, allocation.by))
     if allocation.gpus is None:
         return machine
-    usable = [gpu for gpu in host.gpus if not gpu.error and gpu.mig != "unpartitioned"]
-    withheld = usable[allocation.gpus :]
+    withheld = _usable(host.gpus)[allocation.gpus :]
     return replace(machine, gpus=tuple(gpu for gpu in host.gpus if gpu not in withheld))
+
+
+def _usable(gpus: Iterable[Gpu]) -> list[Gpu]:
+    return [gpu for gpu in gpus if not gpu.error and gpu.mig != "unpartitioned"]
 
 
 def _vendors(container: Container, host: Machine) -> tuple[str, ...]:
@@ -64,13 +67,11 @@ def _vendors(container: Container, host: Machine) -> tuple[str, ...]:
 
 def in_container(host: Machine, container: Container, masks: Mapping[str, str]) -> Machine:
     """Gives the machine as a container sees it. The host's own masks do not reach it."""
-    gpus = [_as_the_runtime_finds(gpu, container, host) for gpu in host.gpus]
-    usable = [gpu for gpu in gpus if not gpu.error and gpu.mig != "unpartitioned"]
-    vendors = _vendors(container, host)
-    passed = vendors if container.gpus else ()
-    given = [
-        gpu for vendor in passed for gpu in _given([gpu for gpu in usable if gpu.vendor == vendor], container.gpus)
-    ]
+    usable = _usable(_as_the_runtime_finds(gpu, container, host) for gpu in host.gpus)
+    passed = _vendors(container, host) if container.gpus else ()
+    given: list[Gpu] = []
+    for vendor in passed:
+        given += _given([gpu for gpu in usable if gpu.vendor == vendor], container.gpus)
     driver = host.nvidia
     # The bus and AMD's topology files show from inside any container.
     if "nvidia" not in passed:
@@ -92,7 +93,7 @@ def in_container(host: Machine, container: Container, masks: Mapping[str, str]) 
 
 
 def _as_the_runtime_finds(gpu: Gpu, container: Container, host: Machine) -> Gpu:
-    """Docker's daemon opens AMD's devices, so the groups that its caller lacks do not matter."""
+    """Clears the error of an AMD GPU whose group the caller lacks, where Docker's daemon opens the devices."""
     only_lacks_groups = {device.reason_closed for device in host.amd.closed} == {"permissions"}
     is_rootless = container.runtime in ("podman", "apptainer", "singularity")
     return replace(gpu, error=None) if gpu.vendor == "amd" and only_lacks_groups and not is_rootless else gpu
@@ -113,7 +114,7 @@ def _given(usable: list[Gpu], wanted: str | None) -> list[Gpu]:
 
 
 def _called(name: str, usable: list[Gpu], taken: list[Gpu]) -> list[Gpu]:
-    """NVIDIA's toolkit takes an index, a UUID, or a GPU's index and that of one of its MIG slices, as in 0:1."""
+    """Finds a GPU as NVIDIA's toolkit does: by index, by UUID, or by its index and a MIG slice's, as in 0:1."""
     if sliced := re.fullmatch(r"([0-9]{1,4}):([0-9]{1,4})", name):
         slices = [gpu for gpu in usable if gpu.mig == "instance"]
         if not any(gpu.uuid for gpu in slices):  # a what-if does not say where its slices lie

@@ -7,7 +7,7 @@ from doctor.models.headers import FLOATS
 
 
 def adapter_against_base(adapter: tuple[TensorGroup, ...], base: tuple[TensorGroup, ...]) -> Iterator[str]:
-    """Loaders skip the tensors that match nothing, and then serve the base model."""
+    """Yields how an adapter misfits its base. Loaders skip what matches nothing, and then serve the base model."""
     modules = {_module(group.name) for group in base}
     targets = {_module(group.name) for group in adapter if ".lora_A" in group.name}
     # Engines fuse some projections, so one match is enough. They stack experts, which then have other names.
@@ -23,7 +23,7 @@ def _module(name: str) -> str:
 
 
 def _fits_nothing(half: TensorGroup, base: tuple[TensorGroup, ...]) -> bool:
-    """Only a plain matrix shows both of its sides. Either may be the input, since Conv1D is transposed."""
+    """Tells whether a LoRA half fits no plain matrix of the base. Either side may match, as Conv1D is transposed."""
     if len(half.shape) != 2 or not half.name.endswith((".lora_A.weight", ".lora_B.weight")) or not half.indices:
         return False
     side = half.shape[1] if ".lora_A" in half.name else half.shape[0]

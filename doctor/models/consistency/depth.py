@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from doctor.facts.model import FileProblem
 from doctor.models import keys
-from doctor.models.consistency.findings import absent, contradicted
-from doctor.models.consistency.inventory import LAYER_NUMBER, OTHER_PART, Inventory, Stack
+from doctor.models.consistency.inventory import LAYER_NUMBER, OTHER_PART, Inventory, LayerStack, absent, contradicted
 from doctor.models.headers import spans
 from doctor.models.stated import Figure, Stated
 
@@ -16,8 +15,8 @@ STACKED_EXPERTS = re.compile(r"(\w+\.)?experts\.(gate_up|down)_proj(_blocks)?|bl
 VISION = re.compile(r"vis(ion|ual)|(^|\.)vit\.")
 
 
-def gaps(stack: Stack, is_text: bool) -> Iterator[FileProblem]:
-    """A stack beside the text model's may hold only some layers' extras, under those layers' numbers."""
+def gaps(stack: LayerStack, is_text: bool) -> Iterator[FileProblem]:
+    """Finds holes in the layers' numbers. A stack beside the text model's may hold only some layers' extras."""
     lost = set(range(stack.depth)).difference(stack.numbers)
     is_one_run = bool(lost) and max(lost) - min(lost) + 1 == len(lost)
     if lost and (is_text or VISION.search(stack.name) or (is_one_run and min(lost) > 0 and len(stack.numbers) > 2)):
@@ -25,13 +24,13 @@ def gaps(stack: Stack, is_text: bool) -> Iterator[FileProblem]:
 
 
 def no_layers(inventory: Inventory, layers: Figure) -> Iterator[FileProblem]:
-    """For weights in which no text stack was found. One under an unusual name still has numbers in it."""
+    """Reports weights that have no layers at all. A stack under an unusual name still has numbers in it."""
     numbered = (each for each in inventory.loose if LAYER_NUMBER.search(each.name) and not OTHER_PART.search(each.name))
     if not any(numbered) and all(stack.depth != layers.value for stack in inventory.stacks):
         yield contradicted(f"{layers}, and the weights have no such layer")
 
 
-def layers_against_config(stack: Stack, stated: Stated, layers: Figure) -> Iterator[FileProblem]:
+def layers_against_config(stack: LayerStack, stated: Stated, layers: Figure) -> Iterator[FileProblem]:
     counts = f"{layers}, and the weights have {stack.depth:,}"
     if stack.depth < layers.value and not _counts_otherwise(stack, stated, layers.value):
         may_loop = "auto_map" in stated.config and layers.value % stack.depth == 0
@@ -40,14 +39,14 @@ def layers_against_config(stack: Stack, stated: Stated, layers: Figure) -> Itera
         yield contradicted(f"{counts}: the model has no place for {stack.name}.{stack.depth - 1}")
 
 
-def _counts_otherwise(stack: Stack, stated: Stated, count: int) -> bool:
-    """Some configs count each pass through a looped stack, or each half of a layer."""
+def _counts_otherwise(stack: LayerStack, stated: Stated, count: int) -> bool:
+    """Tells whether the config counts each pass through a looped stack, or each half of a layer."""
     kinds = stated.get("layer_types")
     counts_halves = isinstance(kinds, list) and kinds[1::2] == ["mlp"] * stack.depth
     return counts_halves or (count % stack.depth == 0 and stack.depth in stated.numbers_like("layers_per_"))
 
 
-def _extra_layers(stack: Stack, stated: Stated, depth: int) -> int:
+def _extra_layers(stack: LayerStack, stated: Stated, depth: int) -> int:
     """Counts the layers past the last that only speculative decoding loads, whether or not the config owns to them."""
     marked = [
         number
@@ -58,7 +57,7 @@ def _extra_layers(stack: Stack, stated: Stated, depth: int) -> int:
     return max(len(marked), *stated.numbers_like("nextn|mtp.*(layers|modules)"), 0)
 
 
-def experts_against_config(stack: Stack, stated: Stated, depth: int) -> Iterator[FileProblem]:
+def experts_against_config(stack: LayerStack, stated: Stated, depth: int) -> Iterator[FileProblem]:
     experts, stored = stated.figure(*keys.EXPERTS), _experts_by_layer(stack, depth)
     if experts is None or not stored:
         return
@@ -73,7 +72,7 @@ def experts_against_config(stack: Stack, stated: Stated, depth: int) -> Iterator
         yield contradicted(f"{dense}, but the first layer with experts is {stack.name}.{min(stored)}")
 
 
-def _experts_by_layer(stack: Stack, depth: int) -> dict[int, int]:
+def _experts_by_layer(stack: LayerStack, depth: int) -> dict[int, int]:
     counts: dict[int, int] = {}
     for members, layers in stack.kinds_within(depth):
         numbered = {found[1] for member in members if (found := NUMBERED_EXPERT.match(member.name))}
@@ -84,7 +83,7 @@ def _experts_by_layer(stack: Stack, depth: int) -> dict[int, int]:
 
 
 def other_stacks_against_config(inventory: Inventory, stated: Stated) -> Iterator[FileProblem]:
-    """A tower may be cut at the layer whose features are used, or left out for text alone, so it only warns."""
+    """Checks the depth of an encoder or a vision tower. A tower may be cut short or left out, so it only warns."""
     if stated.get("is_encoder_decoder") is True and (layers := stated.figure("encoder_layers", "num_layers")):
         encoders = [stack for stack in inventory.stacks if re.fullmatch(r"(model\.)?encoder\.\w+", stack.name)]
         if len(encoders) == 1:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, sorted into stacks of numbered layers."""
+"""A checkpoint's tensors, sorted into stacks of numbered layers, and the problems that they can have."""
 
 import functools
 import re
@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from doctor.facts.model import FileProblem
 from doctor.models.headers import Tensor
 
 LAYER_NUMBER = re.compile(r"\.([0-9]{1,4})\.")
@@ -25,14 +26,16 @@ class Member(NamedTuple):
     bytes: int
 
 
-class Stack:
-    """Layers that hold the same tensors are kept as one kind, so that a large model costs no more than a small one."""
+class LayerStack:
+    """A list of numbered layers. Those with the same tensors are kept as one kind, so a large model costs no more."""
 
     def __init__(self, name: str, layers: dict[int, list[Member]]) -> None:
         self.name, self.numbers = name, sorted(layers)
         self.kinds: dict[frozenset[Member], list[int]] = defaultdict(list)
         for number in self.numbers:
             self.kinds[frozenset(layers[number])].append(number)
+        # Each distinct tensor, with the first layer that has it.
+        self.members = {member: numbers[0] for kind, numbers in reversed(self.kinds.items()) for member in kind}
 
     @property
     def depth(self) -> int:
@@ -44,8 +47,8 @@ class Stack:
 
     @functools.cached_property
     def is_transformer(self) -> bool:
-        """Other lists, such as a codec's convolutions, follow no rule."""
-        return any(re.search("att(n|ention)|mixer", member.name, re.I) for members in self.kinds for member in members)
+        """Tells whether the layers mix tokens. Other lists, such as a codec's convolutions, follow no rule."""
+        return any(re.search("att(n|ention)|mixer", member.name, re.I) for member in self.members)
 
     def kinds_within(self, depth: int) -> Iterator[tuple[frozenset[Member], list[int]]]:
         for members, numbers in self.kinds.items():
@@ -68,14 +71,22 @@ class Inventory:
                 numbered[stack][int(rest[0])].append(member(rest[1], tensor.dtype, tensor.shape, tensor.bytes))
             else:
                 self.loose.append(tensor)
-        self.stacks = [Stack(name, layers) for name, layers in numbered.items()]
+        self.stacks = [LayerStack(name, layers) for name, layers in numbered.items()]
 
     @property
     def has_text_model_alone(self) -> bool:
         return len(self.stacks) == 1 and not any(OTHER_PART.search(tensor.name) for tensor in self.loose)
 
-    def text_stack(self, depth: int) -> Stack | None:
+    def text_stack(self, depth: int) -> LayerStack | None:
         """Finds the layers that the config's main figures describe: the decoder's, where there is an encoder too."""
         stacks = [stack for stack in self.stacks if not OTHER_PART.search(stack.name)]
         decoders = [stack for stack in stacks if re.search(r"(^|\.)(decoder|language_model)\.", stack.name)]
         return max(decoders or stacks, key=lambda stack: (stack.depth == depth, stack.bytes), default=None)
+
+
+def absent(tensor: str, why: str, certain: bool = True) -> FileProblem:
+    return FileProblem("", "incomplete", why, tensor=tensor, certain=certain)
+
+
+def contradicted(detail: str, certain: bool = True) -> FileProblem:
+    return FileProblem("config.json", "contradicted", detail, certain=certain)

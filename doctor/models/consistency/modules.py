@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from doctor.models.consistency.inventory import Member, Stack
+from doctor.models.consistency.inventory import LayerStack, Member
 from doctor.models.headers import FLOATS
 
 EXPERT_NUMBER = re.compile(r"(?<=experts\.)(expert_)?[0-9]+")
@@ -26,8 +26,8 @@ class Place(NamedTuple):
 Forms = dict[Parts, list[Place]]
 
 
-def forms_by_module(stack: Stack, depth: int) -> dict[str, Forms]:
-    """Layers past `depth` predict extra tokens, and are unlike the rest."""
+def forms_by_module(stack: LayerStack, depth: int) -> dict[str, Forms]:
+    """Groups each module's places by the parts it has there. Layers past `depth` predict extra tokens, so differ."""
     found: dict[str, Forms] = defaultdict(lambda: defaultdict(list))
     for members, layers in stack.kinds_within(depth):
         for path, parts in sorted(_tree(members).items()):
@@ -49,7 +49,7 @@ def _tree(members: frozenset[Member]) -> dict[str, set[str]]:
     return tree
 
 
-def unmarked(parts: Parts) -> set[str]:
+def without_dtypes(parts: Parts) -> set[str]:
     return {part.partition(":")[0] for part in parts}
 
 

@@ -5,11 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from doctor.facts.model import FileProblem
-from doctor.models.consistency.declared import Declared, Packing
-from doctor.models.consistency.findings import contradicted
-from doctor.models.consistency.inventory import Member, Stack
-from doctor.models.figures import Figures
+from doctor.models.consistency.inventory import LayerStack, Member, contradicted
 from doctor.models.headers import BITS
+from doctor.models.quantization_config import QuantizationConfig, QuantSettings
 
 Module = dict[str, Member]  # by the last part of each name
 
@@ -18,20 +16,21 @@ WORD_METHODS = ("gptq", "awq", "auto-round")
 WORD_FORMATS = ("gemm", "gptq", "gptq_v2")  # the others, such as AWQ's gemv, are laid out for one kernel
 
 
-def packing_against_config(stack: Stack, declared: Declared) -> Iterator[FileProblem]:
-    """A few odd modules only warn, since a model's own loader may treat them specially."""
-    judged = [(module, layers, _fits(module, declared)) for module, layers in _modules(stack)]
+def packing_against_config(stack: LayerStack, declared: QuantizationConfig) -> Iterator[FileProblem]:
+    """Reports a module that is not packed as declared. A few only warn, as a model's own loader may expect them."""
+    packings = declared.alternatives()
+    judged = [(module, layers, _fits(module, declared, packings)) for module, layers in _modules(stack)]
     if odd := [(module, layers) for module, layers, fits in judged if fits is False]:
         agreeing = sum(len(layers) for _, layers, fits in judged if fits)
         module, layers = odd[0]
         path = stack.name_of(layers[0], min(module.values()).name.rpartition(".")[0])
         shapes = ", ".join(f"{part} {list(each.shape)}" for part, each in module.items() if len(each.shape) > 1)
-        packings = " or ".join(filter(None, map(_described, declared.packings))) or "without blocks"
-        detail = f"quantization_config declares {declared.method} {packings}, but {path} has {shapes}"
+        allowed = " or ".join(dict.fromkeys(filter(None, map(_described, packings)))) or "without blocks"
+        detail = f"quantization_config declares {declared.method} {allowed}, but {path} has {shapes}"
         yield contradicted(detail + _stored_as(module), certain=sum(len(layers) for _, layers in odd) > agreeing)
 
 
-def _modules(stack: Stack) -> Iterator[tuple[Module, list[int]]]:
+def _modules(stack: LayerStack) -> Iterator[tuple[Module, list[int]]]:
     for members, layers in stack.kinds.items():
         modules: dict[str, Module] = defaultdict(dict)
         for member in sorted(members):
@@ -40,23 +39,26 @@ def _modules(stack: Stack) -> Iterator[tuple[Module, list[int]]]:
         yield from ((module, layers) for module in modules.values() if len(module) > 1)
 
 
-def _fits(module: Module, declared: Declared) -> bool | None:
-    """Gives None for a module that is plain, or in a layout that is not known."""
-    method, packings = declared.method, declared.packings
-    if _is_in_words(module):
-        if method in ("fp8", "compressed-tensors"):
-            return False
-        form = Figures(declared.settings).get("checkpoint_format", "format", "version") or "gemm"
-        if method in WORD_METHODS and str(form).lower() in WORD_FORMATS:
-            # AWQ's settings may lie in the file that is otherwise GPTQ's, and AutoRound writes either layout.
-            names_layout = method == "awq" or (method == "gptq" and "w_bit" not in declared.settings)
-            is_as_named = not names_layout or _layout(module) == method
-            return is_as_named and any(_words_fit(module, each) for each in packings)
-    scale = module.get("weight_scale_inv") or module.get("weight_scale") or module.get("scale")
-    if scale and method == "compressed-tensors" and _are_matrices(module, "weight_packed", "weight_scale"):
+def _fits(module: Module, declared: QuantizationConfig, packings: list[QuantSettings]) -> bool | None:
+    """Tells whether a module is packed as declared. Gives None for one that is plain, or in an unknown layout."""
+    method = declared.method
+    if method in ("fp8", "compressed-tensors"):
+        return False if _is_in_words(module) else _scales_fit(module, method, packings)
+    form = declared.settings.get("checkpoint_format", "format", "version") or "gemm"
+    if not (method in WORD_METHODS and str(form).lower() in WORD_FORMATS and _is_in_words(module)):
+        return None
+    # AWQ's settings may lie in the file that is otherwise GPTQ's, and AutoRound writes either layout.
+    names_layout = method == "awq" or (method == "gptq" and "w_bit" not in declared.raw)
+    is_as_named = not names_layout or _layout(module) == method
+    return is_as_named and any(_words_fit(module, each) for each in packings)
+
+
+def _scales_fit(module: Module, method: str, packings: list[QuantSettings]) -> bool | None:
+    if not (scale := module.get("weight_scale_inv") or module.get("weight_scale") or module.get("scale")):
+        return None
+    if method == "compressed-tensors" and _are_matrices(module, "weight_packed", "weight_scale"):
         return any(_groups_fit(module["weight_packed"], scale, each) for each in packings)
-    is_fp8 = _are_matrices(module, "weight") and module["weight"].dtype.startswith("F8")
-    if scale and is_fp8 and scale.dtype != "U8" and method in ("fp8", "compressed-tensors"):
+    if _are_matrices(module, "weight") and module["weight"].dtype.startswith("F8") and scale.dtype != "U8":
         return any(_blocks_fit(module["weight"], scale, each) for each in packings)
     return None
 
@@ -70,12 +72,12 @@ def _is_in_words(module: Module) -> bool:
 
 
 def _layout(module: Module) -> str:
-    """GPTQ packs a weight's inputs into words, and AWQ its outputs. Both have a column of scales for each output."""
+    """Tells GPTQ, which packs inputs into words, from AWQ, which packs outputs. Both have scales for each output."""
     return "gptq" if module["qweight"].shape[1] == module["scales"].shape[1] else "awq"
 
 
 def _word_bits(module: Module) -> int | None:
-    """Zero points are packed along the outputs in both layouts."""
+    """Works out the bits of a weight. Zero points are packed along the outputs in both layouts."""
     packed = "qweight" if _layout(module) == "awq" else "qzeros"
     if not _are_matrices(module, packed) or module[packed].dtype != "I32":
         return None
@@ -87,38 +89,41 @@ def _word_inputs(module: Module, bits: int) -> int:
     return rows if _layout(module) == "awq" else rows * WORD_BITS // bits
 
 
-def _words_fit(module: Module, packing: Packing) -> bool:
+def _words_fit(module: Module, packing: QuantSettings) -> bool:
     if packing.bits is None:
         return True
     has_those_bits = _word_bits(module) in (None, packing.bits)
-    return has_those_bits and _divides(_word_inputs(module, packing.bits), packing.group, module["scales"].shape[0])
+    return has_those_bits and _divides(_word_inputs(module, packing.bits), packing, module["scales"].shape[0])
 
 
-def _groups_fit(weight: Member, scale: Member, packing: Packing) -> bool:
+def _groups_fit(weight: Member, scale: Member, packing: QuantSettings) -> bool:
     if packing.bits is None or weight.dtype not in BITS:
         return True
-    return _divides(weight.shape[1] * BITS[weight.dtype] // packing.bits, packing.group, scale.shape[1])
+    return _divides(weight.shape[1] * BITS[weight.dtype] // packing.bits, packing, scale.shape[1])
 
 
-def _divides(inputs: int, group: int | None, groups: int) -> bool:
-    return group is None or groups in ((inputs // group, math.ceil(inputs / group)) if group else (1,))
+def _divides(inputs: int, packing: QuantSettings, groups: int) -> bool:
+    if packing.is_ungrouped:
+        return groups == 1
+    return packing.group is None or groups in (inputs // packing.group, math.ceil(inputs / packing.group))
 
 
-def _blocks_fit(weight: Member, scale: Member, packing: Packing) -> bool:
+def _blocks_fit(weight: Member, scale: Member, packing: QuantSettings) -> bool:
     is_grid = len(scale.shape) == 2
     if packing.block is None:
-        return bool(packing.group) or not is_grid or scale.shape[1] == 1
+        return bool(packing.group and not packing.is_ungrouped) or not is_grid or scale.shape[1] == 1
     rows, columns = (math.ceil(side / block) for side, block in zip(weight.shape, packing.block, strict=True))
     # A matrix that was quantized shard by shard, as MiMo's are, has a partial block at the end of each.
     return is_grid and scale.shape[1] == columns and rows <= scale.shape[0] < 2 * rows
 
 
-def _described(packing: Packing) -> str:
+def _described(packing: QuantSettings) -> str:
     bits = f"in {packing.bits} bits" if packing.bits else ""
     if packing.block:
         return f"{bits} with blocks of {list(packing.block)}".strip()
-    groups = {None: "", 0: "without groups"}.get(packing.group, f"with groups of {packing.group}")
-    return f"{bits} {groups}".strip()
+    if packing.is_ungrouped:
+        return f"{bits} without groups".strip()
+    return f"{bits} with groups of {packing.group}".strip() if packing.group else bits
 
 
 def _stored_as(module: Module) -> str:
@@ -126,4 +131,4 @@ def _stored_as(module: Module) -> str:
         return ""
     groups = module["scales"].shape[0]
     group = _word_inputs(module, bits) // groups if groups > 1 else 0
-    return f", which is {_layout(module)} {_described(Packing(bits, group, None, False))}"
+    return f", which is {_layout(module)} in {bits} bits " + (f"with groups of {group}" if group else "without groups")

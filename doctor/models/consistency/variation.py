@@ -12,7 +12,7 @@ FEED_FORWARD = re.compile(r"mlp|moe|dense|expert|ffn|feed_?forward|router|interm
 NOT_A_PART_OF_THE_DEPTH = re.compile(r"nextn|mtp|freq|step|interval|period")
 
 
-class Variation:
+class LayerVariation:
     def __init__(self, stated: Stated, depth: int) -> None:
         self._section, self._depth = stated.text, depth
         self.experts_are_counted = stated.figure(*EXPERTS) is not None  # so every layer has as many
@@ -28,14 +28,15 @@ class Variation:
         is_by_layer = isinstance(value, list | str) and len(value) >= self._depth and _is_by_layer(key, value)
         if is_by_layer and {repr(value[layer]) for layer in some}.isdisjoint(repr(value[layer]) for layer in others):
             return True
-        if not COUNTS_LAYERS.search(key):
-            return False
+        return bool(COUNTS_LAYERS.search(key)) and self._selects(key, value, some, others)
+
+    def _selects(self, key: str, value: Any, some: set[int], others: set[int]) -> bool:
         if isinstance(value, list | dict):
             listed = {int(item) for item in value if re.fullmatch(r"[0-9]{1,4}", str(item))}
             return _separates(listed, some, others)
         if type(value) is int and 0 < value < self._depth and not NOT_A_PART_OF_THE_DEPTH.search(key):
-            ends = range(self._depth - value, self._depth) if "shared" in key or "last" in key else range(value)
-            return some == set(ends) or others == set(ends)
+            layers = range(self._depth - value, self._depth) if "shared" in key or "last" in key else range(value)
+            return some == set(layers) or others == set(layers)
         return False
 
 
@@ -49,7 +50,7 @@ def _separates(listed: set[int], some: set[int], others: set[int]) -> bool:
 
 
 def _is_regular(some: set[int], others: set[int]) -> bool:
-    """Several layers at either end are a design, and so is every n-th layer. Lost files leave other marks."""
+    """Tells whether the layers lie at either end or recur at a fixed step, which lost files would not cause."""
     if len(some) < 2:
         return False
     return max(some) < min(others) or min(some) > max(others) or _is_periodic(some) or _is_periodic(others)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from doctor.facts.model import FileProblem, Shape
 from doctor.models import keys
-from doctor.models.consistency.findings import contradicted
-from doctor.models.consistency.inventory import Member, Stack
-from doctor.models.consistency.variation import Variation
+from doctor.models.consistency.inventory import LayerStack, Member, contradicted
+from doctor.models.consistency.variation import LayerVariation
 from doctor.models.headers import FLOATS
 from doctor.models.stated import Figure, Stated
 
@@ -33,24 +32,27 @@ class Rule(NamedTuple):
 
 class Projection(NamedTuple):
     member: Member
-    module: str
     width: int  # of the side that is not the hidden size
     layers: list[int]
 
 
+ByModule = dict[str, list[Projection]]
+
+
 def widths_against_config(
-    stack: Stack, stated: Stated, shape: Shape, variation: Variation, hidden: int
+    stack: LayerStack, stated: Stated, shape: Shape, variation: LayerVariation, hidden: int
 ) -> Iterator[FileProblem]:
     """Gives one problem for attention and one for each kind of feed-forward block, at most."""
-    projections = list(_projections(stack, len(shape.layers) or stack.depth, hidden))
+    by_module = _projections(stack, len(shape.layers) or stack.depth, hidden)
     attention = _latent_rules(stated) if stated.figure("kv_lora_rank") else _attention_rules(stated, shape)
     for rules in (attention, _dense_rules(stated), _expert_rules(stated)):
-        problems = (problem for rule in rules for problem in _against(rule, projections, stack, variation))
+        problems = (problem for rule in rules for problem in _against(rule, by_module, stack, variation))
         if first := next(problems, None):
             yield first
 
 
-def _projections(stack: Stack, depth: int, hidden: int) -> Iterator[Projection]:
+def _projections(stack: LayerStack, depth: int, hidden: int) -> ByModule:
+    found: ByModule = defaultdict(list)
     for members, layers in stack.kinds_within(depth):
         for member in sorted(members):
             module = member.name.rpartition(".")[0]
@@ -59,7 +61,8 @@ def _projections(stack: Stack, depth: int, hidden: int) -> Iterator[Projection]:
             else:
                 width = _width(member, hidden) if len(member.shape) == 2 else None
             if width:
-                yield Projection(member, module, width, layers)
+                found[module].append(Projection(member, width, layers))
+    return found
 
 
 def _width(member: Member, hidden: int) -> int | None:
@@ -69,6 +72,11 @@ def _width(member: Member, hidden: int) -> int | None:
         return rows if module.endswith("_b_proj") and columns > 1 else _plain_width(member, hidden)
     if INTO_HIDDEN.search(module):
         return None  # the side that matters is packed, by a factor that only the method knows
+    return _packed_width(member, module, parameter, hidden)
+
+
+def _packed_width(member: Member, module: str, parameter: str, hidden: int) -> int | None:
+    rows, columns = member.shape
     if parameter == "scales":  # of GPTQ and AWQ, which have a row for each group of inputs
         return columns if rows < columns and hidden % max(rows, 1) == 0 else None
     if parameter == "weight" and member.dtype == "U8" and columns == 1:  # bitsandbytes: flat, two values to a byte
@@ -78,30 +86,30 @@ def _width(member: Member, hidden: int) -> int | None:
 
 
 def _plain_width(member: Member, hidden: int) -> int | None:
-    """Either side may be the hidden one, since Conv1D and stacked experts are transposed."""
+    """Gives the side that is not the hidden size. It may be either, as Conv1D and stacked experts are transposed."""
     rows, columns = member.shape[-2:]
     if member.dtype in VALUES_IN_AN_ELEMENT:
         return None
-    return rows if columns == hidden else columns if rows == hidden else None
+    return {rows: columns, columns: rows}.get(hidden)
 
 
-def _against(rule: Rule, projections: list[Projection], stack: Stack, variation: Variation) -> Iterator[FileProblem]:
-    by_module: dict[str, list[Projection]] = defaultdict(list)
-    pattern = re.compile(rule.modules)
-    for projection in projections:
-        if pattern.fullmatch(projection.module):
-            by_module[projection.module].append(projection)
-    for module, alike in sorted(by_module.items()):
+def _against(rule: Rule, by_module: ByModule, stack: LayerStack, variation: LayerVariation) -> Iterator[FileProblem]:
+    for module in sorted(filter(re.compile(rule.modules).fullmatch, by_module)):
+        alike = by_module[module]
         odd = [each for each in alike if each.width not in rule.widths]
         odd_layers = {layer for each in odd for layer in each.layers}
-        agreeing = {layer for each in alike for layer in each.layers} - odd_layers
-        if rule.usual and all(each.width != rule.usual for each in alike):
-            agreeing = set()
+        agreeing = _layers_if_usual(alike, rule.usual) - odd_layers
         if odd and not (agreeing and variation.explains(odd_layers, agreeing, module)):
             name = stack.name_of(odd[0].layers[0], odd[0].member.name)
             figures = " and ".join(str(figure) for figure in rule.figures if figure)
             certain = rule.certain and (not agreeing or len(rule.widths) == 1 or len(odd_layers) == 1)
             yield contradicted(f"{figures}, but {name} is {odd[0].width:,} wide: {list(odd[0].member.shape)}", certain)
+
+
+def _layers_if_usual(alike: list[Projection], usual: int | None) -> set[int]:
+    if usual and all(each.width != usual for each in alike):
+        return set()
+    return {layer for each in alike for layer in each.layers}
 
 
 def _products(*factors: set[int]) -> set[int]:

@@ -8,8 +8,8 @@ from doctor.facts.model import Model, Shape, SizeDoubt, TensorGroup
 from doctor.models.derivation import feed_forward, gaps, mixers, towers
 from doctor.models.derivation.packings import packings
 from doctor.models.derivation.storage import Shapes, Weights, is_quantizable, prefixed
-from doctor.models.derivation.underivable import Underivable
-from doctor.models.derivation.unread import Watched, unread_sizes
+from doctor.models.derivation.unread import TrackedConfig, unread_sizes
+from doctor.models.figures import Underivable
 from doctor.models.shape import shape_of
 from doctor.models.stated import Stated
 
@@ -18,20 +18,22 @@ UNLIKE_LAYERS = r"^(num_hidden_groups|num_layers_per_stack|block_repeats|no_op|r
 
 def derived_weights(model: Model, shape: Shape) -> tuple[tuple[TensorGroup, ...], tuple[SizeDoubt, ...]]:
     """Gives tensors under Llama's names, and the doubts. Raises Underivable when the config says too little."""
-    config = Watched(model.config)
+    config = TrackedConfig(model.config)
     stated = Stated.of(replace(model, config=config))
     # Described again, so that the keys behind the shape count as read.
     shape_of(config, model.implementation.defaults if model.implementation else {}, ())
     _refuse_unsizable(stated, shape)
     modules = {name: sides for part in _parts(stated, shape) for name, sides in part.items() if all(sides)}
     experts = feed_forward.experts(stated, shape)
-    packed = packings(model.config, (name for name, sides in modules.items() if is_quantizable(name, sides)), experts)
-    weights = Weights(modules, packed.by_module, shape.dtype, experts)
+    quantizable = (name for name, sides in modules.items() if is_quantizable(name, sides))
+    packed, unmatched = packings(model.config, quantizable, experts)
+    weights = Weights(modules, packed, shape.dtype, experts)
+    sizes = weights.bytes_by_module()
     doubts = (
-        *gaps.of_patterns(weights, packed.unplaced),
-        *gaps.of_unread_sizes(weights, dict(unread_sizes(config))),
-        *gaps.of_unstated(weights, stated, shape),
-        *gaps.of_towers(weights),
+        *gaps.of_patterns(weights, sizes, unmatched),
+        *gaps.of_unread_sizes(weights, sizes, dict(unread_sizes(config))),
+        *gaps.of_unstated(sizes, stated, shape),
+        *gaps.of_towers(sizes),
     )
     return weights.groups(), doubts
 

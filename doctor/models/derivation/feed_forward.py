@@ -25,14 +25,7 @@ def experts(stated: Stated, shape: Shape) -> int:
 
 
 def block(stated: Stated, shape: Shape, layer: int) -> Shapes:
-    dense = by_layer(stated.get("intermediate_size"), layer) or shape.intermediate
-    dense = stated.number("intermediate_size_mlp", "dense_intermediate_size", "decoder_ffn_dim") or dense
-    if stated.get("block_auto_adjust_ff_dim"):  # the width that an ungated block of as many weights would have
-        dense = dense * 2 // 3
-    if stated.get("use_double_wide_mlp") and layer >= len(shape.layers) - shape.layers_sharing_cache:
-        dense *= 2
-    if shape.model_type in JOINT_WIDTH_FAMILIES:
-        dense //= 2
+    dense = _dense_width(stated, shape, layer)
     if experts(stated, shape) < 2 or stated.get("is_moe") is False or not _has_experts(stated, layer):
         return prefixed("mlp", _matrices(stated, shape.hidden, dense))
     width = stated.number(*keys.EXPERT_INTERMEDIATE) or shape.expert_intermediate or shape.intermediate
@@ -52,6 +45,16 @@ def block(stated: Stated, shape: Shape, layer: int) -> Shapes:
     return modules | prefixed(shared_name, _matrices(stated, shape.hidden, shared))
 
 
+def _dense_width(stated: Stated, shape: Shape, layer: int) -> int:
+    dense = by_layer(stated.get("intermediate_size"), layer) or shape.intermediate
+    dense = stated.number("intermediate_size_mlp", "dense_intermediate_size", "decoder_ffn_dim") or dense
+    if stated.get("block_auto_adjust_ff_dim"):  # the width that an ungated block of as many weights would have
+        dense = dense * 2 // 3
+    if stated.get("use_double_wide_mlp") and layer >= len(shape.layers) - shape.layers_sharing_cache:
+        dense *= 2
+    return dense // 2 if shape.model_type in JOINT_WIDTH_FAMILIES else dense
+
+
 def _matrices(stated: Stated, inputs: int, width: int) -> Shapes:
     modules: Shapes = {"up_proj": (width, inputs), "down_proj": (inputs, width)}
     return modules | {"gate_proj": (width, inputs)} if _is_gated(stated) else modules
@@ -65,7 +68,7 @@ def _is_gated(stated: Stated) -> bool:
 
 
 def is_gate_guessed(stated: Stated) -> bool:
-    """An activation that is usual without a gate settles it only for the families that transformers knows."""
+    """Tells whether the gate is a guess. An ungated activation settles it only for families that transformers knows."""
     family, activation = str(stated.get("model_type")), stated.get(*ACTIVATIONS)
     if GATED_FAMILIES.search(family) or UNGATED_FAMILIES.match(family):
         return False

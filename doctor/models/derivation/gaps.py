@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from doctor.facts.model import Shape, SizeDoubt
 from doctor.models.derivation import feed_forward, towers
-from doctor.models.derivation.packings import Unplaced
+from doctor.models.derivation.packings import UnmatchedPattern
 from doctor.models.derivation.storage import Weights
 from doctor.models.stated import Stated
 
 NAMES_SHOWN = 3
-SLIGHT_SHARE = 0.03  # well within the doubt that all derived weights have
+NEGLIGIBLE_SHARE = 0.03  # well within the doubt that all derived weights have
 
 EMBEDDING = "model.embed_tokens"
 LAYERS, ROUTED = r"^model\.(encoder\.)?layers\.", r"\.experts\."
@@ -27,23 +27,22 @@ PARTS = {
 NARROWS = re.compile(r"latent|rank|groups")
 # Judgements, as factors on those modules. Published latent spaces are a half or a quarter of the model's width.
 NARROWER, EITHER_WAY = (1 / 8, 1.25), (1 / 2, 2.0)
+Sizes = dict[str, int]  # the bytes of each module, as derived
 
 
-def of_patterns(weights: Weights, unplaced: Sequence[Unplaced]) -> Iterator[SizeDoubt]:
-    """Each module that such a pattern may mean is packed either as derived, or as the pattern says."""
-    derived = weights.bytes_by_module()
+def of_patterns(weights: Weights, derived: Sizes, unmatched: Sequence[UnmatchedPattern]) -> Iterator[SizeDoubt]:
+    """Bounds the size under unmatched patterns: each module that one may mean is packed as derived, or as it says."""
     least, most = dict(derived), dict(derived)
-    for modules, packing in {(each.modules, each.packing) for each in unplaced}:
+    for modules, packing in {(each.modules, each.packing) for each in unmatched}:
         for module in modules:
             other = weights.bytes_as(module, packing)
             least[module], most[module] = min(least[module], other), max(most[module], other)
-    names = _listed([each.pattern for each in unplaced if each.modules])
+    names = _listed([each.pattern for each in unmatched if each.modules])
     reason = f"It is not known which modules its quantization means by {names}"
     yield from _doubt(reason, sum(derived.values()), sum(least.values()), sum(most.values()))
 
 
-def of_unread_sizes(weights: Weights, sizes: dict[str, float]) -> Iterator[SizeDoubt]:
-    derived = weights.bytes_by_module()
+def of_unread_sizes(weights: Weights, derived: Sizes, sizes: dict[str, float]) -> Iterator[SizeDoubt]:
     least: dict[str, float] = dict(derived)
     most = dict(least)
     for key, size in sizes.items():
@@ -68,9 +67,8 @@ def _factors(key: str, size: float, weights: Weights, is_placed: bool) -> tuple[
     return NARROWER if NARROWS.search(key) else EITHER_WAY
 
 
-def of_unstated(weights: Weights, stated: Stated, shape: Shape) -> Iterator[SizeDoubt]:
-    """What a model's code decides where its config is silent."""
-    derived = weights.bytes_by_module()
+def of_unstated(derived: Sizes, stated: Stated, shape: Shape) -> Iterator[SizeDoubt]:
+    """Bounds the size by what a model's code decides where its config is silent."""
     total = sum(derived.values())
     if shape.task != "encoder" and stated.get("tie_word_embeddings") is None:
         reason = "The config does not say whether the head shares the embedding's weights"
@@ -81,8 +79,7 @@ def of_unstated(weights: Weights, stated: Stated, shape: Shape) -> Iterator[Size
         yield from _doubt(reason, total, total - gates, total - gates + ups)
 
 
-def of_towers(weights: Weights) -> Iterator[SizeDoubt]:
-    derived = weights.bytes_by_module()
+def of_towers(derived: Sizes) -> Iterator[SizeDoubt]:
     total = sum(derived.values())
     encoders = sum(size for module, size in derived.items() if module.startswith(tuple(towers.SECTIONS.values())))
     least, most = (total + (factor - 1) * encoders for factor in EITHER_WAY)
@@ -90,7 +87,7 @@ def of_towers(weights: Weights) -> Iterator[SizeDoubt]:
 
 
 def _doubt(reason: str, derived: float, least: float, most: float) -> Iterator[SizeDoubt]:
-    if most - least > SLIGHT_SHARE * derived:
+    if most - least > NEGLIGIBLE_SHARE * derived:
         yield SizeDoubt(reason, least / derived, most / derived)
 
 

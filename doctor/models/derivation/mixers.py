@@ -55,7 +55,7 @@ def _latent(stated: Stated, shape: Shape) -> Shapes:
 
 
 def _compressed(stated: Stated, shape: Shape, layer: int) -> Shapes:
-    """Queries and outputs both pass through a low rank, and a compressor pools the keys."""
+    """Gives attention whose queries and outputs both pass through a low rank, and whose keys a compressor pools."""
     hidden, size = shape.hidden, stated.number("head_dim")
     rank, outputs = stated.number("q_lora_rank"), stated.number("o_lora_rank")
     return {

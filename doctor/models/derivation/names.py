@@ -1,38 +1,66 @@
-"""Modules as quantizers list them: by a part of the name, by a glob, or by a regular expression after `re:`."""
+"""Matches derived modules, under any alias, with the names, globs and `re:` patterns that quantizers list."""
 
 import fnmatch
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from doctor.models.derivation.spellings import Spellings
-from doctor.models.derivation.underivable import Underivable
+from doctor.models.figures import Underivable
 
 EVERY_LINEAR = "Linear"
 # A pattern that could backtrack for ever on a module's name.
-RUNAWAY = re.compile(r"\)[*+{]|([*+{][^*+{]*+){5}|(\?[^?]*+){12}|(\([^(]*+){12}")
+CATASTROPHIC_REGEX = re.compile(r"\)[*+{]|([*+{][^*+{]*+){5}|(\?[^?]*+){12}|(\([^(]*+){12}")
 ONE_LAYER = re.compile(r"(?<![a-z_])(?:layers|h|blocks)\.(\d{1,9})(?:\.|$)")
 ONE_EXPERT = re.compile(r"(?<=experts\.)\d+")
 # What is derived as a plain tensor or not at all, and is a small part of a model.
-SLIGHT = re.compile(
+NEGLIGIBLE = re.compile(
     r"norm|bias|vis(ion|ual)|audio|image|patch|projector|merger|mlp1|talker|mtp|nextn|eh_proj|embed|head|conv1d"
     r"|router|gate\W*$|index|compressor|A_log"
 )
 OF_MIXER = re.compile(r"attn|attention|mamba")
 OF_ONE_MATRIX = re.compile(r"shared?_|_proj\w*\W*$")
 OF_EXPERTS = re.compile(r"moe|(?<!shared_)(?<!share_)expert|\.\d+\..*\.\d+\.")
+PREFIXES = (
+    *("model.language_model", "language_model.model", "language_model", "thinker.model", "llm.model", "model.llm"),
+    *("model.text_model", "model.decoder", "backbone", "transformer"),
+)
+SYNONYMS = {
+    "lm_head": ("head", "output_layer", "embed_out"),
+    "layers": ("h",),
+    "self_attn": ("attn", "attention", "self_attention", "mixer"),
+    "linear_attn": ("self_attn",),
+    "mamba": ("mixer",),
+    "mlp": ("block_sparse_moe", "feed_forward", "ffn", "mixer"),
+    "experts": ("moe.experts",),
+    "shared_experts": ("shared_expert", "shared_mlp"),
+    "gate_proj": ("w1", "gate_up_proj"),
+    "up_proj": ("w3", "gate_up_proj"),
+    "down_proj": ("w2",),
+    "q_proj": ("wq", "qkv_proj", "query_key_value"),
+    "k_proj": ("wk", "qkv_proj", "query_key_value"),
+    "v_proj": ("wv", "qkv_proj", "query_key_value"),
+    "o_proj": ("wo", "out_proj"),
+    "q_a_proj": ("wq_a",),
+    "q_b_proj": ("wq_b",),
+    "kv_proj": ("wkv",),
+    "o_a_proj": ("wo_a",),
+    "o_b_proj": ("wo_b",),
+    **dict.fromkeys(("in_proj_qkv", "in_proj_z"), ("in_proj_qkvz",)),
+    **dict.fromkeys(("in_proj_a", "in_proj_b"), ("in_proj_ba",)),
+}
 
 
 class Found(NamedTuple):
     modules: set[str]
-    unplaced: dict[str, frozenset[str]]  # each pattern that names no module, with those that it may mean
+    unmatched: dict[str, frozenset[str]]  # each pattern that names no module, with those that it may mean
 
 
 class Modules:
     """The derived modules, in which expert 0 stands for all of its layer's."""
 
     def __init__(self, modules: Iterable[str], patterns: Iterable[str], experts: int) -> None:
-        spellings = Spellings({ONE_EXPERT.sub("0", pattern) for pattern in patterns})
+        spellings = ModuleAliases({ONE_EXPERT.sub("0", pattern) for pattern in patterns})
         self._experts = experts
         self._spelled = {module: tuple(spellings.of(module)) for module in modules}
         self._by_layer: dict[str | None, list[str]] = {}
@@ -48,8 +76,8 @@ class Modules:
             is_of_some_experts = bool(ONE_EXPERT.search(pattern)) and len(written) < self._experts
             if not is_of_some_experts and (named := self._named(pattern)):
                 found.modules.update(named)
-            elif not SLIGHT.search(pattern) and (meant := self._may_mean(pattern)):
-                found.unplaced[min(written)] = meant
+            elif not NEGLIGIBLE.search(pattern) and (meant := self._may_mean(pattern)):
+                found.unmatched[min(written)] = meant
         return found
 
     def _named(self, pattern: str) -> list[str]:
@@ -82,9 +110,34 @@ def _layer_in(name: str) -> str | None:
 def _compiled(pattern: str) -> re.Pattern[str]:
     if not pattern.startswith("re:"):
         return re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '.*')}")
-    if any(RUNAWAY.search(branch) for branch in (pattern.split("|") if "(" not in pattern else [pattern])):
+    if any(CATASTROPHIC_REGEX.search(branch) for branch in (pattern.split("|") if "(" not in pattern else [pattern])):
         raise Underivable(f"its quantization has a pattern that is too intricate to apply: {pattern[:80]}")
     try:
         return re.compile(pattern.removeprefix("re:"))
     except (re.error, OverflowError) as error:
         raise Underivable(f"its quantization has a pattern that is not valid: {pattern[:80]}") from error
+
+
+class ModuleAliases:
+    """Keeps to the words that a quantization's own patterns use, since those are the checkpoint's."""
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        text = " ".join(patterns).replace("\\", "")
+        used = _words(text)
+        self._prefixes = ["model.", "", *(f"{each}." for each in PREFIXES if _words(each) - {"model"} <= used)]
+        self._synonyms = {word: [each for each in others if _words(each) <= used] for word, others in SYNONYMS.items()}
+        # Where experts have a block of their own name, `mlp` means the dense layers alone.
+        self._has_sparse_block = "block_sparse_moe" in text and "mlp.experts" not in text
+
+    def of(self, module: str) -> Iterator[str]:
+        inner = module.removeprefix("model.")
+        if self._has_sparse_block:
+            inner = re.sub(r"mlp(?=\.(shared_)?expert)", "block_sparse_moe", inner)
+        for name in {inner, inner.replace("experts.0.", "experts.")}:  # experts may be stacked in one tensor
+            for parts in itertools.product(*((part, *self._synonyms.get(part, ())) for part in name.split("."))):
+                yield from (prefix + ".".join(parts) for prefix in self._prefixes)
+
+
+def _words(text: str) -> set[str]:
+    """Drops the digits, as a pattern may write w1 as w[123]."""
+    return set(re.findall(r"[a-z_]+", text))

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from doctor.facts.model import TensorGroup
 from doctor.models.derivation.packings import Packing
-from doctor.models.headers import BITS, Tensor, grouped
+from doctor.models.headers import BITS, DTYPE_NAMES, Tensor, grouped
 
 Shapes = dict[str, tuple[int, ...]]  # each module's weight, with its outputs first
 Stored = dict[str, tuple[str, tuple[int, ...]]]
 
-FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+FLOAT_TYPES = {name: stored for stored, name in DTYPE_NAMES.items()}
 # Quantizers leave routers, towers and embeddings as they are.
 QUANTIZABLE = re.compile(r"lm_head|model\.(encoder\.)?layers\.\d+\.(?!mlp\.gate$|eh_proj|self_attn\.compressor)")
 
@@ -38,7 +38,7 @@ class Weights(NamedTuple):
         return _stored(module, self.modules[module], self.dtype, packing)
 
     def _copies(self, name: str) -> int:
-        """One expert stands for all of its layer's."""
+        """Counts the tensors that a name stands for: one expert stands for all of its layer's."""
         return self.experts if ".experts." in name else 1
 
 

@@ -12,7 +12,7 @@ from doctor.facts.base import MIB, size
 from doctor.progress import Progress
 from doctor.software.image.documents import digest_of, matches
 from doctor.software.image.errors import Unavailable
-from doctor.software.image.source import Build, Layer, Source
+from doctor.software.image.source import Build, ImageSource, Layer
 from doctor.threads import in_parallel
 
 PARALLEL_DOWNLOADS = 3
@@ -42,7 +42,7 @@ class Cache:
             os.replace(file.name, path)
         return document
 
-    def root_of(self, build: Build, source: Source, label: str, progress: Progress) -> Lease:
+    def root_of(self, build: Build, source: ImageSource, label: str, progress: Progress) -> Lease:
         """Gives the image's files. They are filed by their contents, so any tag, registry or archive shares them."""
         name = _as_name(digest_of(" ".join(layer.diff_id for layer in build.layers).encode()))
         try:
@@ -70,7 +70,7 @@ class Cache:
 class _Pull:
     """Brings the layers that the cache lacks, and puts an image together from all of them."""
 
-    def __init__(self, store: Store, build: Build, source: Source, progress: Progress) -> None:
+    def __init__(self, store: Store, build: Build, source: ImageSource, progress: Progress) -> None:
         from doctor.software.image.extraction import Budget  # which a cached image does not need
 
         self._store, self._build, self._source, self._progress = store, build, source, progress
@@ -100,10 +100,10 @@ class _Pull:
         self._make_room(stored)
         self._progress.step("downloading the image" if self._source.is_remote and stored else "unpacking the image")
         if self._source.is_remote:
-            in_parallel(self._bring, self._missing, PARALLEL_DOWNLOADS)
+            in_parallel(self._fetch, self._missing, PARALLEL_DOWNLOADS)
         else:  # an archive has one file position
             for layer in self._missing:
-                self._bring(layer)
+                self._fetch(layer)
         unpacker = Unpacker(root)
         for layer in self._build.layers:
             unpacker.apply(self._folder(layer), layer.diff_id)
@@ -119,7 +119,7 @@ class _Pull:
             self._store.trim(max(sum(entry.record.bytes for entry in self._store.entries()) - lacking, 0))
         require_room(self._store.folder, stored)
 
-    def _bring(self, layer: Layer) -> None:
+    def _fetch(self, layer: Layer) -> None:
         self._store.fill(self._leases[layer.diff_id], lambda folder: self._extract(layer, folder))
         self._advance(layer, layer.size - self._done_bytes[layer])
 

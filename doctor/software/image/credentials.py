@@ -79,7 +79,7 @@ def _login_in(file: _File, reference: Reference, env: Mapping[str, str]) -> Logi
 
 
 def _scope(key: str) -> str:
-    """Docker's keys may be addresses, whose path means nothing. podman's may name a namespace."""
+    """Gives the scope of a login. Docker's keys may be addresses, whose path is idle. podman's may name a namespace."""
     if address := re.match(r"https?://([^/]+)", key):
         return registry_called(address[1])
     host, slash, namespace = key.rstrip("/").partition("/")
@@ -87,7 +87,7 @@ def _scope(key: str) -> str:
 
 
 def _ask_helper(helper: str, registry: str, env: Mapping[str, str]) -> Login | None:
-    """A helper that is absent or has no login leaves public images readable."""
+    """Asks a credential helper for a login. One that is absent or has none leaves public images readable."""
     server = DOCKER_HUB_KEY if registry == DOCKER_HUB else registry
     command = [f"docker-credential-{helper}", "get"]
     try:

@@ -33,7 +33,7 @@ class Descriptor(Struct, rename="camel"):
 
 
 class Manifest(Struct):
-    """An index has `manifests`, and one image has the other two."""
+    """An index, which has `manifests`, or one image's manifest, which has the other two."""
 
     manifests: list[Descriptor] | None = None
     config: Descriptor | None = None

@@ -5,14 +5,14 @@ from doctor.facts.stack import Image
 
 
 class BadImage(UsageError):
-    """The reference is wrong, or what it names is damaged or unsafe to unpack."""
+    """A wrong reference, or an image that is damaged or unsafe to unpack."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(f"--image: {problem}")
 
 
 class Unavailable(Exception):
-    """The image may be sound, but cannot be had now. The verdict is then `incomplete`."""
+    """An image that may be sound, but cannot be had now. The verdict is then `incomplete`."""
 
     def __init__(self, reason: str, remedy: str) -> None:
         super().__init__(reason)

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from doctor.software.image.documents import LARGEST_DOCUMENT_BYTES, Config, Descriptor, Manifest, decoded, digest_of
 from doctor.software.image.errors import BadImage
-from doctor.software.image.source import Build, Layer, Source, layers_of
+from doctor.software.image.source import Build, ImageSource, Layer, layers_of
 
 T = TypeVar("T")
 NAME_KEYS = ("org.opencontainers.image.ref.name", "io.containerd.image.name")
@@ -19,7 +19,7 @@ MAX_ARCHIVE_MEMBERS = 20_000
 
 
 class _Member(tarfile.TarInfo):
-    """tarfile would read a header of any length into memory."""
+    """A tar member whose header is bounded, since tarfile would read one of any length into memory."""
 
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         if not self.isreg() and self.size > LARGEST_DOCUMENT_BYTES // 1024:
@@ -27,7 +27,7 @@ class _Member(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
 
 
-class Layout(Source):
+class OciLayout(ImageSource):
     """A folder, or a tar file of one. `place` is its path, and perhaps a colon and the name of one image in it."""
 
     def __init__(self, place: str) -> None:
@@ -92,8 +92,8 @@ class _Saved(Struct, rename="pascal"):
     repo_tags: list[str] | None = None
 
 
-class DockerArchive(Layout):
-    """Its manifest names files, where a layout's names digests."""
+class DockerArchive(OciLayout):
+    """An archive from `docker save`. Its manifest names files, where a layout's names digests."""
 
     def build_for(self, arch: str) -> Build:
         listed = decoded(self._read("manifest.json"), list[_Saved], "manifest.json")

@@ -47,7 +47,7 @@ class _Stream:
 
 
 class LayerReader:
-    """Its methods raise one of DAMAGE for a layer that is not whole."""
+    """A reader of one layer. Its methods raise one of DAMAGE for a layer that is not whole."""
 
     def __init__(self, stored: IO[bytes], diff_id: str) -> None:
         self._name, self._stored_bytes = diff_id[:19], stored.seek(0, 2)
@@ -56,7 +56,7 @@ class LayerReader:
         self._tar: tarfile.TarFile
 
     def entries(self) -> Iterator[tarfile.TarInfo]:
-        """Each is judged by the size that its header states, before any of it is read."""
+        """Yields the entries. Each is judged by the size that its header states, before any of it is read."""
         room = ALLOWANCE_BYTES + MAX_GROWTH * self._stored_bytes
         if self._stored_bytes:
             self._tar = tarfile.TarFile(fileobj=cast(IO[bytes], self._stream))

@@ -1,4 +1,4 @@
-"""From the value of --image to a target whose root holds the image's files."""
+"""Opens the value of --image as a target whose root holds the image's files."""
 
 import os
 import re
@@ -11,16 +11,16 @@ from doctor.facts.stack import Image
 from doctor.progress import Progress
 from doctor.software.image.cache import Cache
 from doctor.software.image.errors import BadImage, Unavailable
-from doctor.software.image.files import DockerArchive, Layout
+from doctor.software.image.files import DockerArchive, OciLayout
 from doctor.software.image.reference import parse_reference
-from doctor.software.image.source import Build, Source
+from doctor.software.image.source import Build, ImageSource
 from doctor.target import Platform, Target
 
-FILE_FORMS = {"oci": Layout, "oci-archive": Layout, "docker-archive": DockerArchive}
+FILE_FORMS = {"oci": OciLayout, "oci-archive": OciLayout, "docker-archive": DockerArchive}
 USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def source_of(reference: str, env: Mapping[str, str], timeout: float | None = None) -> Source:
+def source_of(reference: str, env: Mapping[str, str], timeout: float | None = None) -> ImageSource:
     if sys.platform == "win32":
         raise BadImage("Windows cannot hold an image's files. Run llmdoctor in WSL.")
     form, colon, place = reference.partition(":")
@@ -78,6 +78,6 @@ def _described(build: Build, target: Target | None) -> Image:
 
 
 def _compat_driver(target: Target) -> str | None:
-    """NVIDIA's container toolkit looks in this folder, and prefers its libcuda to an older one of the host's."""
+    """Gives the version of the image's own libcuda, which NVIDIA's container toolkit prefers to an older host's."""
     paths = target.glob("/usr/local/cuda/compat", "libcuda.so.*.*")
     return next((found[1] for path in paths if (found := re.search(r"\.so\.(\d+(\.\d+)+)$", path))), None)

@@ -15,9 +15,10 @@ from doctor.software.image.credentials import login_for
 from doctor.software.image.documents import LARGEST_DOCUMENT_BYTES, Manifest, Verifier, decoded
 from doctor.software.image.errors import BadImage, Unavailable
 from doctor.software.image.reference import Reference, is_loopback
-from doctor.software.image.source import Layer, Source
+from doctor.software.image.source import ImageSource, Layer
 
 CONNECT_SECONDS, STALL_SECONDS = 10.0, 60.0
+STORED = "layer"  # its name in the folder that each download has to itself
 MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
@@ -45,7 +46,7 @@ class _Session(requests.Session):
         return super().send(request, **options | {"timeout": self._timeout})
 
 
-class Registry(Source):
+class Registry(ImageSource):
     is_remote = True
 
     def __init__(self, reference: Reference, env: Mapping[str, str], cache: Cache, timeout: float | None) -> None:
@@ -67,11 +68,11 @@ class Registry(Source):
         return self._cache.document(digest, lambda: self._small(f"{'manifests' if is_manifest else 'blobs'}/{digest}"))
 
     def open_layer(self, layer: Layer, downloads: Path) -> IO[bytes]:
-        return _place(layer, downloads).open("rb")
+        return (downloads / STORED).open("rb")
 
     def download(self, layer: Layer, downloads: Path, arrived: Callable[[int], None]) -> None:
         verifier = Verifier(layer.name)
-        with self._get(f"blobs/{layer.name}") as chunks, _place(layer, downloads).open("wb") as file:
+        with self._get(f"blobs/{layer.name}") as chunks, (downloads / STORED).open("wb") as file:
             for chunk in chunks:
                 if file.tell() + len(chunk) > layer.size:
                     raise BadImage(f"the layer {layer.name[:19]} is larger than its manifest says.")
@@ -145,14 +146,9 @@ class Registry(Source):
             raise Unavailable(f"{registry} answered with HTTP {status}.", remedy)
 
 
-def _place(layer: Layer, downloads: Path) -> Path:
-    return downloads / layer.name.replace(":", "-")
-
-
 def _innermost(error: BaseException) -> str:
-    """The outer errors quote the address, which may be signed."""
+    """Describes the innermost error, since the outer ones quote the address, which may be signed."""
     while cause := error.__cause__ or error.__context__:
         error = cause
-    return getattr(error, "strerror", None) or (
-        "timed out" if isinstance(error, TimeoutError) else type(error).__name__
-    )
+    kind = "timed out" if isinstance(error, TimeoutError) else type(error).__name__
+    return getattr(error, "strerror", None) or kind

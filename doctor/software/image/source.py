@@ -39,8 +39,8 @@ class Build:
         return self.config.defaults or Defaults()
 
 
-class Source(contextlib.ExitStack, ABC):
-    """Use it in a `with` block, whose end closes its files and connections."""
+class ImageSource(contextlib.ExitStack, ABC):
+    """A place that holds an image. Use it in a `with` block, whose end closes its files and connections."""
 
     is_remote = False
 
@@ -89,7 +89,7 @@ def layers_of(stored: list[tuple[str, int]], config: Config) -> tuple[Layer, ...
 
 
 def _chosen(entries: list[Descriptor], arch: str) -> tuple[Descriptor, tuple[str, ...]]:
-    """Signatures and attestations stand in an index too, under the system "unknown"."""
+    """Picks an index's entry, and lists its architectures. Signatures stand there too, under the system "unknown"."""
     for_linux = [entry for entry in entries if entry.platform is None or entry.platform.os == "linux"]
     if not for_linux:
         raise BadImage("its index lists no image for Linux.")

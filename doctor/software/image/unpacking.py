@@ -13,7 +13,7 @@ DEEPEST_PATH = 200
 
 
 class Unpacker:
-    """Paths here are the image's own. Each is resolved inside the root up to its last part, which is never followed."""
+    """A root that layers are applied to. Each path is resolved inside it, and its last part is never followed."""
 
     def __init__(self, root: Path) -> None:
         self._root, self._budget = str(root), Budget(root)
@@ -106,7 +106,7 @@ class Unpacker:
             self._link(original, place)
 
     def _hide(self, path: str) -> None:
-        """A whiteout hides only what lower layers put there, wherever it stands in its own."""
+        """Applies a whiteout, which hides only what lower layers put there, wherever it stands in its own."""
         if hash(path) not in self._of_this_layer:
             self._remove(self._root + path)
         elif _is_folder(self._root + path):
@@ -123,7 +123,7 @@ class Unpacker:
 
 
 def _split(name: str) -> tuple[str, str]:
-    """As in a runtime, `..` stops at the root."""
+    """Splits a path into its folder and its name. As in a runtime, `..` stops at the root."""
     return posixpath.split(posixpath.normpath("/" + name.lstrip("/")))
 
 

@@ -15,7 +15,7 @@ PLAUSIBLE_FLAGS = 40
 
 
 def if_plausible(flags: Collection[str]) -> tuple[str, ...]:
-    """A short list means that it was not read whole, so that a flag's absence from it proves nothing."""
+    """Sorts the flags, or drops a list so short that it was not read whole and a flag's absence proves nothing."""
     return tuple(sorted(flags)) if len(flags) > PLAUSIBLE_FLAGS else ()
 
 

@@ -32,6 +32,7 @@ ROCM_LIBRARY = re.compile(
 FROM_PYTHON = (b"Py", b"_Py")
 
 Globs = Mapping[str, tuple[str, ...]]  # for compiled files, by top-level module
+DeviceCode = list[tuple[GpuCode, ...]]  # for CUDA, and for HIP
 
 
 class Extensions(Fact, frozen=True):
@@ -45,18 +46,13 @@ class Root(NamedTuple):
     is_kernel_package: bool
 
 
-class DeviceCode(NamedTuple):
-    cuda: tuple[GpuCode, ...]
-    hip: tuple[GpuCode, ...]
-
-
 def extension_modules() -> list[str]:
     known = table("extensions", Extensions)
     return [*known.general, *known.kernels]
 
 
 def observe_libraries(stack: Stack, interpreter: Interpreter, target: Target, kernels: Globs) -> tuple[Library, ...]:
-    """`kernels` are the engines' own, beside those in the table."""
+    """Scans the extensions and what they link to. `kernels` are the engines' own, beside those in the table."""
     with contextlib.closing(Loader(target)) as loader:
         loader.start(interpreter.executable, "python")
         for path in re.split("[ :]", target.env.get("LD_PRELOAD", "")):
@@ -67,9 +63,9 @@ def observe_libraries(stack: Stack, interpreter: Interpreter, target: Target, ke
         for root in _roots(stack, interpreter, target, kernels):
             # Every other extension is imported after torch, and finds its libraries already there.
             is_torch = root.name.startswith("torch/")
-            spares = preloaded.for_torch if is_torch else preloaded.for_all
+            fallbacks = preloaded.for_torch if is_torch else preloaded.for_all
             loaded = loader.load(
-                root.path, root.name, keep=is_torch, make_global="global_deps" in root.name, spares=spares
+                root.path, root.name, keep=is_torch, make_global="global_deps" in root.name, fallbacks=fallbacks
             )
             _describe_closure(loaded, root, loader, found, target)
         return tuple(found.values())
@@ -117,12 +113,12 @@ def _loose_extensions(stack: Stack, interpreter: Interpreter, target: Target) ->
 
 
 def _is_for(name: str, interpreter: Interpreter) -> bool:
-    """Not a build that another Python version left behind."""
+    """Tells whether this interpreter would load a file, which another Python version may have left behind."""
     return "." + name.partition(".")[2] in interpreter.extension_suffixes
 
 
 def _bitsandbytes_builds(stack: Stack) -> tuple[str, ...]:
-    """Those that it could choose: it never leaves torch's major version unless it is told to."""
+    """Lists the builds that it could choose: it never leaves torch's major version unless it is told to."""
     torch = stack.torch
     if torch and torch.hip:
         platform, tags = "rocm", [torch.hip[:1] + "*", glob.escape(stack.env.get("BNB_ROCM_VERSION", ""))]
@@ -139,9 +135,9 @@ class _Preloaded(NamedTuple):
 
 
 def _folders_that_torch_preloads(stack: Stack, interpreter: Interpreter, target: Target) -> _Preloaded:
-    """torch opens NVIDIA's wheels by hand when the loader cannot find them, and newer releases always do.
+    """Lists the folders of wheels that torch opens by hand.
 
-    A torch that is built on ROCm's wheels always opens those.
+    It opens NVIDIA's when the loader cannot find them, or always in newer releases. ROCm's it always opens.
     """
     if stack.torch and stack.torch.hip:
         folders = [found for entry in interpreter.path for found in target.glob(entry, "_rocm_sdk_*/lib")]
@@ -160,7 +156,7 @@ def _describe_closure(loaded: Loaded, root: Root, loader: Loader, found: dict[Lo
 
 
 def _is_of_interest(library: Loaded) -> bool:
-    """Debian and Fedora put ROCm among the system's own libraries."""
+    """Tells whether a library is the deploy's own. Debian and Fedora put ROCm among the system's."""
     return not library.from_system or bool(ROCM_LIBRARY.match(library.name))
 
 
@@ -194,7 +190,7 @@ def _describe(library: Loaded, loaded: Loaded, root: Root, loader: Loader, targe
 
 
 def _device_code(elf: Elf) -> DeviceCode:
-    return remembered(("device code",), [elf.identity], DeviceCode, lambda: DeviceCode(gpu_code(elf), hip_code(elf)))
+    return remembered(("device code",), [elf.identity], DeviceCode, lambda: [gpu_code(elf), hip_code(elf)])
 
 
 def _instructions(elf: Elf, is_kernel_package: bool) -> tuple[InstructionNeed, ...]:

@@ -30,7 +30,7 @@ def choose_python(request: Request, module: str, script: str | None, target: Tar
 
 
 def find_program(name: str, request: Request, target: Target, python: str | None = None) -> str | None:
-    """An interpreter that was named has its own scripts, which come before those on PATH."""
+    """Finds a program. An interpreter that was named has its own scripts, which come before those on PATH."""
     if os.path.dirname(name):
         folder = request.launch and request.launch.folder if target.is_host else None
         name = os.path.join(folder or "", target.expand_user(name))

@@ -26,16 +26,15 @@ def read_interpreter(python: str, modules: Iterable[str], target: Target) -> Int
     for site in _sites(stdlib, venv, settings, target):
         path += [site, *_added_by_pth_files(site, target)]
     path = list(dict.fromkeys(path))
-    suffixes = [
-        f".cpython-{re.sub('python|[.]', '', name)}-{target.platform.arch}-linux-{c}.so" for c in ("gnu", "musl")
-    ]
+    tag = f"cpython-{re.sub('python|[.]', '', name)}-{target.platform.arch}-linux"
+    suffixes = [f".{tag}-gnu.so", f".{tag}-musl.so", ".abi3.so", ".so"]
     return Interpreter(
         executable=python,
         path=path,
-        extension_suffixes=[*suffixes, ".abi3.so", ".so"],
+        extension_suffixes=suffixes,
         version=_version(f"{prefix}/include/{name}", settings, target) or name.removeprefix("python"),
         has_headers=target.file(f"{prefix}/include/{name}/Python.h").is_file(),
-        modules=_located(modules, path, [*suffixes, ".abi3.so", ".so", ".py", ".pyc"], target),
+        modules=_located(modules, path, [*suffixes, ".py", ".pyc"], target),
     )
 
 
@@ -93,7 +92,7 @@ def _added_by_pth_files(site: str, target: Target) -> Iterator[str]:
 
 
 def _located(modules: Iterable[str], path: list[str], suffixes: list[str], target: Target) -> dict[str, str]:
-    """A folder with no __init__ does not count: an uninstall leaves those behind."""
+    """Finds each module's folder or file. A folder with no __init__ does not count: an uninstall leaves those."""
     listings = {folder: set(os.listdir(place)) for folder in path if os.path.isdir(place := target.file(folder))}
     editable = _editable_packages(listings, target)
 
@@ -117,13 +116,12 @@ def _editable_packages(listings: dict[str, set[str]], target: Target) -> dict[st
     for folder, names in listings.items():
         for name in (name for name in names if name.startswith("__editable__") and name.endswith("_finder.py")):
             mapping = Module(target.file(f"{folder}/{name}")).constant("MAPPING")
-            places = (
-                {key: str(place) for key, place in mapping.items()} | places if isinstance(mapping, dict) else places
-            )
+            if isinstance(mapping, dict):
+                places = {key: str(place) for key, place in mapping.items()} | places
     return places
 
 
 def _version(headers: str, settings: dict[str, str], target: Target) -> str | None:
     defined = re.search(r'#define PY_VERSION\s+"([\d.]+)', text_of(target.file(f"{headers}/patchlevel.h")))
     stated = re.match(r"\d+(\.\d+){1,2}", settings.get("version") or settings.get("version_info", ""))
-    return defined[1] if defined else stated[0] if stated else None
+    return (defined and defined[1]) or (stated and stated[0])

@@ -65,7 +65,8 @@ def allowed_variables(env: Mapping[str, str], interests: Interests) -> dict[str,
 
 def observe_stack(python: str, interests: Interests, target: Target) -> Stack:
     modules = [*MODULES.values(), *interests.modules, *extension_modules(), *interests.kernels]
-    interpreter = (ask_interpreter if target.is_host else read_interpreter)(python, modules, target) if python else None
+    inspect = ask_interpreter if target.is_host else read_interpreter
+    interpreter = inspect(python, modules, target) if python else None
     if interpreter is None:
         return Stack(env=allowed_variables(target.env, interests))
     return read_stack(python, interpreter, interests, target)
@@ -132,7 +133,7 @@ def _distributions(folder: Path) -> Iterator[tuple[str, str]]:
 
 
 def torch_build(package: Path) -> TorchBuild | None:
-    """The metadata omits the CUDA version, and version.py holds it."""
+    """Reads torch's build from version.py, since the metadata omits the CUDA version."""
     source = Module(package / "version.py")
     version, cuda = source.constant("__version__"), release(source.constant("cuda"))
     if not isinstance(version, str):

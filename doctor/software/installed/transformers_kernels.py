@@ -52,11 +52,9 @@ def _activation_layers(source: Module) -> Iterator[tuple[str, str]]:
 
 def _table_in(source: Module) -> Table:
     """Reads the two ways in which `_build_kernel_mapping` adds a layer: in a group, or through a variable."""
-    nodes = (node for each in source.statements(r"if is_kernels_available\(\)") for node in ast.walk(each))
-    builders = (node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == "_build_kernel_mapping")
     table: Table = {}
     variables: dict[str, str] = {}
-    for statement in (statement for builder in builders for statement in builder.body):
+    for statement in _builder_body(source):
         if isinstance(statement, ast.Expr) and (version := _version_in(statement.value)):
             kernel = HubKernel(version, _gpus_in(statement))
             table |= {layer: (kernel,) for layer in _texts_in(statement) if layer not in GPUS}
@@ -67,6 +65,13 @@ def _table_in(source: Module) -> Table:
             elif isinstance(target, ast.Subscript) and isinstance(statement.value, ast.Dict):
                 table[literal(target.slice)] = tuple(_by_device(statement.value, variables))
     return table
+
+
+def _builder_body(source: Module) -> Iterator[ast.stmt]:
+    for guarded in source.statements(r"if is_kernels_available\(\)"):
+        for node in ast.walk(guarded):
+            if isinstance(node, ast.FunctionDef) and node.name == "_build_kernel_mapping":
+                yield from node.body
 
 
 def _by_device(choices: ast.Dict, variables: dict[str, str]) -> Iterator[HubKernel]:

@@ -51,7 +51,7 @@ def quantizers(package: Path) -> tuple[str, ...]:
 
 
 def imports_flash_attn(package: Path) -> bool:
-    """Old releases import it at the top of a module, whenever it is installed."""
+    """Tells whether this release imports flash_attn whenever it is installed, as old ones do."""
     guarded = Module(package / "modeling_flash_attention_utils.py").statements("if is_")
     modules = (node.module or "" for each in guarded for node in ast.walk(each) if isinstance(node, ast.ImportFrom))
     return any(module.partition(".")[0] == "flash_attn" for module in modules)
@@ -177,7 +177,7 @@ def _calls(nodes: Iterator[ast.AST], *methods: str) -> Iterator[ast.Call]:
 
 
 def _config_defaults(configuration: Module, name: str | None) -> dict[str, int]:
-    """4.x keeps them in __init__'s signature, and 5.x in annotated class attributes."""
+    """Reads a config class's defaults. 4.x keeps them in __init__'s signature, and 5.x in class attributes."""
     definition = next(configuration.classes(name), None) if name else None
     if definition is None:
         return {}

@@ -30,7 +30,7 @@ SUMMARY = "wheel.json"
 
 
 class Unavailable(Exception):
-    """The index has no such wheel for Linux on x86-64."""
+    """A wheel that the index does not have for Linux on x86-64."""
 
 
 class Binary(Fact, frozen=True):
