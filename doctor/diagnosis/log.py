@@ -6,12 +6,12 @@ from msgspec.structs import asdict, replace
 
 from doctor.diagnosis import mentions
 from doctor.diagnosis.clues import Clue, read_row
+from doctor.diagnosis.conclusion import Conclusion, conclude
 from doctor.diagnosis.history import History
 from doctor.diagnosis.messages import without_prefix
 from doctor.diagnosis.passages import passages
-from doctor.diagnosis.sifting import notable_rows
+from doctor.diagnosis.prefilter import notable_rows
 from doctor.diagnosis.tables import Circumstance
-from doctor.diagnosis.weighing import Conclusion, conclude
 from doctor.facts import Fix
 from doctor.facts.runs import Failure
 

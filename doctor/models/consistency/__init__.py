@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from doctor.facts.model import FileProblem, Model, Shape
 from doctor.models import keys
 from doctor.models.consistency import depth
-from doctor.models.consistency.design import ExpectedParts
-from doctor.models.consistency.ends import OuterTensors
+from doctor.models.consistency.expected_parts import ExpectedParts
 from doctor.models.consistency.inventory import Inventory, LayerStack, contradicted
 from doctor.models.consistency.modules import forms_by_module
+from doctor.models.consistency.outer_tensors import OuterTensors
 from doctor.models.consistency.packing import packing_against_config
 from doctor.models.consistency.scales import missing_scales
 from doctor.models.consistency.siblings import Siblings, missing_partners

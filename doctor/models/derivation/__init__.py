@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from doctor.facts.model import Model, Shape, SizeDoubt, TensorGroup
-from doctor.models.derivation import feed_forward, gaps, mixers, towers
+from doctor.models.derivation import feed_forward, mixers, towers, uncertainty
 from doctor.models.derivation.packings import packings
 from doctor.models.derivation.storage import Shapes, Weights, is_quantizable, prefixed
 from doctor.models.derivation.unread import TrackedConfig, unread_sizes
@@ -30,10 +30,10 @@ def derived_weights(model: Model, shape: Shape) -> tuple[tuple[TensorGroup, ...]
     weights = Weights(modules, packed, shape.dtype, experts)
     sizes = weights.bytes_by_module()
     doubts = (
-        *gaps.of_patterns(weights, sizes, unmatched),
-        *gaps.of_unread_sizes(weights, sizes, dict(unread_sizes(config))),
-        *gaps.of_unstated(sizes, stated, shape),
-        *gaps.of_towers(sizes),
+        *uncertainty.of_patterns(weights, sizes, unmatched),
+        *uncertainty.of_unread_sizes(weights, sizes, dict(unread_sizes(config))),
+        *uncertainty.of_unstated(sizes, stated, shape),
+        *uncertainty.of_towers(sizes),
     )
     return weights.groups(), doubts
 
