@@ -133,14 +133,17 @@ def _repetition(warmup: Warmup) -> Iterator[Finding]:
     stuck = [sample for sample in warmup.samples if sample.is_stuck]
     evidence = quoted(stuck)
     summary = f"{len(stuck)} of {len(warmup.samples)} answers are one token over and over"
-    # A healthy base model, decoding greedily, can get stuck on blank lines. Its copying then decides.
-    is_blank = all(sample.text.isspace() for sample in stuck) and bool(warmup.likelihood or warmup.copying)
-    if stuck and len(stuck) == len(warmup.samples) and not is_blank:
+    if stuck and len(stuck) == len(warmup.samples) and not _is_only_blank(warmup):
         yield failed(summary, *evidence, fix=TRY_OTHERS)
     elif warmup.samples and all(sample.is_garbled for sample in warmup.samples):
         yield failed("Every answer is garbled", *quoted(warmup.samples), fix=TRY_OTHERS)
     elif any(sample.text.strip() for sample in stuck) and (warmup.through_chat or not answers.copies(warmup)):
         yield warned(summary, *evidence, fix=TRY_OTHERS)
+
+
+def _is_only_blank(warmup: Warmup) -> bool:
+    """Tells a base model that got stuck on blank lines, as a sound one can, and that other tests have judged."""
+    return all(sample.text.isspace() for sample in warmup.samples) and bool(warmup.likelihood or warmup.copying)
 
 
 def _near_chance(likelihood: Likelihood | None) -> Iterator[Finding]:

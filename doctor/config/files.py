@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +20,12 @@ TABLE = "llmdoctor"
 OWN_NAME = re.compile(r"ll?m[-_ ]?doct[oe]r", re.I)  # however it is spelt
 LIMIT_BYTES = 1_000_000
 KEYS = SETTINGS | {"command": Setting("command", "", "The launch command.", list)}
+LISTS: dict[str, Callable[[Path, str], object]] = {
+    "file": os.path.join,
+    "allow_read": os.path.join,
+    "output": Path.joinpath,
+    "env": lambda _, entry: entry,
+}
 VERSIONS = ("engine_version", "driver", "revision")
 
 
@@ -130,33 +136,30 @@ def _document(path: Path, is_named: bool) -> dict[str, Any]:
 
 
 def _validate(setting: Setting, value: Any) -> None:
+    for each in value if setting.is_fleet and isinstance(value, list) and value else [value]:
+        _require_its_type(setting, each)
+        if setting in DEPLOY_SETTINGS and not setting.by_engine:
+            tidy(setting, each)
+
+
+def _require_its_type(setting: Setting, value: Any) -> None:
     name = setting.name
-    if setting.is_fleet and isinstance(value, list) and value:
-        for each in value:
-            _validate(setting._replace(is_fleet=False), each)
-        return
     if isinstance(value, dict) or (isinstance(value, list) and setting.type is not list):
         raise UsageError(f"{name} takes one value, not {value!r}.")
     if name == "command" and not value:
         raise UsageError("command is empty.")
     if name in VERSIONS and isinstance(value, float):
         raise UsageError(f"put {name} in quotes. As a number, it may lose digits: it was read as {value}.")
-    if setting in DEPLOY_SETTINGS:
-        if not setting.by_engine:
-            tidy(setting, value)
-    elif setting.type is bool and not isinstance(value, bool):
+    if setting.type is bool and setting not in DEPLOY_SETTINGS and not isinstance(value, bool):
         raise UsageError(f"{name} takes true or false, not {value!r}.")
 
 
 def _value(name: str, value: Any, folder: Path) -> Any:
+    """Gives a value as the command line would, with its paths taken from the config's folder."""
     if name == "command":
         return command_words(value if isinstance(value, list) else str(value))
-    if name in ("file", "allow_read"):
-        return [os.path.join(folder, str(each)) for each in listed(value)]
-    if name == "env":
-        return [str(each) for each in listed(value)]
-    if name == "output":
-        return [folder / str(each) for each in listed(value)]
+    if name in LISTS:
+        return [LISTS[name](folder, str(each)) for each in listed(value)]
     if name == "machine" and isinstance(value, list):
         return [_value(name, each, folder) for each in value]
     is_path = name == "machine" or (name in ("model_id", "python") and os.path.exists(folder / str(value)))

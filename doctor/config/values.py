@@ -48,9 +48,7 @@ def tidied(settings: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, 
 
 
 def tidy(setting: Setting, value: Any, flag: Flag | None = None) -> Any:
-    name, text = setting.name, str(value)
-    if not text.strip():
-        raise UsageError(EMPTY.format(flag_of(name)))
+    name, text = setting.name, _filled(setting.name, str(value))
     if isinstance(value, list | tuple | set) and setting.type is not list:
         raise UsageError(f"{flag_of(name)} takes one value, not a list. Check each by itself.")
     require_length([text], flag_of(name))
@@ -63,8 +61,7 @@ def tidy(setting: Setting, value: Any, flag: Flag | None = None) -> Any:
     if setting.is_text:
         return [_filled(name, str(each)) for each in listed(value)]
     if setting.type is list:
-        entries = value if isinstance(value, list | tuple) else [value]
-        return [each.strip() for entry in entries for each in str(entry).split(",")]
+        return [each.strip() for entry in listed(value) for each in str(entry).split(",")]
     return _text(name, text) if setting.type is str else value
 
 

@@ -5,7 +5,7 @@ from doctor.facts.finding import Fix
 from doctor.facts.machine import Holder
 
 NOTABLE_BYTES = 256 * MIB
-MAKE_ROOM = Fix("Stop what holds the memory. If this deploy replaces it, pass --assume-idle.")
+MAKE_ROOM = Fix("Stop what holds the memory. If this deploy replaces it, pass --assume-idle.", topic="make-room")
 
 
 def in_use(occupied: int, holders: tuple[Holder, ...]) -> str:

@@ -26,14 +26,10 @@ def names_of(gpus: Iterable[Gpu]) -> str:
 
 
 def of_machine(machine: Machine) -> dict[str, str]:
-    driver, flags = machine.nvidia, machine.cpu.flags
-    fault = driver.nvml_error or driver.cuda_error
+    flags = machine.cpu.flags
     faults = dict.fromkeys(fault for gpu in machine.gpus for fault in (gpu.error, *gpu.health.faults) if fault)
     traits = {
-        "driver": driver.version
-        or machine.amd.version
-        or (fault and fault.text)
-        or (driver.cuda and f"for CUDA {dotted(driver.cuda)}"),
+        "driver": _driver(machine),
         "GPU faults": ", ".join(faults),
         **machine.masks,
         "architecture": machine.cpu.arch,
@@ -42,6 +38,15 @@ def of_machine(machine: Machine) -> dict[str, str]:
         "shared memory": machine.shm and f"{machine.shm.total_bytes / GIB:.3g} GiB",
     }
     return {name: str(value) for name, value in traits.items() if value}
+
+
+def _driver(machine: Machine) -> str | None:
+    nvidia = machine.nvidia
+    if version := nvidia.version or machine.amd.version:
+        return version
+    if fault := nvidia.nvml_error or nvidia.cuda_error:
+        return fault.text
+    return f"for CUDA {dotted(nvidia.cuda)}" if nvidia.cuda else None
 
 
 def of_software(seen: Observations, engine: str) -> dict[str, str]:

@@ -25,7 +25,7 @@ class Host:
     labels: Mapping[str, str] | None = None
     taints: tuple[Taint, ...] = ()
     resources: Mapping[str, Machine] = field(default_factory=dict)  # what a pod gets that asks for each
-    is_closed: bool = False  # it is cordoned, or not ready
+    is_cordoned: bool = False  # or not ready
     has_no_gpus: bool = False
 
     @property

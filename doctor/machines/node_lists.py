@@ -89,7 +89,7 @@ def _host(node: _Node, source: Source) -> Host:
         labels={**labels, "metadata.name": name},
         taints=node.spec.taints,
         resources=resources,
-        is_closed=node.spec.unschedulable or not is_ready,
+        is_cordoned=node.spec.unschedulable or not is_ready,
         has_no_gpus=not has_gpus,
     )
 

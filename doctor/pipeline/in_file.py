@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from doctor.engines.registry import engine_named
 from doctor.facts import GIB, Facts, Finding, Fix
-from doctor.facts.occupancy import MAKE_ROOM
 from doctor.facts.source import Definition, Edit, Source, Topic
 
 OF_THE_IMAGE = (
@@ -34,19 +33,22 @@ def placed_in_file(finding: Finding, facts: Facts) -> Finding:
     definition = facts.request.definition
     if definition is None or (finding.status in ("pass", "skip") and not finding.incomplete):
         return finding
-    fix = _without_container_command(finding.fix, facts)
+    fix = finding.fix and _in_the_files_terms(finding.fix, facts, definition)
     if source := _named_in_reason(definition):
         return replace(finding, source=source, fix=fix)
     if fix and finding.id == "gpu.visible" and _is_on_a_runner(facts):
         return replace(finding, source=definition.source, fix=replace(fix, text=f"{ELSEWHERE} Otherwise: {fix.text}"))
-    if fix and _has_neighbours(facts):
-        fix = replace(fix, text=fix.text.replace(MAKE_ROOM.text, SHARED))
     if edit := _of_a_limit(finding, facts, definition):
         return replace(finding, source=edit.source, fix=Fix(edit.how, tried=fix.tried if fix else ()))
     if edit := _of_a_variable(finding, facts, definition):
-        both = f"{fix.text if fix else ''} {edit.how}".strip()
-        return replace(finding, source=edit.source, fix=replace(fix or Fix(""), text=both) if both else None)
+        return replace(finding, source=edit.source, fix=_followed_by(fix, edit.how))
     return replace(finding, source=_place(finding, facts, definition), fix=fix)
+
+
+def _followed_by(fix: Fix | None, how: str) -> Fix | None:
+    if fix is None:
+        return Fix(how) if how else None
+    return replace(fix, text=f"{fix.text} {how}".strip())
 
 
 def _named_in_reason(definition: Definition) -> Source | None:
@@ -60,13 +62,13 @@ def _named_in_reason(definition: Definition) -> Source | None:
     return Source(own, int(found[1])) if found else None
 
 
-def _without_container_command(fix: Fix | None, facts: Facts) -> Fix | None:
-    """A pod or a service is changed in its file, where a shell line is of no use."""
-    definition = facts.request.definition
-    is_declared = definition is not None and definition.form in ("kubernetes", "compose")
-    if not (fix and is_declared):
+def _in_the_files_terms(fix: Fix, facts: Facts, definition: Definition) -> Fix:
+    if fix.topic == "make-room" and _has_neighbours(facts):
+        fix = replace(fix, text=SHARED)
+    if definition.form not in ("kubernetes", "compose"):
         return fix
-    return replace(fix, text=NO_GPU_GIVEN if "`--gpus" in fix.text else fix.text, command=None, starts=False)
+    # A pod or a service is changed in its file, where a shell line is of no use.
+    return replace(fix, text=NO_GPU_GIVEN if fix.topic == "container-gpus" else fix.text, command=None, starts=False)
 
 
 def _is_on_a_runner(facts: Facts) -> bool:

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 from doctor.facts import Finding
 from doctor.facts.base import DEPTHS, Depth, release
 from doctor.facts.report import Facts, Observations, Report
-from doctor.pipeline.asking import to_ask_engine
+from doctor.pipeline.checking import fold, verdict_of
 from doctor.pipeline.in_file import placed_in_file
-from doctor.pipeline.judging import fold, verdict_of
+from doctor.pipeline.unasked_engine import to_ask_engine
 from doctor.plugin import Check
 from doctor.report.caveats import stock_caveats
 from doctor.report.documents import stamp
 from doctor.report.formats.readable import ReadableReport
 
 
-def report_of(facts: Facts, checks: Sequence[Check], findings: list[Finding], reached: Depth) -> Report:
+def report_of(facts: Facts, checks: Sequence[Check], findings: list[Finding]) -> Report:
+    reached = depth_reached(facts)
     folded, root_cause = fold(findings, checks)
     verdict = verdict_of(folded)
     requested = reached if facts.request.depth_is_default or facts.request.is_idle else facts.request.depth
@@ -35,6 +36,15 @@ def report_of(facts: Facts, checks: Sequence[Check], findings: list[Finding], re
         to_ask_engine=to_ask_engine(facts, folded, verdict, reached),
         facts=Observations(**{name: getattr(facts, name) for name in Observations.__struct_fields__}),
     )
+
+
+def depth_reached(facts: Facts) -> Depth:
+    warmup = facts.warmup
+    if warmup and (facts.request.url or not (warmup.failure and warmup.failure.inconclusive)):
+        return "warmup"
+    if facts.probes or warmup:
+        return "probe"
+    return "dry-run" if facts.dry_run and facts.dry_run.outcome != "unknown" else "static"
 
 
 def _not_checked(facts: Facts, reached: Depth) -> Iterator[str]:

@@ -51,25 +51,26 @@ def make_request(
     env, secrets = (host or Target.here()).env, secrets or KnownSecrets()
     given, fallback = by_main_name(settings), by_main_name(defaults or {})
     named, usual = engines_named(given, fallback)
-    image = image_named(given, fallback, env)
-    own = own_server(image) if image and not (command or (fallback | given).get("model_id")) else None
+    image, model_id = image_named(given, fallback, env), str((fallback | given).get("model_id") or "")
+    own = own_server(image) if image and not (command or model_id) else None
     if command:
         started = _read_command(command, named, usual, env if command_env is None else command_env, secrets, image)
     elif image and own:
         started = read_in_image(Workload(), image, named, usual, secrets.note_command)
-    elif image:
-        engine = named or engine_in(image) or usual or _engine_for(str((fallback | given).get("model_id", "")))
-        started = {
-            "engine": engine,
-            **fields_of(image, engine),
-            **read_environment(engine_named(engine).command_line, image.env),
-        }
     else:
-        engine = named or usual or _engine_for(str((fallback | given).get("model_id", "")))
-        started = {"engine": engine, **read_environment(engine_named(engine).command_line, env)}
+        started = _without_command(named, usual, model_id, image, env)
     request = request_of(started, given, fallback, has_command=bool(command or own))
     secrets.note_public(request.model_id or "")
     return request
+
+
+def _without_command(
+    named: str | None, usual: str | None, model_id: str, image: ImageStart | None, env: Mapping[str, str]
+) -> Fields:
+    """Chooses the engine, and reads the settings that it would take from its variables."""
+    engine = named or (image and engine_in(image)) or usual or _engine_for(model_id)
+    stated = read_environment(engine_named(engine).command_line, image.env if image else env)
+    return {"engine": engine, **(fields_of(image, engine) if image else {}), **stated}
 
 
 def engines_named(given: Fields, fallback: Fields) -> tuple[str | None, str | None]:

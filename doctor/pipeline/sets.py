@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from doctor.facts import Finding
 from doctor.facts.base import DEPTHS
 from doctor.facts.report import Member, Report, ReportSet, Verdict
-from doctor.pipeline.judging import verdict_of
+from doctor.pipeline.checking import verdict_of
 from doctor.pipeline.plugins import rank
 from doctor.report.documents import stamp
 from doctor.report.formats.readable import ReadableSet

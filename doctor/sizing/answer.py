@@ -6,59 +6,72 @@ from msgspec.structs import replace
 
 from doctor.config.settings import flag_of
 from doctor.engines.common.settings import ENGINE_SETTINGS
-from doctor.facts import Request
+from doctor.facts import Finding, Report, Request
 from doctor.facts.fit import Fit, FitRow
 from doctor.facts.plan import Plan
+from doctor.facts.report import Verdict
 from doctor.report.documents import stamp
 from doctor.report.formats.readable_fit import ReadableFit
 from doctor.sizing.attempts import MEMORY, Attempt, Load
-from doctor.sizing.hardware import Ladder
-from doctor.sizing.judge import Judge
+from doctor.sizing.hardware import Sizes
 from doctor.sizing.prices import Prices
 from doctor.sizing.search import ONLY_JUST, Found, Search
+from doctor.sizing.what_ifs import WhatIfs
 
 READING_THE_MODEL = ("model.access", "model.files")
 FEATURED_AS_ASKED, FEATURED_AT_LOAD = 7, 3
 
 
-def answer(judge: Judge, ladders: Sequence[Ladder], prices: Prices, keeps_precision: bool, is_narrowed: bool) -> Fit:
-    request, general = judge.request, judge.without_hardware()
+def answer(what_ifs: WhatIfs, cards: Sequence[Sizes], prices: Prices, keeps_precision: bool, is_narrowed: bool) -> Fit:
+    request, general = what_ifs.request, what_ifs.without_hardware()
     plan = general.plan
-    unanswered = ReadableFit(
+    fit = ReadableFit(
         **stamp(),
         verdict="incomplete",
         model_id=str(request.model_id),
         engine=plan.engine,
         engine_version=plan.engine_version,
         sequences=request.batch_size or 1,
-        check_options=tuple(_check_options(judge)),
+        check_options=tuple(_check_options(what_ifs)),
     )
-    unread = [each for each in general.findings if each.id in READING_THE_MODEL and (each.blocks or each.leaves_open)]
-    if unread:
-        return replace(unanswered, findings=tuple(each for each in unread if not each.caused_by) or tuple(unread))
+    if unread := _why_unread(general):
+        return replace(fit, findings=unread)
     context = max(plan.max_total_tokens, request.max_total_tokens or 0)  # an engine may cut what was asked for
-    load = Load(context, unanswered.sequences, plan.context_limit)
-    yardsticks = [ladder[0] for ladder in ladders if is_narrowed or ladder[0].is_common]
-    search = Search(judge, load, [] if keeps_precision else _made_at_load(judge, plan), yardsticks)
-    found, refused = search.run(ladders)
+    baselines = [sizes[0] for sizes in cards if is_narrowed or sizes[0].is_common]
+    methods = [] if keeps_precision else _made_at_load(what_ifs, plan)
+    search = Search(what_ifs, Load(context, fit.sequences, plan.context_limit), methods, baselines)
+    found, refused = search.run(cards)
     found.sort(key=lambda each: _order(each, prices))
     refused.sort(key=lambda each: -each.hardware.memory_bytes)
-    reports = [each.attempt.report for each in found] or [refused[0].report]
-    shared = [each for each in reports[0].not_checked if all(each in report.not_checked for report in reports)]
+    shared = _shared_caveats([each.attempt for each in found] or refused[:1])
     featured = found if is_narrowed else _featured(found, prices)
-    rows = tuple(_row(each, prices, any(each is shown for shown in featured), shared) for each in found)
-    if rows:
-        result = replace(unanswered, verdict="pass" if any(row.verdict == "pass" for row in rows) else "warn")
-    else:
-        result = unanswered if any(each.is_unanswered for each in refused) else replace(unanswered, verdict="fail")
+    shown = set(map(id, featured))
+    rows = tuple(_row(each, prices, id(each) in shown, shared) for each in found)
     return replace(
-        result,
-        context=load.context,
+        fit,
+        verdict=_verdict(rows, refused),
+        context=context,
         rows=rows,
         refused=tuple(dict.fromkeys(each.shortfall for each in refused if each.shortfall)),
-        notes=(*_notes(judge, search), *_of_several_machines(featured)),
-        not_checked=tuple(shared),
+        notes=(*_notes(what_ifs, search), *_of_several_machines(featured)),
+        not_checked=shared,
     )
+
+
+def _why_unread(report: Report) -> tuple[Finding, ...]:
+    unread = [each for each in report.findings if each.id in READING_THE_MODEL and (each.blocks or each.leaves_open)]
+    return tuple(each for each in unread if not each.caused_by) or tuple(unread)
+
+
+def _shared_caveats(attempts: Sequence[Attempt]) -> tuple[str, ...]:
+    first = attempts[0].report.not_checked
+    return tuple(caveat for caveat in first if all(caveat in each.report.not_checked for each in attempts))
+
+
+def _verdict(rows: Sequence[FitRow], refused: Sequence[Attempt]) -> Verdict:
+    if rows:
+        return "pass" if any(row.verdict == "pass" for row in rows) else "warn"
+    return "incomplete" if any(each.is_unanswered for each in refused) else "fail"
 
 
 def _of_several_machines(found: Sequence[Found]) -> list[str]:
@@ -75,10 +88,10 @@ def _of_several_machines(found: Sequence[Found]) -> list[str]:
     return [f"A row such as 2x8xH100 is two machines. {how}."]
 
 
-def _made_at_load(judge: Judge, plan: Plan) -> list[str]:
+def _made_at_load(what_ifs: WhatIfs, plan: Plan) -> list[str]:
     """Gives the engine's mildest quantization. One that costs more of the model's quality must be asked for."""
     methods = [
-        changes["quantize"] for kind in judge.engine.memory_reductions for changes in kind if "quantize" in changes
+        changes["quantize"] for kind in what_ifs.engine.memory_reductions for changes in kind if "quantize" in changes
     ]
     return [] if plan.quantization else methods[:1]
 
@@ -135,14 +148,14 @@ def _warnings(attempt: Attempt) -> Iterator[str]:
             yield "It should fit, but the estimate leaves out too much to be sure"
 
 
-def _check_options(judge: Judge) -> Iterator[str]:
-    for name, value in judge.beside_the_command.items():
+def _check_options(what_ifs: WhatIfs) -> Iterator[str]:
+    for name, value in what_ifs.beside_the_command.items():
         for each in value if isinstance(value, tuple) else [value]:
             yield from (flag_of(name), each)
 
 
-def _notes(judge: Judge, search: Search) -> Iterator[str]:
-    request, line, usual = judge.request, judge.engine.command_line, Request()
+def _notes(what_ifs: WhatIfs, search: Search) -> Iterator[str]:
+    request, line, usual = what_ifs.request, what_ifs.engine.command_line, Request()
     if not request.max_total_tokens:
         yield "The context is the engine's default. A shorter --context may need less."
     for name in ("revision", "max_input_tokens", *ENGINE_SETTINGS):

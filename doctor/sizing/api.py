@@ -15,17 +15,17 @@ from doctor.errors import UsageError
 from doctor.facts import Fit, Request
 from doctor.facts.machine import UNNAMED_CARD
 from doctor.machines.what_if import what_if_machine
-from doctor.pipeline.judging import validate_ignores
-from doctor.pipeline.plugins import load_checks
+from doctor.pipeline.checking import validate_ignores
 from doctor.pipeline.request import make_request
+from doctor.pipeline.session import Session
 from doctor.progress import Progress
 from doctor.report.redaction.known_secrets import KnownSecrets
 from doctor.report.redaction.messages import DiscreetProgress, hiding_in_errors, note_settings
 from doctor.report.redaction.redact import redacted
 from doctor.sizing.answer import answer
-from doctor.sizing.hardware import ladders, read_named
-from doctor.sizing.judge import Judge
+from doctor.sizing.hardware import read_named, sizes_to_try
 from doctor.sizing.prices import Prices, prices_in
+from doctor.sizing.what_ifs import WhatIfs
 from doctor.target import Target
 
 USUAL_ENGINE = "vllm"
@@ -72,16 +72,16 @@ def find(
         raise UsageError(f"{flag_of(min(strays))} is a setting of `check`, and not of `fit`.")
     config = config._replace(settings={k: v for k, v in config.settings.items() if k in TAKEN - OF_ONE_MACHINE})
     require_only_descriptions(config, given)
-    request, checks = _request(given, config.settings, host, secrets), load_checks()
-    validate_ignores(request.ignore, checks)
+    request, session = _request(given, config.settings, host, secrets), Session(host, discreet, secrets)
+    validate_ignores(request.ignore, session.checks)
     named, prices = [read_named(str(each)) for each in gpus], Prices(stated_prices)
-    to_try = ladders(named, request.num_shard if "num_shard" in given else None, only_nvidia=bool(request.driver))
-    for ladder in to_try if gpus else to_try[:1]:  # so that a wrong --driver is refused before the Hub is asked
-        what_if_machine(ladder[0].one_machine, request.driver)
+    to_try = sizes_to_try(named, request.num_shard if "num_shard" in given else None, only_nvidia=bool(request.driver))
+    for sizes in to_try if gpus else to_try[:1]:  # so that a wrong --driver is refused before the Hub is asked
+        what_if_machine(sizes[0].one_machine, request.driver)
     with distrusting_its_model(config, given, request) as marked:
-        judge = Judge(marked, checks, host, discreet)
+        what_ifs = WhatIfs(marked, session)
     keeps_precision = "quantize" in {**config.settings, **given} or bool(request.quantize)
-    result = answer(judge, to_try, prices, keeps_precision=keeps_precision, is_narrowed=bool(named))
+    result = answer(what_ifs, to_try, prices, keeps_precision=keeps_precision, is_narrowed=bool(named))
     notes = (*(each.assumption for each in named if each.assumption), *prices.assumptions, *result.notes)
     result = replace(result, notes=tuple(dict.fromkeys(notes)), found_config=found_config(config))
     return redacted(result, request, secrets=secrets)

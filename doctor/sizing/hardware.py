@@ -1,4 +1,4 @@
-"""The hardware to try: for each card, a ladder from the smallest up."""
+"""The hardware to try: for each card, its sizes from the smallest up."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -46,7 +46,7 @@ class Hardware(NamedTuple):
         return self.gpus * self.card.total_bytes
 
 
-Ladder = tuple[Hardware, ...]
+Sizes = tuple[Hardware, ...]
 
 
 class Named(NamedTuple):
@@ -58,7 +58,7 @@ class Named(NamedTuple):
     machines: int = 1
 
 
-def candidates(card: Card) -> Ladder:
+def candidates(card: Card) -> Sizes:
     """Gives the ways to have a card, the smallest first. A process can use only one MIG slice."""
     most = 1 if card.is_slice else card.per_machine
     alone = [Hardware(card, count) for count in COUNTS if count <= most]
@@ -86,15 +86,15 @@ def read_named(text: str) -> Named:
     return Named(card, int(count) if count else None, assumption)
 
 
-def ladders(named: Sequence[Named], gpus: int | None, only_nvidia: bool) -> list[Ladder]:
+def sizes_to_try(named: Sequence[Named], gpus: int | None, only_nvidia: bool) -> list[Sizes]:
     """Gives one for each card that is named, or else for every card. `gpus` fixes how many the server uses."""
     if not named:
         cards = (card for card in _every_card() if not (only_nvidia and card.gfx_target))
-        found = [_ladder(Named(card, None, None), gpus) for card in cards if (gpus or 1) <= _most_gpus(card)]
+        found = [_sizes(Named(card, None, None), gpus) for card in cards if (gpus or 1) <= _most_gpus(card)]
         if not any(found):
             raise UsageError(f"--num-shard: no usual machine has {gpus} GPUs. Name one, as in --gpu {gpus}xH100.")
         return list(filter(None, found))
-    found = [_ladder(each, gpus) for each in named]
+    found = [_sizes(each, gpus) for each in named]
     if () in found:
         card, count, _, machines = named[found.index(())]
         hardware = Hardware(card, count or 1, machines)
@@ -106,7 +106,7 @@ def _most_gpus(card: Card) -> int:
     return max(each.gpus for each in candidates(card) if each.machines == 1)
 
 
-def _ladder(named: Named, gpus: int | None) -> Ladder:
+def _sizes(named: Named, gpus: int | None) -> Sizes:
     card, count, _, machines = named
     if count is None and gpus is None:
         return candidates(card)

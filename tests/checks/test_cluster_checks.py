@@ -12,13 +12,13 @@ from doctor.facts.report import Observations
 from doctor.facts.runs import KernelResult
 from doctor.facts.source import Source
 from doctor.machines.local.network import observe_network
-from doctor.pipeline.placement.ranks import Site, assign_ranks
-from doctor.pipeline.placement.together import about_the_whole, judged_by_kind
-from doctor.pipeline.plugins import load_checks
-from doctor.pipeline.sets import set_of
+from doctor.pipeline.deployment import Batch, Deployment
+from doctor.pipeline.judge import judge, judge_batch
+from doctor.pipeline.placement.ranks import assign_ranks
+from doctor.pipeline.session import Session
+from doctor.pipeline.software import Recorded
 from doctor.pipeline.sources.cluster import _unseen
-from doctor.pipeline.stages import judged_from
-from doctor.report.redaction.known_secrets import KnownSecrets
+from doctor.progress import Progress
 from doctor.runners.ray.cluster import RayNode
 from doctor.target import Target
 from tests.support import checkpoints
@@ -56,15 +56,10 @@ def cluster(model, flags, *nodes, version="0.35.0", given=None):
             is_own=own.get("is_own", False),
         )
         seen = Observations(machine=facts.machine, stack=facts.stack, model=facts.model, node=node)
-        request = sites[0].request if sites else replace(facts.request, cluster="auto")
-        sites.append(
-            Site(request, seen, RankAssignment(name=address, source=Source("auto", 0), offered_gpus=node.gpus))
-        )
-    checks = load_checks()
-    reports = judged_by_kind(
-        assign_ranks(sites), lambda site: judged_from(site.seated_request, site.seen, checks), KnownSecrets()
-    )
-    report = set_of(reports, about_the_whole(reports, checks))
+        request = sites[0].workload if sites else replace(facts.request, cluster="auto")
+        assignment = RankAssignment(name=address, source=Source("auto", 0), offered_gpus=node.gpus)
+        sites.append(Deployment(request, Recorded(), seen, assignment))
+    report = judge_batch(Batch(assign_ranks(sites)), Session(Target.here(), Progress()))
     assert not [each for each in report.findings if each.status == "error"]
     return report
 
@@ -326,7 +321,7 @@ def test_a_wrong_interface_in_the_command_is_to_be_mended_there(llama_8b):
 def test_a_node_that_was_dead_before_the_check_is_a_warning_of_its_own():
     listed = RayNode(id="a", address="10.0.0.9", is_alive=False, is_own=False, gpus=8, free_gpus=0)
     site = _unseen("10.0.0.9", listed, Request(cluster="auto", depth="probe"), {})
-    report = judged_from(site.seated_request, site.seen, load_checks())
+    report = judge(site, Session(Target.here(), Progress()))
     assert (report.verdict, site.assignment.offered_gpus) == ("warn", 0) and "10.0.0.9 is dead" in report.findings[
         0
     ].summary

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 import doctor
 from doctor.engines.installed import observe_python
 from doctor.facts.stack import InstalledEngine, Toolchain
-from doctor.pipeline.judging import with_plan
+from doctor.pipeline.checking import with_plan
 from doctor.progress import Progress
 from doctor.runners.dry_run.runner import DryRunner
 from doctor.runners.kernels.probes import probes_for

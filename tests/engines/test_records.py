@@ -11,7 +11,7 @@ from doctor.facts.base import release
 from doctor.facts.library import Library
 from doctor.facts.stack import Stack
 from doctor.machines.what_if import what_if_machine
-from doctor.pipeline.judging import with_plan
+from doctor.pipeline.checking import with_plan
 from tests.support import checkpoints
 from tests.support.deploys import PROGRAMS, engine_stack, judge, judge_facts, judged, machine, stack
 from tests.support.environments import write_snapshot

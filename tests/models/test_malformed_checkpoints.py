@@ -99,7 +99,7 @@ VALUES = st.recursive(
 def report_on(folder, engine):
     software = engine_stack("vllm", "0.35.0") if engine == "vllm" else None
     result = judge(machine("H100"), folder, software, engine=engine, trust_remote_code=True)
-    return redacted(report_of(result.facts, load_checks(), result.findings, "static"))
+    return redacted(report_of(result.facts, load_checks(), result.findings))
 
 
 @FUZZ

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 import doctor
 from doctor.diagnosis.refusals import EngineError, filed
 from doctor.facts import GIB
-from doctor.pipeline import dry_running
+from doctor.pipeline import dry_runs
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.reporting import report_of
-from doctor.pipeline.stages import depth_without_running, static_findings
+from doctor.pipeline.session import Session
+from doctor.pipeline.stages import static_findings
 from doctor.progress import Progress
 from doctor.runners.dry_run.false_refusals import excused
 from doctor.runners.dry_run.key import key_of, obstacles
@@ -57,9 +58,9 @@ def asked(monkeypatch):
                 sent.append(" ".join(key_of(facts).arguments[1:]))
                 return read_answer(pending.pop(0), key_of(facts))
 
-        monkeypatch.setattr(dry_running, "DryRunner", Replayer)
-        checks = load_checks()
-        return dry_running.with_dry_runs(facts, static_findings(facts, checks), checks, Target.here(), Progress()), sent
+        monkeypatch.setattr(dry_runs, "DryRunner", Replayer)
+        session = Session(Target.here(), Progress())
+        return dry_runs.with_dry_runs(facts, static_findings(facts, session.checks), session.host, session), sent
 
     return run
 
@@ -181,7 +182,7 @@ def test_what_cannot_be_simulated_is_not_asked(deploy, changes, words):
 
 def test_a_replay_keeps_the_answer_only_for_the_same_terms(deploy, tmp_path):
     facts, checks = with_answer(deploy("{unknown_activation}"), VLLM["unknown-activation"]), load_checks()
-    report = report_of(facts, checks, static_findings(facts, checks), depth_without_running(facts))
+    report = report_of(facts, checks, static_findings(facts, checks))
     (tmp_path / "report.json").write_text(report.to_json())
     same = doctor.check(replay=tmp_path / "report.json")
     assert (same.root_cause, same.depth_reached) == ("model.files", "dry-run")
@@ -215,7 +216,7 @@ def test_the_depth_needs_a_model_and_goes_with_a_what_if(tiny):
 
 def test_a_replay_keeps_a_refusal_whose_terms_it_would_word_differently(deploy, tmp_path):
     facts, checks = with_answer(deploy("{unknown_activation}"), VLLM["unknown-activation"]), load_checks()
-    report = json.loads(report_of(facts, checks, static_findings(facts, checks), "dry-run").to_json())
+    report = json.loads(report_of(facts, checks, static_findings(facts, checks)).to_json())
     report["facts"]["dry_runs"][0]["terms"]["gpus"]["context_bytes"] += 1
     (tmp_path / "report.json").write_text(json.dumps(report))
     assert doctor.check(replay=tmp_path / "report.json").root_cause == "model.files"

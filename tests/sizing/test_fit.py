@@ -14,10 +14,10 @@ from doctor.cli import app
 from doctor.facts.stack import Stack
 from doctor.machines.cards import known_gpus
 from doctor.machines.fleets import what_if_hosts
-from doctor.pipeline import observing
+from doctor.pipeline import software
 from doctor.report.formats.fit_terminal import TerminalFit
 from doctor.report.redaction.known_secrets import KnownSecrets
-from doctor.sizing.hardware import ladders
+from doctor.sizing.hardware import sizes_to_try
 from tests.support import checkpoints, ggufs, startable
 from tests.support.deploys import cli
 
@@ -28,7 +28,7 @@ CARDS = ["V100", "T4", "L4", "H100", "H100:3g.40gb", "GB10", "MI250"]
 def no_installed_engine(monkeypatch):
     """Reading the packages is most of a check's time, and a CPU build of torch would fail transformers."""
     observed = []
-    monkeypatch.setattr(observing, "observe_software", lambda *_: observed.append(1) or Stack())
+    monkeypatch.setattr(software, "observe_software", lambda *_: observed.append(1) or Stack())
     return observed
 
 
@@ -101,7 +101,7 @@ def test_every_card_is_tried_from_one_observation_and_the_smallest_is_first(llam
 
 
 def test_each_name_stands_for_the_machine_that_was_meant():
-    for ladder in ladders([], None, only_nvidia=False):
+    for ladder in sizes_to_try([], None, only_nvidia=False):
         gpus = [gpu for host in what_if_hosts([ladder[-1].name], None) for gpu in host.machine.gpus]
         assert (sum(gpu.total_bytes for gpu in gpus), gpus[0].name) == (ladder[-1].memory_bytes, ladder[-1].card.model)
 

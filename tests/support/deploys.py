@@ -15,12 +15,13 @@ from doctor.facts.base import GIB, MIB
 from doctor.facts.machine import Cpu, Gpu, Machine, NvidiaDriver, Ram, Space
 from doctor.facts.report import Observations
 from doctor.facts.stack import InstalledEngine, Toolchain, TorchBuild
-from doctor.pipeline.judging import fold, run_checks, verdict_of, with_plan
-from doctor.pipeline.memo import Memo
-from doctor.pipeline.observing import as_launched, observe_weights
+from doctor.pipeline.checking import fold, run_checks, verdict_of, with_plan
+from doctor.pipeline.observing import as_launched
 from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.request import make_request
+from doctor.pipeline.session import ObservationCache
 from doctor.pipeline.stages import static_findings
+from doctor.pipeline.weights import observe_weights
 from doctor.target import Target
 
 LLMDOCTOR = str(Path(sys.executable).with_name("llmdoctor"))
@@ -94,7 +95,11 @@ def engine_stack(engine, version, **installed):
 def facts_of(hardware, folder=None, software=None, command="", **settings):
     software = software or stack()
     request = make_request({"model_id": folder and str(folder), "depth": "static", **settings}, shlex.split(command))
-    model = observe_weights(request.model_id, request, software, Target.here(), Memo()) if request.model_id else None
+    model = (
+        observe_weights(request.model_id, request, software, Target.here(), ObservationCache())
+        if request.model_id
+        else None
+    )
     return with_plan(request, Observations(machine=as_launched(hardware, request), stack=software, model=model))
 
 

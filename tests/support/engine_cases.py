@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from doctor.pipeline.judging import with_plan
+from doctor.pipeline.checking import with_plan
 from doctor.runners.dry_run.key import key_of
 from doctor.runners.dry_run.runner import read_answer
 from tests.support.deploys import facts_of, judge_facts, machine

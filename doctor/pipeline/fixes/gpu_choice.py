@@ -10,7 +10,7 @@ from doctor.engines.registry import command_builder_for
 from doctor.facts import GIB, Facts, Fix, Request
 from doctor.facts.machine import Gpu
 from doctor.machines.local.visibility import with_masks
-from doctor.pipeline.judging import with_plan
+from doctor.pipeline.checking import with_plan
 from doctor.workloads.command.hpc_containers import NOT_LIKE_DOCKER
 
 MAX_TRIED = 24

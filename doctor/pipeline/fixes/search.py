@@ -11,9 +11,9 @@ from doctor.engines.registry import command_builder_for, engine_named
 from doctor.facts import Facts, Finding, Fix
 from doctor.facts.dry_run import DryRun
 from doctor.launch.spelling import Changes
+from doctor.pipeline.checking import run_checks, with_plan
 from doctor.pipeline.fixes.cost import fix_cost, lost_context
 from doctor.pipeline.fixes.gpu_choice import passing_masks, with_other_gpus
-from doctor.pipeline.judging import run_checks, with_plan
 from doctor.plugin import Check
 
 OFFERED = 3
@@ -46,9 +46,13 @@ def with_fixes(findings: list[Finding], cause: str | None, facts: Facts, checks:
         fix = _with_changes_tried(fix, cause, fixes, facts) if fixes else fix
         return with_other_gpus(fix, facts, masks) if masks else fix
 
-    causes = [each for each in findings if each.blocks and each.id == cause]
-    root = [each for each in causes if each.is_engines_refusal] or causes
+    root = _root_findings(findings, cause)
     return [replace(each, fix=with_trials(each.fix)) if each in root and each.fix else each for each in findings]
+
+
+def _root_findings(findings: Sequence[Finding], cause: str) -> list[Finding]:
+    causes = [each for each in findings if each.blocks and each.id == cause]
+    return [each for each in causes if each.is_engines_refusal] or causes
 
 
 def _rules_foresee(cause: str, facts: Facts, checks: Sequence[Check]) -> bool:
@@ -75,7 +79,7 @@ def _with_changes_tried(fix: Fix, cause: str, fixes: list[Changes], facts: Facts
     tried = tuple(shlex.join(builder.words(each)) for each in fixes if not {None, "auto"} & set(each.values()))
     run = _dry_run_with(fixes[0], facts)
     starts = bool(run and run.starts and (run.ranks or cause not in MEMORY))  # it must have counted what was short
-    return Fix(fix.text, command, tried, starts)
+    return replace(fix, command=command, tried=tried, starts=starts)
 
 
 class _Search:

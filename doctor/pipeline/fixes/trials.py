@@ -12,7 +12,7 @@ from doctor.facts.machine import weakest
 from doctor.facts.plan import Plan
 from doctor.facts.runs import CHAT_TEMPLATE, Trial, Warmup
 from doctor.launch.spelling import Changes
-from doctor.pipeline.judging import run_checks, with_plan
+from doctor.pipeline.checking import run_checks, with_plan
 from doctor.plugin import Check
 
 OF_QUANTIZATION: tuple[CheckId, ...] = ("quant.checkpoint", "quant.supported", "bitsandbytes.build")

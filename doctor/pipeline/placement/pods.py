@@ -13,18 +13,19 @@ from doctor.facts import Fix, Request, failed
 from doctor.facts.base import counted
 from doctor.facts.cluster import RankAssignment
 from doctor.facts.machine import Machine
-from doctor.facts.report import Observations
-from doctor.facts.stack import Stack
+from doctor.facts.request import Container
 from doctor.machines.host import Host
 from doctor.machines.what_if import what_if_machine
-from doctor.pipeline.placement.ranks import Site, assign_ranks
-from doctor.pipeline.sources.fleet import Surveyor
-from doctor.pipeline.stages import NOWHERE, observed
+from doctor.pipeline.deployment import Deployment
+from doctor.pipeline.observing import observe
+from doctor.pipeline.placement.fleet import on_each
+from doctor.pipeline.placement.ranks import assign_ranks
+from doctor.pipeline.session import Session
 from doctor.report.documents import read_machine
 from doctor.workloads.deploy_file import Server
 
 MAX_REASONS = 6
-MAKE_IT_LAND = Fix("Correct its selectors, tolerations or number of GPUs, or add a node that suits them.")
+MAKE_IT_SCHEDULABLE = Fix("Correct its selectors, tolerations or number of GPUs, or add a node that suits them.")
 
 
 class Command(NamedTuple):
@@ -48,18 +49,22 @@ class Command(NamedTuple):
 
 def selects_other_cards(server: Server, settings: Mapping[str, Any], fleet: Sequence[Host]) -> bool:
     """Tells whether the file rules out all the hardware that the call names. A real fleet is what there is."""
-    gpu, snapshot = settings.get("gpu"), settings.get("machine")
-    if not server.cards or not (gpu or snapshot) or any(host.gpu is None for host in fleet):
+    if not server.cards or any(host.gpu is None for host in fleet):
         return False
-    container = server.workload.container
-    asked = int(container.gpus) if container and container.gpus and container.gpus.isdigit() else 0
-    if all(int(card.partition("x")[0]) < asked for card in server.cards):  # its type of node has too few
-        return True
-    if fleet:
-        machines = [host.machine for host in fleet]
-    else:
-        machines = [what_if_machine(str(gpu), None) if gpu else read_machine(Path(str(snapshot)))]
-    return all(each.gpus and not any(_is_one_of(card, each) for card in server.cards) for each in machines)
+    machines = [host.machine for host in fleet] or _one_named(settings)
+    asked = _counted_gpus(server.workload.container)
+    has_too_few = all(int(card.partition("x")[0]) < asked for card in server.cards)  # as its type of node may
+    return bool(machines) and (has_too_few or all(_has_other_cards(server, each) for each in machines))
+
+
+def _one_named(settings: Mapping[str, Any]) -> list[Machine]:
+    if gpu := settings.get("gpu"):
+        return [what_if_machine(str(gpu), None)]
+    return [read_machine(Path(str(settings["machine"])))] if settings.get("machine") else []
+
+
+def _has_other_cards(server: Server, machine: Machine) -> bool:
+    return bool(server.cards and machine.gpus) and not any(_is_one_of(card, machine) for card in server.cards)
 
 
 def without_broken_groups(commands: Sequence[Command]) -> list[Command]:
@@ -81,19 +86,19 @@ def pod_groups_of(commands: Sequence[Command]) -> list[list[Command]]:
     return list(pod_groups.values())
 
 
-def sites_of(pod_group: Sequence[Command], surveyor: Surveyor) -> list[Site]:
+def placed_pods(pod_group: Sequence[Command], session: Session) -> list[Deployment]:
     """With no fleet, every pod gets a machine like the one that its request names."""
     pods, fleet = list(_pods(pod_group)), pod_group[0].fleet
     if not fleet:
-        return _assign_to_pods([_pod_site(*pod, surveyor) for pod in pods], pod_group)
-    landings = {id(request): _landings(server, request, fleet, surveyor) for server, request, _ in pods}
-    if homeless := [Command(server, request) for server, request, _ in pods if not landings[id(request)]]:
-        return [_homeless(homeless[0], fleet)]
+        return _assign_to_pods([_pod(*pod, session) for pod in pods], pod_group)
+    feasible = {id(request): _feasible_nodes(server, request, fleet, session) for server, request, _ in pods}
+    if stranded := [Command(server, request) for server, request, _ in pods if not feasible[id(request)]]:
+        return [_unschedulable(stranded[0], fleet)]
     if len(pods) == 1:
-        return landings[id(pods[0][1])]
-    homes = list(_homes(pods, landings))
-    sites = [landing.with_assignment(offered_gpus=gpus) for landing, gpus in homes]
-    return _with_other_landings(_assign_to_pods(sites, pod_group), [landings[id(pod[1])] for pod in pods])
+        return feasible[id(pods[0][1])]
+    bindings = list(_bindings(pods, feasible))
+    nodes = [home.with_assignment(offered_gpus=gpus) for home, gpus in bindings]
+    return _with_spare_nodes(_assign_to_pods(nodes, pod_group), [feasible[id(pod[1])] for pod in pods])
 
 
 def _pods(pod_group: Sequence[Command]) -> Iterator[tuple[Server, Request, int]]:
@@ -112,84 +117,91 @@ def _given(request: Request, gpus: int) -> Request:
     return request
 
 
-def _pod_site(server: Server, request: Request, gpus: int, surveyor: Surveyor) -> Site:
-    seen = surveyor.memo.once(
-        ("pod", request.definition and request.definition.source, request.definition and request.definition.name, gpus),
-        lambda: observed(request, surveyor.host, surveyor.progress, surveyor.memo),
-    )
-    return Site(request, seen, RankAssignment(name="", source=server.definition.source, offered_gpus=gpus))
+def _pod(server: Server, request: Request, gpus: int, session: Session) -> Deployment:
+    definition = request.definition
+    key = ("pod", definition and definition.source, definition and definition.name, gpus)
+    deployment = session.cache.once(key, lambda: observe(request, session))
+    return deployment.placed(RankAssignment(name="", source=server.definition.source, offered_gpus=gpus))
 
 
-def _assign_to_pods(pods: list[Site], pod_group: Sequence[Command]) -> list[Site]:
+def _assign_to_pods(pods: list[Deployment], pod_group: Sequence[Command]) -> list[Deployment]:
     """Pods that only lend their GPUs, and are not needed, are left out."""
     is_kubernetes = pod_group[0].server.definition.form == "kubernetes"
     unit = "pod" if is_kubernetes else "node"
-    named = [site.with_assignment(name=site.assignment.name or f"{unit} {number}") for number, site in enumerate(pods)]
-    sites = [site for site in assign_ranks(named, is_all_started=is_kubernetes) if site.assignment.role != "spare"]
-    if any(site.assignment.first_rank is not None for site in sites):
-        return sites
-    alone = {site.request.definition and site.request.definition.name: site for site in sorted(sites, key=_offer)}
+    named = [node.with_assignment(name=node.assignment.name or f"{unit} {number}") for number, node in enumerate(pods)]
+    nodes = [node for node in assign_ranks(named, is_all_started=is_kubernetes) if node.assignment.role != "spare"]
+    if any(node.assignment.first_rank is not None for node in nodes):
+        return nodes
+    alone = {node.workload.definition and node.workload.definition.name: node for node in sorted(nodes, key=_offer)}
     return list(alone.values())
 
 
-def _offer(site: Site) -> int:
-    return site.assignment.offered_gpus
+def _offer(node: Deployment) -> int:
+    return node.assignment.offered_gpus
 
 
-def _homes(pods: list[tuple[Server, Request, int]], landings: dict[int, list[Site]]) -> Iterator[tuple[Site, int]]:
+def _bindings(
+    pods: list[tuple[Server, Request, int]], feasible: dict[int, list[Deployment]]
+) -> Iterator[tuple[Deployment, int]]:
     """Yields a node for each pod, for as long as there is one with GPUs left."""
     taken: Counter[str] = Counter()
     for _, request, gpus in pods:
         free = (
-            site for site in landings[id(request)] if taken[site.assignment.name] + gpus <= site.assignment.offered_gpus
+            node for node in feasible[id(request)] if taken[node.assignment.name] + gpus <= node.assignment.offered_gpus
         )
         if home := next(free, None):
             taken[home.assignment.name] += gpus
             yield home, gpus
 
 
-def _with_other_landings(placed: list[Site], landings: list[list[Site]]) -> list[Site]:
+def _with_spare_nodes(placed: list[Deployment], feasible: list[list[Deployment]]) -> list[Deployment]:
     """Judges each pod's share on every further node that it may land on."""
-    sites = list(placed)
-    for site in placed:
-        own = next(each for each in landings if any(other.request is site.request for other in each))
-        share = {"first_rank": site.assignment.first_rank, "gpus": site.assignment.gpus, "role": "spare"}
+    nodes = list(placed)
+    for node in placed:
+        own = next(each for each in feasible if any(other.workload is node.workload for other in each))
+        share = {"first_rank": node.assignment.first_rank, "gpus": node.assignment.gpus, "role": "spare"}
         used = {each.assignment.name for each in placed if each.assignment.first_rank is not None} | {
-            site.assignment.name
+            node.assignment.name
         }
-        sites += [other.with_assignment(**share) for other in own if other.assignment.name not in used]
-    return sites
+        nodes += [other.with_assignment(**share) for other in own if other.assignment.name not in used]
+    return nodes
 
 
-def _landings(server: Server, request: Request, fleet: Sequence[Host], surveyor: Surveyor) -> list[Site]:
+def _feasible_nodes(server: Server, request: Request, fleet: Sequence[Host], session: Session) -> list[Deployment]:
     resource = server.scheduling.resource if server.scheduling else ""
     hosts = [host.offering(resource) for host in fleet if _objection(server, request, host) is None]
-    return surveyor.sites(request, hosts) if hosts else []
+    return on_each(request, hosts, session) if hosts else []
 
 
 def _objection(server: Server, request: Request, host: Host) -> str | None:
     """Says why the scheduler would pass over that machine, as the end of a sentence about it."""
-    if host.is_closed:
+    if host.is_cordoned:
         return "is cordoned or not ready"
     if not server.is_scheduled:
         return "has no GPU" if host.has_no_gpus and request.device != "cpu" else None
-    scheduling, offered = server.scheduling, host.gpus
-    if scheduling and host.labels is not None:
-        if objection := scheduling.objection_to(host.labels, host.taints):
-            return objection
-        if scheduling.resource:
-            offered = len(host.resources[scheduling.resource].gpus) if scheduling.resource in host.resources else 0
-    elif server.cards and host.machine.gpus and not any(_is_one_of(card, host.machine) for card in server.cards):
+    if server.scheduling and host.labels is not None:
+        objection = server.scheduling.objection_to(host.labels, host.taints)
+        return objection or _shortage(request, host, server.scheduling.resource, is_listed=True)
+    if _has_other_cards(server, host.machine):
         return "has another card than the file selects"
-    # A snapshot with no usable GPU is judged, since its driver is what must be shown.
+    return _shortage(request, host, server.scheduling.resource if server.scheduling else "", is_listed=False)
+
+
+def _shortage(request: Request, host: Host, resource: str, is_listed: bool) -> str | None:
+    """Says that it has too few GPUs. A snapshot with none is judged all the same, to show its driver's fault."""
+    offered = host.gpus
+    if is_listed and resource:
+        offered = len(host.resources[resource].gpus) if resource in host.resources else 0
     is_short = offered < _gpus_asked(request) and bool(offered or host.labels is not None)
-    return f"offers too few of {(scheduling and scheduling.resource) or 'the GPUs'}" if is_short else None
+    return f"offers too few of {resource or 'the GPUs'}" if is_short else None
 
 
 def _gpus_asked(request: Request) -> int:
-    allocation, container = request.launch and request.launch.allocation, request.container
-    if allocation and allocation.gpus:
-        return allocation.gpus
+    allocation = request.launch and request.launch.allocation
+    return allocation.gpus if allocation and allocation.gpus else _counted_gpus(request.container)
+
+
+def _counted_gpus(container: Container | None) -> int:
     return int(container.gpus) if container and container.gpus and container.gpus.isdigit() else 0
 
 
@@ -203,9 +215,9 @@ def _is_one_of(card: str, machine: Machine) -> bool:
     return any(abs(gpu.total_bytes - wanted.total_bytes) < wanted.total_bytes / 10 for gpu in alike)
 
 
-def _homeless(command: Command, fleet: Sequence[Host]) -> Site:
+def _unschedulable(command: Command, fleet: Sequence[Host]) -> Deployment:
     reasons = Counter(_objection(command.server, command.request, host) for host in fleet)
     evidence = (f"{counted(count, 'node')}: each {reason}." for reason, count in reasons.most_common(MAX_REASONS))
-    trouble = failed("There is no node that it can land on", *evidence, fix=MAKE_IT_LAND, id="cluster.placement")
+    trouble = failed("There is no node that it can land on", *evidence, fix=MAKE_IT_SCHEDULABLE, id="cluster.placement")
     assignment = RankAssignment(name="no node", source=command.server.definition.source, trouble=trouble)
-    return Site(command.request, Observations(machine=NOWHERE, stack=Stack()), assignment)
+    return Deployment.unobserved(command.request).placed(assignment)

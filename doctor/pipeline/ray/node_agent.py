@@ -11,9 +11,12 @@ from doctor.facts.report import Observations
 from doctor.facts.runs import KernelResult
 from doctor.hub_settings import hub_settings
 from doctor.machines.local.network import observe_network
-from doctor.pipeline.memo import Memo
-from doctor.pipeline.observing import observe_weights, target_of
-from doctor.pipeline.stages import examine, observed
+from doctor.pipeline.deployment import Deployment
+from doctor.pipeline.judge import judge
+from doctor.pipeline.observing import observe
+from doctor.pipeline.session import Session
+from doctor.pipeline.software import Installed, target_of
+from doctor.pipeline.weights import observe_weights
 from doctor.progress import Progress
 from doctor.runners.private_places import free_port
 from doctor.runners.ray.links import Listener, listen, unreached_among
@@ -34,19 +37,21 @@ def _request(job: Job) -> Request:
 
 def _observe(job: Job) -> dict[str, Any]:
     """Reads the model from this node's own disk, since it may have no way to the Hub, and a thousand must not ask."""
-    request, host, memo = _request(job), Target.here(), Memo()
-    seen, target = observed(replace(request, model_id=None), host, _Steps(), memo), target_of(request, host)
+    request, session = _request(job), Session(Target.here(), _Steps())
+    seen, target = observe(request, session, reads_model=False).seen, target_of(request, session.host)
     if request.model_id:
         channel.step(f"reading the headers of {request.model_id}")
         offline = target.with_variables({"HF_HUB_OFFLINE": "1"})
-        seen = replace(seen, model=observe_weights(request.model_id, request, seen.stack, offline, memo))
+        seen = replace(seen, model=observe_weights(request.model_id, request, seen.stack, offline, session.cache))
     channel.step("looking at the network")
-    return {"seen": seen, "network": observe_network(host), "may_download": not hub_settings(target).offline}
+    return {"seen": seen, "network": observe_network(session.host), "may_download": not hub_settings(target).offline}
 
 
 def _go_deeper(job: Job) -> dict[str, Any]:
-    seen = msgspec.convert(job["seen"], Observations)
-    return {"seen": examine(_request(job), Target.here(), _Steps(), seen=seen).facts}
+    request, seen = _request(job), msgspec.convert(job["seen"], Observations)
+    with Session(Target.here(), _Steps()) as session:
+        deployment = Deployment(request, Installed(target_of(request, session.host)), seen)
+        return {"seen": judge(deployment, session).facts}
 
 
 def _listen(job: Job) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from doctor.facts import Finding, Fix, failed, unanswered, warned
-from doctor.pipeline.placement.ranks import Site
+from doctor.pipeline.deployment import Deployment
 from doctor.runners.ray.cluster import RayCluster, Reply
 
 OWNER = "cluster.placement"
@@ -22,20 +22,20 @@ Answers = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Visits:
+class NodeCalls:
     cluster: RayCluster
-    ids: Mapping[str, str]  # Ray's, by the names of the assignments
+    ids: Mapping[str, str]  # Ray's, by the names of the nodes
 
     def ask(
-        self, sites: Sequence[Site], jobs: Mapping[str, Any], seconds: float, is_collective: bool = False
-    ) -> tuple[list[Site], Answers]:
-        """Gives the sites, each with its trouble if it had any, and the answers by the names of their assignments."""
+        self, nodes: Sequence[Deployment], jobs: Mapping[str, Any], seconds: float, is_collective: bool = False
+    ) -> tuple[list[Deployment], Answers]:
+        """Gives the nodes, each with its trouble if it had any, and the answers by their names."""
         limit = seconds + STARTING_SECONDS
         by_id = self.cluster.ask({self.ids[name]: job for name, job in jobs.items()}, limit, is_collective)
         replies = {name: by_id[self.ids[name]] for name in jobs if self.ids[name] in by_id}
         troubles = {name: _trouble(name, reply, limit) for name, reply in replies.items() if reply.answer is None}
         after = [
-            site.with_assignment(trouble=troubles.get(site.assignment.name, site.assignment.trouble)) for site in sites
+            node.with_assignment(trouble=troubles.get(node.assignment.name, node.assignment.trouble)) for node in nodes
         ]
         return after, {name: reply.answer for name, reply in replies.items() if reply.answer is not None}
 

@@ -1,4 +1,4 @@
-"""Judges a report's facts again, as they are or with other settings."""
+"""The deployments of a stored report, already observed, as they were or with other settings."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,25 +12,22 @@ from doctor.config.values import by_main_name, tidied
 from doctor.engines.registry import command_builder_for, engine_named
 from doctor.errors import UsageError
 from doctor.facts import Facts, Finding, Fix, Report, ReportSet, Request, unanswered
+from doctor.facts.base import Depth
+from doctor.facts.dry_run import DryRun
 from doctor.facts.machine import Machine
-from doctor.facts.report import RecordedVerdict
 from doctor.machines.named import with_fleet_apart
 from doctor.machines.what_if import with_driver
-from doctor.pipeline.judging import as_ignored, run_checks, validate_ignores, verdict_of, with_plan
+from doctor.pipeline.call import ENV_WITHOUT_FILE, deploy_settings
+from doctor.pipeline.checking import run_checks, validate_ignores, with_plan
+from doctor.pipeline.deployment import Batch, Deployment
 from doctor.pipeline.observing import as_launched, named_machine
-from doctor.pipeline.placement.neighbours import sharing_machines
-from doctor.pipeline.placement.ranks import reassign_ranks
-from doctor.pipeline.placement.together import about_the_whole
-from doctor.pipeline.plugins import load_checks
-from doctor.pipeline.reporting import report_of
+from doctor.pipeline.placement.ranks import assign_ranks
+from doctor.pipeline.replayed import Replayed, of_absent_plugins
 from doctor.pipeline.request import validated
-from doctor.pipeline.sets import WORST_FIRST, set_of
-from doctor.pipeline.sources.replayed_plugins import of_absent_plugins
-from doctor.pipeline.stages import depth_without_running, may_go_deeper, static_findings
+from doctor.pipeline.session import Session
+from doctor.pipeline.software import Recorded
 from doctor.plugin import Check
 from doctor.report.documents import read_report_or_set
-from doctor.report.redaction.known_secrets import KnownSecrets
-from doctor.report.redaction.redact import redacted
 from doctor.runners.dry_run.key import key_of
 
 FIXED = ("model_id", "revision", "python", "image", "cluster", "url", "api_key_env", "repeat", "prompt", "expect")
@@ -52,81 +49,90 @@ DECISIVE_IN_PLAN = (
 DECISIVE_IN_REQUEST = ("gpu_memory_utilization", "trust_remote_code")
 
 
-def replay(path: Path, settings: Mapping[str, Any], secrets: KnownSecrets) -> Report | ReportSet:
+def of_report(path: Path, settings: Mapping[str, Any], command: Sequence[str], session: Session) -> Batch:
     old = read_report_or_set(path)
-    members = old.reports if isinstance(old, ReportSet) else (old,)
-    given = _for_one_machine(by_main_name(settings))
-    reports = sharing_machines(_each_again([_with_current_terms(each) for each in members], given))
-    labelled = [
-        redacted(_labelled(report, before), Request(assignment=report.request.assignment), secrets=secrets)
-        for report, before in zip(reports, members, strict=True)
-    ]
+    given = _changes(settings, command)
+    members = [_with_current_keys(each) for each in (old.reports if isinstance(old, ReportSet) else (old,))]
+    requests = _with_new_ranks([_request(each.request, given) for each in members], members, given)
+    deployments = [_deployment(*each, given, session.checks) for each in zip(members, requests, strict=True)]
     if not isinstance(old, ReportSet):
-        return labelled[0]
-    checks = load_checks()
-    of_the_whole = [*about_the_whole(labelled, checks), *of_absent_plugins(old.findings, checks)]
-    return set_of(labelled, of_the_whole if labelled else old.findings, old.not_checked)
+        return Batch(deployments, is_set=False)
+    findings = list(of_absent_plugins(old.findings, session.checks)) if members else old.findings
+    return Batch(deployments, findings, old.not_checked)
 
 
-def _labelled(report: Report, old: Report) -> Report:
-    """Adds what only the old report knows: when it was made, its verdict, and what its plugins found."""
-    checks = load_checks()
-    carried = [as_ignored(each, report.request) for each in of_absent_plugins(old.findings, checks)]
-    findings = (*report.findings, *carried)
-    verdicts = (report.verdict, verdict_of(findings))
-    recorded = RecordedVerdict(verdict=old.verdict, root_cause=old.root_cause, tool_version=old.tool_version)
-    return replace(
-        report,
-        findings=findings,
-        verdict=min(verdicts, key=WORST_FIRST.index),
-        to_ask_engine=report.to_ask_engine and "run a deeper check on that machine",
-        replay_of=old.replay_of or old.created_at,
-        recorded=old.recorded or recorded,
-    )
-
-
-def _for_one_machine(given: dict[str, Any]) -> dict[str, Any]:
-    fleet, given, _ = with_fleet_apart(given, {})
+def _changes(settings: Mapping[str, Any], command: Sequence[str]) -> dict[str, Any]:
+    if settings.get("file") is not None:
+        raise UsageError("--replay judges a report's own servers, so it takes no --file.")
+    if settings.get("env"):
+        raise UsageError(ENV_WITHOUT_FILE)
+    if command:
+        raise UsageError("--replay takes options, not a launch command.")
+    fleet, given, _ = with_fleet_apart(by_main_name(deploy_settings(settings)), {})
     if fleet:
         raise UsageError("--replay takes one machine, for every server of the report. Check a fleet anew.")
     return given
 
 
-def _each_again(members: Sequence[Report], given: Mapping[str, Any]) -> list[Report]:
-    checks, requests = load_checks(), [_request(each.request, given) for each in members]
-    if given and any(request.assignment for request in requests):
-        if given.keys() & {"machine", "gpu"}:
-            raise UsageError("This report is of several machines, and --replay cannot put one in the place of all.")
-        requests = reassign_ranks(requests, members)
-    return [_judged_again(old, request, given, checks) for old, request in zip(members, requests, strict=True)]
+def _with_new_ranks(requests: list[Request], members: Sequence[Report], given: Mapping[str, Any]) -> list[Request]:
+    """Gives each request the ranks that its changed settings lead to."""
+    if not given or not any(request.assignment for request in requests):
+        return requests
+    if given.keys() & {"machine", "gpu"}:
+        raise UsageError("This report is of several machines, and --replay cannot put one in the place of all.")
+    pairs = list(zip(requests, members, strict=True))
+    if not any(request.definition for request in requests):
+        return [each.request for each in assign_ranks([_without_ranks(*pair) for pair in pairs])]
+    for request, old in pairs:
+        has_ranks = request.assignment is not None and request.assignment.first_rank is not None
+        if has_ranks and with_plan(request, old.facts).plan.topology != old.plan.topology:
+            raise UsageError("These settings would be placed on other pods than the report holds. Check the file anew.")
+    return requests
 
 
-def _judged_again(old: Report, request: Request, given: Mapping[str, Any], checks: list[Check]) -> Report:
+def _without_ranks(request: Request, old: Report) -> Deployment:
+    deployment, node = Deployment(request, Recorded(), old.facts, request.assignment), old.facts.node
+    offered = node.offered_gpus(request.assume_idle) if node else deployment.assignment.offered_gpus
+    role = "dead" if deployment.assignment.role == "dead" else "alone"
+    return deployment.with_assignment(offered_gpus=offered, role=role, first_rank=None, gpus=0)
+
+
+def _deployment(old: Report, request: Request, given: Mapping[str, Any], checks: Sequence[Check]) -> Deployment:
+    """Keeps what ran if it would run the same, and otherwise leaves its failures open."""
     recorded_ids = {finding.id for finding in old.findings}
     added = (each for each in request.ignore if each not in old.request.ignore)
     validate_ignores((each for each in added if each.partition(":")[0] not in recorded_ids), checks)
     seen = replace(old.facts, machine=_machine(old.facts.machine, request, given))
-    before = replace(with_plan(old.request, old.facts), warmup=old.warmup)
-    facts = with_plan(request, seen)
-    if seen == old.facts and _runs_the_same(facts, before):
+    before, now = replace(with_plan(old.request, old.facts), warmup=old.warmup), with_plan(request, seen)
+    if seen == old.facts and _runs_the_same(now, before):
         is_untouched = request == replace(old.request, depth=request.depth)
-        depth = old.depth_requested if is_untouched else old.depth_reached
-        facts = replace(facts, warmup=old.warmup, request=replace(request, depth=depth))
-        findings = static_findings(facts, checks) + _deeper_findings(facts, checks)
-        return report_of(facts, checks, findings, old.depth_reached)
-    findings = static_findings(facts, checks)
-    if may_go_deeper(findings):
-        earlier = replace(before, request=request)
-        refusals = run_checks(checks, earlier, "dry-run") if depth_without_running(facts) == "static" else []
-        findings += [_not_retested(each) for each in (*refusals, *_deeper_findings(earlier, checks)) if each.blocks]
-    return report_of(replace(facts, probes=None), checks, findings, depth_without_running(facts))
+        request = replace(request, depth=old.depth_requested if is_untouched else old.depth_reached)
+        return Deployment(request, Recorded(), seen, request.assignment, Replayed(old, old.warmup))
+    has_dry_run = now.dry_run is not None and now.dry_run.outcome != "unknown"
+    failures = _failures_of_what_ran(replace(before, request=request), checks, with_dry_run=not has_dry_run)
+    replayed = Replayed(old, not_retested=list(map(_not_retested, failures)))
+    return Deployment(request, Recorded(), replace(seen, probes=None), request.assignment, replayed)
 
 
-def _with_current_terms(report: Report) -> Report:
-    """The request's own dry run stays its own, though another machine or release may word the key differently."""
-    key = key_of(with_plan(report.request, replace(report.facts, dry_runs=()))) if report.facts.dry_runs else None
-    runs = tuple(run if run.of_a_fix else replace(run, key=key) for run in report.facts.dry_runs)
-    return replace(report, facts=replace(report.facts, dry_runs=runs))
+def _failures_of_what_ran(facts: Facts, checks: Sequence[Check], with_dry_run: bool) -> list[Finding]:
+    ran: dict[Depth, object] = {"dry-run": with_dry_run, "probe": facts.probes, "warmup": facts.warmup}
+    return [each for depth in ran if ran[depth] for each in run_checks(checks, facts, depth) if each.blocks]
+
+
+def _with_current_keys(report: Report) -> Report:
+    """Keeps the request's own dry run its own, though another machine or release may word its key differently."""
+    if not report.facts.dry_runs:
+        return report
+    key = key_of(with_plan(report.request, replace(report.facts, dry_runs=())))
+
+    def current(run: DryRun) -> DryRun:
+        if run.of_a_fix:
+            return run
+        # Its neighbours may have left it less memory than the machine has.
+        gpus = replace(key.gpus, free_bytes=run.key.gpus.free_bytes) if key.gpus and run.key.gpus else key.gpus
+        return replace(run, key=replace(key, gpus=gpus) if report.request.definition else key)
+
+    return replace(report, facts=replace(report.facts, dry_runs=tuple(map(current, report.facts.dry_runs))))
 
 
 def _runs_the_same(now: Facts, before: Facts) -> bool:
@@ -181,11 +187,6 @@ def _require_recorded(old: Request, given: Mapping[str, Any]) -> None:
             raise UsageError(f"--replay cannot change {flag_of(name)}: the report holds no facts about another.")
     if given.get("depth", "static") != "static":
         raise UsageError("--replay runs nothing, so it works at depth static only.")
-
-
-def _deeper_findings(facts: Facts, checks: list[Check]) -> list[Finding]:
-    probed = run_checks(checks, facts, "probe") if facts.probes else []
-    return probed + (run_checks(checks, facts, "warmup") if facts.warmup else [])
 
 
 def _not_retested(failure: Finding) -> Finding:

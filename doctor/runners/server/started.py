@@ -123,7 +123,6 @@ def _question_when_ready(
 ) -> Warmup:
     if failure := server.await_ready(client):
         return Warmup(failure=failure)
-    request, engine, length = facts.request, engine_named(facts.plan.engine), asked_length(facts)
     try:
         loaded = load()
     except NotLoaded as trouble:
@@ -132,19 +131,25 @@ def _question_when_ready(
         return Warmup(failure=server.after(error))
     ready = round(time.monotonic() - server.started, 2)
     try:
-        if loaded:
-            client.model = loaded.name
-        else:
-            client.model = next(iter(client.models()), None) if engine.serving.lists_own_model else request.model_id
-        warmup = question(client, engine.name, request, facts.plan.max_total_tokens or None, length, progress)
+        warmup = _question_loaded(client, facts, loaded, progress)
     except ServerError as error:
         was_not_asked = error.status in (401, 403) or (error.is_missing_route and client.form is None)
         return unreachable(error) if was_not_asked else Warmup(failure=server.after(error))
-    peak = server.resident_bytes() if facts.plan.device == "cpu" and not request.image else None
-    takes_text = warmup.served is None or warmup.served.task != "transcription"
-    notes = (*warmup.not_checked, *([ONLY_SHORT] if takes_text and not length else []))
-    served = warmup.served and replace(warmup.served, gpu_share=loaded.gpu_share if loaded else None)
-    return replace(warmup, served=served, load_seconds=ready, peak_memory_bytes=peak, not_checked=notes)
+    peak = server.resident_bytes() if facts.plan.device == "cpu" and not facts.request.image else None
+    return replace(warmup, load_seconds=ready, peak_memory_bytes=peak)
+
+
+def _question_loaded(client: Client, facts: Facts, loaded: Loaded | None, progress: Progress) -> Warmup:
+    request, engine, length = facts.request, engine_named(facts.plan.engine), asked_length(facts)
+    if loaded:
+        client.model = loaded.name
+    else:
+        client.model = next(iter(client.models()), None) if engine.serving.lists_own_model else request.model_id
+    warmup = question(client, engine.name, request, facts.plan.max_total_tokens or None, length, progress)
+    assert warmup.served
+    notes = [ONLY_SHORT] if warmup.served.task != "transcription" and not length else []
+    served = replace(warmup.served, gpu_share=loaded.gpu_share if loaded else None)
+    return replace(warmup, served=served, not_checked=(*warmup.not_checked, *notes))
 
 
 class _Server:

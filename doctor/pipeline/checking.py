@@ -95,6 +95,11 @@ def fold(findings: Iterable[Finding], checks: Sequence[Check]) -> tuple[list[Fin
     return folded, next(unexplained, failing[0] if failing else None)
 
 
+def may_go_deeper(findings: Sequence[Finding]) -> bool:
+    """Tells whether a deeper stage is worth running. A check that crashed is no reason to stop."""
+    return not any(finding.blocks or (finding.incomplete and not finding.ignored) for finding in findings)
+
+
 def verdict_of(findings: Sequence[Finding]) -> Verdict:
     if any(finding.blocks for finding in findings):
         return "fail"

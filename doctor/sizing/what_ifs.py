@@ -13,24 +13,21 @@ from doctor.facts.cluster import RankAssignment
 from doctor.facts.machine import UNNAMED_CARD
 from doctor.facts.model import Model
 from doctor.facts.plan import Plan
-from doctor.facts.report import Facts, Observations, Report
+from doctor.facts.report import Observations, Report
 from doctor.facts.request import Launch, Request
 from doctor.facts.source import Source
 from doctor.launch.spelling import Changes
 from doctor.machines.what_if import what_if_machine
-from doctor.pipeline.judging import with_plan
-from doctor.pipeline.memo import Memo
-from doctor.pipeline.observing import observe, observe_weights
-from doctor.pipeline.placement.ranks import Site, assign_ranks
-from doctor.pipeline.placement.together import about_the_whole
-from doctor.pipeline.plugins import run_observers
-from doctor.pipeline.reporting import report_of
+from doctor.pipeline.deployment import Deployment
+from doctor.pipeline.judge import judge
+from doctor.pipeline.observing import observe
+from doctor.pipeline.placement.ranks import assign_ranks
+from doctor.pipeline.placement.whole import about_the_whole
 from doctor.pipeline.request import make_request
+from doctor.pipeline.session import Session
 from doctor.pipeline.sets import set_of
-from doctor.pipeline.stages import static_findings
-from doctor.plugin import Check
-from doctor.progress import Progress
-from doctor.target import Target
+from doctor.pipeline.software import Recorded
+from doctor.pipeline.weights import observe_weights
 
 # No launch command states these, so `check` must be given them too.
 BESIDE_THE_COMMAND = ("engine_version", "python", "driver", "ignore", "fail_on")
@@ -41,15 +38,15 @@ class Judged(NamedTuple):
     report: Report
 
 
-class Judge:
+class WhatIfs:
     """Observes the model and the stack once. All that follows is pure."""
 
-    def __init__(self, request: Request, checks: Sequence[Check], host: Target, progress: Progress) -> None:
+    def __init__(self, request: Request, session: Session) -> None:
         self.request, self.engine = request, engine_named(request.engine)
-        self._checks, self._host = checks, host
+        self._session = session
         self._machine = functools.cache(lambda gpu: what_if_machine(gpu, request.driver))
         self._launch = functools.cache(self._written_and_read)
-        self._seen = self._observe(progress)
+        self._seen = self._observe()
         self.request = _naming_the_file(request, self._seen.model)
 
     @property
@@ -60,25 +57,22 @@ class Judge:
 
     def plan(self, gpu: str, changes: Changes) -> Plan:
         """Plans the settings themselves, with no command between."""
-        return self._facts(gpu, command_builder_for(self.request).changed(changes)).plan
+        return self._deployment(gpu, command_builder_for(self.request).changed(changes)).plan()
 
     def without_hardware(self) -> Report:
-        return self._report(self._facts(UNNAMED_CARD, self.request))
+        return self._report(self._deployment(UNNAMED_CARD, self.request))
 
     def on(self, gpu: str, changes: Changes, machines: int = 1) -> Judged:
         command, launched = self._launch(tuple(changes.items()))
-        facts = self._facts(gpu, launched)
-        return Judged(command, self._across(facts, machines) if machines > 1 else self._report(facts))
+        deployment = self._deployment(gpu, launched)
+        return Judged(command, self._across(deployment, machines) if machines > 1 else self._report(deployment))
 
-    def _across(self, facts: Facts, machines: int) -> Report:
+    def _across(self, deployment: Deployment, machines: int) -> Report:
         """Gives one report for them all, with the verdict of their set and the memory of every GPU."""
-        assignments = (
-            RankAssignment(name=f"#{n}", source=Source("--gpu", 0), offered_gpus=len(facts.machine.gpus))
-            for n in range(machines)
-        )
-        sites = assign_ranks([Site(facts.request, facts, assignment) for assignment in assignments])
-        reports = [self._report(with_plan(site.seated_request, site.seen)) for site in sites]
-        whole = set_of(reports, about_the_whole(reports, self._checks))
+        offer = RankAssignment(name="", source=Source("--gpu", 0), offered_gpus=len(deployment.seen.machine.gpus))
+        nodes = assign_ranks([deployment.placed(replace(offer, name=f"#{number}")) for number in range(machines)])
+        reports = list(map(self._report, nodes))
+        whole = set_of(reports, about_the_whole(reports, self._session.checks))
         return replace(
             reports[0],
             verdict=whole.verdict,
@@ -87,11 +81,11 @@ class Judge:
             plan=replace(reports[0].plan, memory=tuple(budget for each in reports for budget in each.plan.memory)),
         )
 
-    def _facts(self, gpu: str, request: Request) -> Facts:
-        return with_plan(replace(request, gpu=gpu), replace(self._seen, machine=self._machine(gpu)))
+    def _deployment(self, gpu: str, request: Request) -> Deployment:
+        return Deployment(replace(request, gpu=gpu), Recorded(), replace(self._seen, machine=self._machine(gpu)))
 
-    def _report(self, facts: Facts) -> Report:
-        return report_of(facts, self._checks, static_findings(facts, self._checks, seeks_fixes=False), "static")
+    def _report(self, deployment: Deployment) -> Report:
+        return judge(deployment, self._session, seeks_fixes=False)
 
     def _written_and_read(self, changed: tuple[tuple[str, Any], ...]) -> tuple[str, Request]:
         changes = dict(changed)
@@ -107,17 +101,15 @@ class Judge:
         return [*assignments, *line.command.split(), *builder.with_changes(builder.server_arguments(), implied)]
 
     def _read(self, words: Sequence[str]) -> Request:
-        return make_request({**self.beside_the_command, "gpu": UNNAMED_CARD}, words, host=self._host)
+        return make_request({**self.beside_the_command, "gpu": UNNAMED_CARD}, words, host=self._session.host)
 
-    def _observe(self, progress: Progress) -> Observations:
-        request, host, memo = self.request, self._host, Memo()
+    def _observe(self) -> Observations:
+        request, session = self.request, self._session
         launched = self._read(self._words({}, {}))  # its program decides which interpreter serves
-        extra, crashes = run_observers(launched, host)
-        seen = observe(replace(launched, model_id=None), host, progress, memo)
+        seen = observe(launched, session, reads_model=False).seen
         assert request.model_id
-        progress.step(f"reading the headers of {request.model_id}")
-        model = observe_weights(request.model_id, request, seen.stack, host, memo)
-        return replace(seen, model=model, extra=extra, observer_crashes=crashes)
+        session.progress.step(f"reading the headers of {request.model_id}")
+        return replace(seen, model=observe_weights(request.model_id, request, seen.stack, session.host, session.cache))
 
 
 def _naming_the_file(request: Request, model: Model | None) -> Request:

@@ -1,16 +1,16 @@
 """When to ask the engine itself, about the request and about the first fix that is suggested for it."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from msgspec.structs import replace
 
-from doctor.engines.registry import command_builder_for
+from doctor.engines.registry import command_builder_for, engine_named
 from doctor.facts import GIB, Facts, Finding, Request
+from doctor.pipeline.checking import fold, run_checks, with_plan
 from doctor.pipeline.fixes.search import fixes_for
-from doctor.pipeline.judging import fold, run_checks, with_plan
 from doctor.pipeline.reconciling import WRITTEN, may_be_withdrawn
+from doctor.pipeline.session import Session
 from doctor.plugin import Check
-from doctor.progress import Progress
 from doctor.runners.dry_run.runner import DryRunner
 from doctor.target import Target
 
@@ -19,23 +19,35 @@ WEIGHTS_DOUBT = 0.1  # an estimate of the weights that is further than this abov
 MAX_FIXES_TRIED = 3
 
 
-def with_dry_runs(
-    facts: Facts, findings: Sequence[Finding], checks: Sequence[Check], target: Target, progress: Progress
-) -> Facts:
+def with_dry_runs(facts: Facts, findings: Sequence[Finding], target: Target, session: Session) -> Facts:
     """Gives the facts with the engine's answers added. `findings` are the static ones."""
     if facts.model is None or any(finding.incomplete and not finding.ignored for finding in findings):
         return facts
-    with DryRunner(target, progress) as runner:
-        if _is_worth_asking(facts, findings, checks):
-            facts = _asked(runner, facts.request, facts)
-        is_answering = facts.dry_run.outcome != "unknown" if facts.dry_run else facts.request.insists_on_dry_run
-        for _ in range(MAX_FIXES_TRIED if is_answering else 0):
-            untried = _first_fix_if_untried(facts, checks)
-            if untried is None:
-                break
-            progress.step("trying the first fix in a dry run")
-            facts = _asked(runner, untried, facts)
+    runner = session.worker(_worker_key(facts, target), lambda: DryRunner(target, session.progress))
+    if _is_worth_asking(facts, findings, session.checks):
+        facts = _asked(runner, facts.request, facts)
+    is_answering = facts.dry_run.outcome != "unknown" if facts.dry_run else facts.request.insists_on_dry_run
+    for _ in range(MAX_FIXES_TRIED if is_answering else 0):
+        untried = _first_fix_if_untried(facts, session.checks)
+        if untried is None:
+            break
+        session.progress.step("trying the first fix in a dry run")
+        facts = _asked(runner, untried, facts)
     return facts
+
+
+def _worker_key(facts: Facts, target: Target) -> Hashable:
+    """Gives all that a worker takes in as it starts. An engine picks its kernels for a kind of GPU as it is imported."""
+    request, startup = facts.request, engine_named(facts.request.engine).startup
+    repositories = tuple(request.options.get(name) for name in startup.repository_options) if startup else ()
+    model = (request.model_id, request.revision, request.companions, repositories)
+    software = (
+        request.engine,
+        facts.stack.python,
+        frozenset(target.env.items()),
+        request.image and repr(request.launch),
+    )
+    return software, model, frozenset((gpu.name, gpu.capability) for gpu in facts.plan.gpus)
 
 
 def _is_worth_asking(facts: Facts, findings: Sequence[Finding], checks: Sequence[Check]) -> bool:

@@ -1,16 +1,41 @@
-"""What a replay says of the findings of plugins that are not installed where it runs."""
+"""What a replay keeps of the stored report: its verdict, its warm-up, and the findings that cannot be made again."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from doctor.facts import Finding, Fix, unanswered
+from doctor.facts import Finding, Fix, Report, Request, unanswered
+from doctor.facts.report import RecordedVerdict
+from doctor.facts.runs import Warmup
+from doctor.pipeline.checking import as_ignored, may_go_deeper
 from doctor.pipeline.plugins import ORDER
 from doctor.plugin import Check
 
 INSTALL_IT = Fix("Install the plugin that made this finding, and replay again.")
 NOT_RETESTED = "Not retested, as its plugin is not installed: "
 OF_OBSERVERS = "plugin."  # their crashes are among the facts, and need no plugin to be replayed
+
+
+class Replayed(NamedTuple):
+    report: Report
+    warmup: Warmup | None = None  # kept while the engine would run the model in the same way
+    not_retested: Sequence[Finding] = ()  # otherwise, the failures of what ran
+
+    def open_findings(self, found: Sequence[Finding], request: Request, checks: Sequence[Check]) -> list[Finding]:
+        """Gives what to add to the replay's own findings."""
+        of_plugins = [as_ignored(each, request) for each in of_absent_plugins(self.report.findings, checks)]
+        return [*(self.not_retested if may_go_deeper(found) else ()), *of_plugins]
+
+    def labelled(self, report: Report) -> Report:
+        old = self.report
+        recorded = RecordedVerdict(verdict=old.verdict, root_cause=old.root_cause, tool_version=old.tool_version)
+        return replace(
+            report,
+            to_ask_engine=report.to_ask_engine and "run a deeper check on that machine",
+            replay_of=old.replay_of or old.created_at,
+            recorded=old.recorded or recorded,
+        )
 
 
 def of_absent_plugins(recorded: Sequence[Finding], checks: Sequence[Check]) -> Iterator[Finding]:

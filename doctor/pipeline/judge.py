@@ -1,0 +1,110 @@
+"""The one loop: judges each deployment of a call, as deep as it was asked to and no deeper than makes sense."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from doctor.facts import Facts, Finding, Report, ReportSet, Request
+from doctor.pipeline.checking import may_go_deeper, run_checks, with_plan
+from doctor.pipeline.deployment import Batch, Deployment
+from doctor.pipeline.placement.neighbours import Neighbours
+from doctor.pipeline.placement.whole import about_the_whole
+from doctor.pipeline.reporting import report_of
+from doctor.pipeline.session import Session
+from doctor.pipeline.sets import set_of
+from doctor.pipeline.software import Recorded
+from doctor.pipeline.stages import run_deeper_stages, static_findings, tries_dry_run
+from doctor.report.redaction.identities import without_homes
+from doctor.report.redaction.redact import redacted
+from doctor.runners.activation import activated
+from doctor.target import Target
+
+MAX_SEARCHES = 5  # for a fix, among the servers of deploy files. Each judges its server dozens of times.
+
+
+def judge_batch(batch: Batch, session: Session) -> Report | ReportSet:
+    """Gives the answer of a call, which is safe to show."""
+    reports = _judge_each(batch.deployments, session)
+    if not batch.is_set:
+        return reports[0]
+    known = redacted(set_of((), batch.findings, batch.not_checked), secrets=session.secrets)
+    return set_of(reports, [*about_the_whole(reports, session.checks), *known.findings], known.not_checked)
+
+
+def _judge_each(deployments: Sequence[Deployment], session: Session) -> list[Report]:
+    by_kind: dict[object, Report] = {}
+    neighbours, failures = Neighbours(), 0
+    for deployment in deployments:
+        if deployment.kind not in by_kind:
+            report = judge(deployment if failures < MAX_SEARCHES else _without_search(deployment), session, neighbours)
+            neighbours.add(report)
+            failures += report.verdict == "fail"
+            by_kind[deployment.kind] = _redacted(report, deployment, session)
+    return [_on_its_machine(by_kind[each.kind], each) for each in deployments]
+
+
+def judge(
+    deployment: Deployment, session: Session, neighbours: Neighbours | None = None, seeks_fixes: bool = True
+) -> Report:
+    """Plans one deployment, checks it, and runs what its depth asks for and its software allows."""
+    request, software, replayed = deployment.request, deployment.software, deployment.replayed
+    facts = with_plan(request, deployment.seen)
+    facts = neighbours.leaving_the_rest(facts) if neighbours else facts
+    facts = replace(facts, warmup=replayed.warmup) if replayed else facts
+    findings = static_findings(facts, session.checks, seeks_fixes)
+    if not isinstance(software, Recorded):
+        facts, findings = _run(facts, findings, software.target, session)
+    findings += _of_what_ran(facts, session)
+    findings += replayed.open_findings(findings, request, session.checks) if replayed else []
+    report = report_of(facts, session.checks, findings)
+    # The machine is stored as it was seen, so that a replay can share it out anew.
+    report = replace(report, request=request, facts=replace(report.facts, machine=deployment.seen.machine))
+    return replayed.labelled(report) if replayed else report
+
+
+def _run(facts: Facts, findings: list[Finding], target: Target, session: Session) -> tuple[Facts, list[Finding]]:
+    """Adds the results of the deeper stages to the facts, and revises the static findings by a dry run's."""
+    if facts.request.url:
+        from doctor.runners.server.running import question_running_server
+
+        return replace(facts, warmup=question_running_server(facts.request, target, session.progress)), findings
+    target = activated(target, facts.request, facts.stack.python)
+    if tries_dry_run(facts):
+        from doctor.pipeline.dry_runs import with_dry_runs
+
+        facts = with_dry_runs(facts, findings, target, session)
+        findings = static_findings(facts, session.checks) if facts.dry_runs else findings
+    if facts.request.depth in ("probe", "warmup") and may_go_deeper(findings):
+        session.stop_worker()  # its memory would count against the model's
+        facts, troubles = run_deeper_stages(facts, target, session)
+        findings += troubles
+    return facts, findings
+
+
+def _of_what_ran(facts: Facts, session: Session) -> list[Finding]:
+    probed = run_checks(session.checks, facts, "probe") if facts.probes else []
+    return probed + (run_checks(session.checks, facts, "warmup") if facts.warmup else [])
+
+
+def _without_search(deployment: Deployment) -> Deployment:
+    workload = deployment.workload
+    if workload.definition is None:
+        return deployment
+    return deployment._replace(workload=replace(workload, definition=replace(workload.definition, seeks_fixes=False)))
+
+
+def _redacted(report: Report, deployment: Deployment, session: Session) -> Report:
+    """A replayed command was redacted when it was stored, and would be taken for its own secrets."""
+    context = Request(assignment=deployment.placement) if deployment.replayed else report.request
+    return redacted(report, context, secrets=session.secrets)
+
+
+def _on_its_machine(report: Report, deployment: Deployment) -> Report:
+    """Puts a deployment's own machine into the report that it shares with its kind."""
+    request, placement = report.request, deployment.placement
+    if placement is None or request.assignment is None:
+        return report
+    source = replace(placement.source, file=without_homes(placement.source.file))
+    assignment = replace(placement, source=source, trouble=request.assignment.trouble)
+    machine = request.machine if deployment.replayed else request.machine and source.file
+    return replace(report, request=replace(request, assignment=assignment, machine=machine))
