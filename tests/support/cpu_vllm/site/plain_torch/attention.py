@@ -16,7 +16,9 @@ from vllm.v1.attention.backends.cpu_attn import (
 
 
 class Builder(CPUAttentionMetadataBuilder):
-    def build(self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, **_: Any) -> Any:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> CommonAttentionMetadata:
         return common_attn_metadata
 
 
