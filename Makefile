@@ -4,10 +4,15 @@ TOOLS := $(CURDIR)/.tools
 export ENGINES ?= $(CURDIR)/.engines
 WHEELS ?= $(ENGINES)/wheels
 BUNDLE ?= llmdoctor-bundle
+GPU_PACK ?= build/gpu-pack
+GPU_RESULTS ?= build/gpu-results
+GPU_SECONDS ?= 480
+FOR_PYTHON ?= $(shell $(PYTHON) -c 'import sysconfig; print(sysconfig.get_python_version())')
+FOR_CUDA ?= 130
 CONDA := micromamba create --quiet --yes --channel conda-forge --override-channels
 export PATH := $(PATH):$(TOOLS)/bin:$(TOOLS)/ollama/bin
 
-.PHONY: demo test test-engines test-gpu test-images test-install test-pythons lint docs picture bench engines tools bundle records
+.PHONY: demo test test-engines test-gpu test-images test-install test-pythons lint docs picture bench engines tools bundle records gpu-pack
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -20,16 +25,27 @@ demo: .venv/.installed
 test: .venv/.installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m "not gpu and not install and not engines and not images"
 
-# Dry runs of real vLLM and SGLang, which are too large for CI. It rewrites tests/recordings.
+# Dry runs of real vLLM and SGLang, and a vLLM server on the CPU, which are too large for CI. It rewrites tests/recordings.
 test-engines: engines
 	$(BIN)/pytest -m engines
 
 engines: .venv/.installed
 	packaging/engines.sh "$(ENGINES)"
 
-# On a machine with an NVIDIA GPU. Predicted and measured memory go to gpu-measurements.jsonl.
-test-gpu: .venv/.installed
-	$(BIN)/pytest -m gpu
+# On a machine with an NVIDIA GPU, whose PYTHON has torch and transformers. With the pack at hand it needs no network.
+# REHEARSE=1 runs it on the CPU, and skips what only a GPU can show.
+test-gpu:
+	[ -d "$(GPU_PACK)" ] || $(MAKE) gpu-pack
+	REHEARSE=$(REHEARSE) packaging/gpu_test.sh "$(PYTHON)" "$(GPU_PACK)" "$(GPU_RESULTS)" $(GPU_SECONDS)
+
+# The wheels that test-gpu needs, for that machine's Python and CUDA: make gpu-pack FOR_PYTHON=3.12 FOR_CUDA=130
+gpu-pack:
+	$(MAKE) $(TOOLS)/python-$(FOR_PYTHON)/bin/python
+	packaging/gpu_pack.sh $(TOOLS)/python-$(FOR_PYTHON)/bin/python $(FOR_CUDA) "$(GPU_PACK)"
+
+.PRECIOUS: $(TOOLS)/python-%/bin/python
+$(TOOLS)/python-%/bin/python:
+	$(CONDA) --prefix $(TOOLS)/python-$* python=$* pip
 
 # An image with real torch, in a registry on loopback and through podman. It is too large for CI.
 test-images: .venv/.installed
@@ -43,8 +59,7 @@ test-install: .venv/.installed
 CLAIMED := $(shell sed -n 's/.*Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml)
 QUICK := imports safe_defaults compatibility launch compose kubernetes script_files logs
 test-pythons: test-python-$(firstword $(CLAIMED)) test-python-$(lastword $(CLAIMED))
-test-python-%:
-	[ -d $(TOOLS)/python-$* ] || $(CONDA) --prefix $(TOOLS)/python-$* python=$* pip
+test-python-%: $(TOOLS)/python-%/bin/python
 	$(TOOLS)/python-$*/bin/python -m pip install --quiet --editable . pytest hypothesis
 	$(TOOLS)/python-$*/bin/python -m pytest --quiet -m "not live" $(QUICK:%=tests/test_%.py)
 
