@@ -12,7 +12,6 @@ from doctor.facts.report import Member, Observations
 from doctor.pipeline.deployment import Batch, Deployment
 from doctor.pipeline.judge import judge_batch
 from doctor.pipeline.placement.ranks import assign_ranks
-from doctor.pipeline.plugins import load_checks
 from doctor.pipeline.session import Session
 from doctor.pipeline.software import Recorded
 from doctor.progress import Progress
@@ -34,7 +33,7 @@ def _seconds(cluster: Cluster, depth: str) -> float:
 
 def _judging_seconds(member: Member) -> float:
     """Times what the doctor's own process does, for many copies of a node that was really seen."""
-    checks, encoded = load_checks(), msgspec.json.encode(member.facts)
+    encoded = msgspec.json.encode(member.facts)
     started, sites = time.perf_counter(), []
     for number in range(MANY):
         seen = msgspec.json.decode(encoded, type=Observations)

@@ -24,7 +24,7 @@ def main() -> None:
             "8B, config.json": (config, "vllm", 1),
             "70B": (checkpoints.llama(folder / "70b", checkpoints.LLAMA_70B, shards=30), "vllm", 2),
             "DeepSeek-V3": (startable.deepseek(folder / "deepseek"), "vllm", 8),
-            "70B, GGUF": (ggufs.hollow(folder / "70b.gguf", checkpoints.LLAMA_70B), "llama.cpp", 1),
+            "70B, GGUF": (ggufs.sparse(folder / "70b.gguf", checkpoints.LLAMA_70B), "llama.cpp", 1),
             "70B, Ollama": (weights(folder / "ollama.gguf", **checkpoints.LLAMA_70B), "ollama", 1),
         }
         for title, (model, engine, gpus) in deploys.items():

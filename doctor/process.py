@@ -32,7 +32,7 @@ LINE_BYTES = 1 << 22
 TICK_SECONDS = 0.2
 
 
-def is_visiting() -> bool:
+def is_node_agent() -> bool:
     """Tells whether this is a node of a cluster, where the doctor is not installed."""
     return (PROBES.parent / BUNDLE_CONTENTS).exists()
 
@@ -89,7 +89,7 @@ class Child:
         """Runs one of the doctor's own modules, where a hang or a crash cannot reach the doctor."""
         # Isolated in a bundle, where PYTHONPATH and PYTHONHOME are meant for the target.
         python = [sys.executable, *["-I"] * sys.flags.isolated, *["-B"] * sys.flags.dont_write_bytecode]
-        return cls([*python, str(PROBES.parent) if is_visiting() else "-m", module], job, env)
+        return cls([*python, str(PROBES.parent) if is_node_agent() else "-m", module], job, env)
 
     def __enter__(self) -> "Child":
         return self

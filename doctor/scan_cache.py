@@ -19,7 +19,7 @@ from typing import TypeVar
 import msgspec
 
 from doctor.cache import SCANS, cache_folder
-from doctor.process import is_visiting
+from doctor.process import is_node_agent
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ def remembered(question: tuple[object, ...], inputs: Sequence[str | None], schem
 def _code_identity() -> str | None:
     """Covers the doctor, its decoder and Python's parser. Code that changed after it was loaded has none."""
     decoder = importlib.util.find_spec("iced_x86")
-    if is_visiting() or not (decoder and decoder.origin):
+    if is_node_agent() or not (decoder and decoder.origin):
         return None
     try:
         files = [file_identity(os.stat(file), LOADED_NS) for file in (decoder.origin, *sorted(_own_files()))]

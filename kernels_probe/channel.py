@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from kernels_probe import family
+from kernels_probe import descendants
 
 MARKER = "\x1ellmdoctor "
 TRAP_PIPE = "LLMDOCTOR_TRAP_PIPE"
@@ -69,7 +69,7 @@ def serve(run: Callable[[Job], None]) -> None:
             except BaseException as error:
                 emit("exception", chain=describe(error))
     finally:  # the pipes have closed, so the doctor is gone
-        family.kill_descendants()
+        descendants.kill_descendants()
         os._exit(0)  # tearing down a CUDA context can hang or crash, and proves nothing
 
 
@@ -77,6 +77,6 @@ def _die_with_the_doctor(pipe: int) -> None:
     hangup = select.poll()
     hangup.register(pipe, select.POLLHUP)
     hangup.poll()
-    family.kill_descendants()
+    descendants.kill_descendants()
     os.killpg(0, signal.SIGKILL)
     os._exit(1)  # a container's first process cannot kill itself

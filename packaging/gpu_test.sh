@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs tests/test_on_gpu.py with a Python's own torch and transformers. It needs no network, and changes no package there.
+# Runs tests/e2e/test_on_gpu.py with a Python's own torch and transformers. It needs no network, and changes no package.
 set -euo pipefail
 python=${1:?the Python that has torch and transformers}
 pack=$(realpath "${2:?the folder that gpu_pack.sh made}")
@@ -33,4 +33,4 @@ fi
 mkdir -p "$GPU_RESULTS"
 # The machine's own plugins for pytest stay out. On an interrupt, pytest still writes what it has.
 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONUNBUFFERED=1 timeout --verbose --signal INT --kill-after 10 "$((seconds - SECONDS - 10))" \
-  "$own" -m pytest tests/test_on_gpu.py --verbose --durations 10 --basetemp "$work/tmp" --junitxml "$GPU_RESULTS/tests.xml"
+  "$own" -m pytest tests/e2e/test_on_gpu.py --verbose --durations 10 --basetemp "$work/tmp" --junitxml "$GPU_RESULTS/tests.xml"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from doctor.facts import Finding, Fix, failed, passed, skipped, unanswered, warned
 from doctor.facts.model import Shape
-from doctor.facts.runs import CHAT_TEMPLATE, Copying, Question, Sample, Warmup
+from doctor.facts.runs import CHAT_TEMPLATE, Copying, Likelihood, Question, Sample, Warmup
 
 TRY_OTHERS = Fix("Verify the weight files, then try another dtype, attention kernel or quantization.")
 POSITIONS = Fix(
@@ -14,6 +14,7 @@ POSITIONS = Fix(
 OWN_TEMPLATE = Fix("Use the chat template that the model was published with.")
 OWN_TOKENIZER = Fix("Compare the tokenizer and the weights with the publisher's, then try another quantization.")
 TOO_SMALL_TO_COPY = 15e6  # parameters outside the embeddings. Pythia-70M has 19 million, and copies.
+NEAR_CHANCE = 0.8  # as a share of the loss of a uniform guess
 VERDICT_TOKENS = 4  # a guard model says "safe" to every prompt
 ECHOED_WORDS = SURE_WORDS = 5
 
@@ -23,7 +24,7 @@ def copies(warmup: Warmup) -> bool:
 
 
 def of_copying(warmup: Warmup, shape: Shape | None) -> Iterator[Finding]:
-    """`shape` is None for a running server, whose design is not known."""
+    """Judges the copy test. `shape` is None for a running server, whose design is not known."""
     by_place = {each.place: each for each in warmup.copying}
     if not copies(warmup):
         yield from _no_copy(warmup, shape)
@@ -35,7 +36,7 @@ def of_copying(warmup: Warmup, shape: Shape | None) -> Iterator[Finding]:
 
 
 def _copies_well(warmup: Warmup) -> bool:
-    """A model that barely copies in a short prompt proves nothing by missing in a long one."""
+    """Tells a sure copy. A model that barely copies in a short prompt proves nothing by missing in a long one."""
     return any(each.was_begun and each.words >= SURE_WORDS for each in warmup.copying)
 
 
@@ -52,7 +53,7 @@ def _no_copy(warmup: Warmup, shape: Shape | None) -> Iterator[Finding]:
 
 
 def _forgetful(missed: Copying, shape: Shape | None) -> Iterator[Finding]:
-    """A window or a recurrent state forgets by design."""
+    """Judges a miss at a distance. A window or a recurrent state forgets by design."""
     if (shape and "full" not in shape.layers) or not missed.was_begun:
         return
     summary = f"The model copies a list that is near, but not across {_length(missed)}"
@@ -75,11 +76,17 @@ def _wrote(test: Copying) -> str:
 
 
 def of_knowledge(warmup: Warmup, shape: Shape | None) -> Iterator[Finding]:
-    if warmup.knows_facts is False and copies(warmup):
-        say = warned if _is_tiny(shape) else failed
-        summary = "The model copies, but can neither count nor name the capital of France"
-        why = "A tokenizer that is not the model's own looks like that."
-        yield say(summary, *quoted(warmup.samples[:1]), why, fix=OWN_TOKENIZER)
+    if warmup.knows_facts is not False or not copies(warmup):
+        return
+    may_be_foreign = warmup.only_counts and not is_near_chance(warmup.likelihood)  # a model of another language
+    say = warned if _is_tiny(shape) or may_be_foreign else failed
+    summary = "The model copies, but knows neither the days of the week nor the capital of France"
+    why = "A tokenizer that is not the model's own looks like that."
+    yield say(summary, *quoted(warmup.samples[:1]), why, fix=OWN_TOKENIZER)
+
+
+def is_near_chance(likelihood: Likelihood | None) -> bool:
+    return likelihood is not None and likelihood.decisive and likelihood.loss >= NEAR_CHANCE * likelihood.chance
 
 
 def of_chat(warmup: Warmup) -> Iterator[Finding]:
@@ -98,7 +105,7 @@ def of_chat(warmup: Warmup) -> Iterator[Finding]:
     elif warmup.answers_are_alike and not _gives_a_verdict(warmup):
         fix = Fix(f"See that the chat template carries the message. If it does: {TRY_OTHERS.text}")
         yield failed("Different questions get the very same answer", *quoted(samples[:1]), fix=fix)
-    elif len(echoes := [sample for sample in samples if _is_echo(sample)]) > 1:
+    elif echoes := _echoes(samples):
         summary = "The model repeats the questions, as it does under another model's chat template"
         yield warned(summary, *quoted(echoes), fix=OWN_TEMPLATE, subject=CHAT_TEMPLATE)
 
@@ -106,6 +113,13 @@ def of_chat(warmup: Warmup) -> Iterator[Finding]:
 def _gives_a_verdict(warmup: Warmup) -> bool:
     sample = warmup.samples[0]
     return copies(warmup) and sample.tokens <= VERDICT_TOKENS and any(map(str.isalnum, sample.text))
+
+
+def _echoes(samples: tuple[Sample, ...]) -> list[Sample]:
+    """Lists the answers that repeat their prompt. One alone counts if it asks the whole question back."""
+    echoes = [sample for sample in samples if _is_echo(sample)]
+    asks_back = any(each.prompt.endswith("?") and each.prompt in each.text for each in echoes)
+    return echoes if len(echoes) > 1 or asks_back else []
 
 
 def _is_echo(sample: Sample) -> bool:

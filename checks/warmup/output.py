@@ -13,7 +13,7 @@ from .trials import with_trials
 
 # As a share of the loss of a uniform guess. It counts only against a model that was not seen to copy, since some
 # sound chat models score plain text no better than this.
-NEAR_CHANCE, SUSPICIOUS = 0.8, 0.65
+SUSPICIOUS = 0.65
 SAME_DIRECTION = 0.9999  # a cosine. Sound embedders give unrelated texts up to 0.9, and unloaded ones 0.999999.
 MOSTLY_ORDERED = 0.75
 FLOAT16_MAX = 65504
@@ -150,7 +150,7 @@ def _near_chance(likelihood: Likelihood | None) -> Iterator[Finding]:
     if likelihood is None or likelihood.loss < SUSPICIOUS * likelihood.chance:
         return
     evidence = f"Its loss is {likelihood.loss:.1f} nats a token, and a uniform guess scores {likelihood.chance:.1f}."
-    if likelihood.decisive and likelihood.loss >= NEAR_CHANCE * likelihood.chance:
+    if answers.is_near_chance(likelihood):
         yield failed("The model predicts plain text no better than chance", evidence, fix=TRY_OTHERS)
     else:
         yield warned("The model predicts plain English poorly", evidence, fix=TRY_OTHERS)

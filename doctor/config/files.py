@@ -58,7 +58,7 @@ def _found() -> Path | None:
 
 
 def read_config(named: Path | None, secrets: KnownSecrets | None = None) -> dict[str, Any]:
-    """A file that is not named is looked for in the working folder. Its paths are relative to itself."""
+    """Reads the file that is named, or else the working folder's. Its paths are relative to itself."""
     path = named or _found()
     if path is None:
         return {}

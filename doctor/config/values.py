@@ -43,7 +43,7 @@ def by_main_name(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def tidied(settings: Mapping[str, Any], flags: Mapping[str, Flag]) -> dict[str, Any]:
-    """`flags` are the engine's, whose own words count too."""
+    """Normalises and validates the settings. `flags` are the engine's, whose own words count too."""
     return {name: tidy(SETTINGS[name], value, flags.get(name)) for name, value in settings.items()}
 
 
@@ -72,7 +72,7 @@ def _filled(name: str, text: str) -> str:
 
 
 def _choice(setting: Setting, word: str, flag: Flag | None) -> str | None:
-    """The engine's own words count as the general ones do, and win over them."""
+    """Resolves a word to one of a setting's choices. The engine's own words win over the general ones."""
     if flag is None:
         return setting.choose(word)
     own = {each: meaning for each, meaning in flag.words.items() if meaning} | {each: each for each in flag.choices}

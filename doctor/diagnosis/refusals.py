@@ -27,7 +27,7 @@ class EngineError(Fact, frozen=True, kw_only=True):
         return " ".join((f"{self.type}: {self.message}" if self.type else self.message).split())
 
 
-def filed(error: EngineError, stage: str, engine: str) -> Failure:
+def failure_of(error: EngineError, stage: str, engine: str) -> Failure:
     evidence = (f"{engine} says: {error.words[:WORDS_SHOWN]}", *_places(error))
     if error.out_of_memory:
         summary = f"{engine} runs out of GPU memory at start-up"

@@ -25,11 +25,11 @@ class Architecture(Fact, frozen=True):
     """An architecture of which nothing is known. Each vendor's answers what it can."""
 
     def reaches(self, capability: MajorMinor) -> bool | None:
-        """Whether it meets a requirement that is stated as one of NVIDIA's compute capabilities."""
+        """Tells whether it meets a requirement that is stated as one of NVIDIA's compute capabilities."""
         return None
 
     def is_below(self, capability: MajorMinor) -> bool:
-        """Whether it is known to fall short of that requirement."""
+        """Tells whether it is known to fall short of that requirement."""
         return self.reaches(capability) is False
 
     @property
@@ -66,7 +66,7 @@ class CudaArchitecture(Architecture, frozen=True):
 
     @property
     def is_datacenter_blackwell(self) -> bool:
-        """The workstation and GeForce cards of that name are 12.x, and run other kernels."""
+        """Tells B200's kind from the workstation and GeForce cards, which are 12.x and run other kernels."""
         return self.capability[0] == BLACKWELL[0]
 
 
@@ -98,10 +98,10 @@ class AmdArchitecture(Architecture, frozen=True):
 
     @property
     def fp8_type(self) -> str:
-        """MI300 has a variant of its own, with another exponent bias and no negative zero."""
+        """Names its FP8 format. MI300 has its own, with another exponent bias and no negative zero."""
         return "float8_e4m3fnuz" if self.target.startswith("gfx94") else super().fp8_type
 
     @property
     def has_microscaling(self) -> bool:
-        """Whether it computes in MXFP4 and MXFP8."""
+        """Tells whether it computes in MXFP4 and MXFP8."""
         return self.target.startswith(("gfx95", "gfx125"))

@@ -21,7 +21,7 @@ class Fact(msgspec.Struct, frozen=True):
 
 
 def size(count: float) -> str:
-    """A byte count for people."""
+    """Formats a byte count for people."""
     for unit, scale, digits in (("GiB", GIB, 2), ("MiB", MIB, 0), ("KiB", 1 << 10, 0)):
         if abs(count) >= scale:
             return f"{count / scale:,.{digits}f} {unit}"
@@ -42,7 +42,7 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
 
 
 def release(version: str | None) -> tuple[int, ...]:
-    """The numbers of a version, with pre-releases counted as their release. Empty when it cannot be read."""
+    """Gives the numbers of a version, with a pre-release counted as its release, or none if it cannot be read."""
     try:
         return Version(version or "").release
     except InvalidVersion:

@@ -110,12 +110,12 @@ def failed(summary: str, *evidence: str, fix: Fix, subject: str | None = None, i
 
 
 def skipped(summary: str, *evidence: str, subject: str | None = None, id: str = "") -> Finding:
-    """The check does not apply to this deploy."""
+    """Says that the check does not apply to this deploy."""
     return Finding(id=id, status="skip", summary=summary, evidence=evidence, subject=subject)
 
 
 def unanswered(
     summary: str, *evidence: str, fix: Fix | None = None, subject: str | None = None, id: str = ""
 ) -> Finding:
-    """The check applies but could not be made, so the verdict is at best `incomplete`."""
+    """Says that the check applies but could not be made, so the verdict is at best `incomplete`."""
     return Finding(id=id, status="skip", incomplete=True, summary=summary, evidence=evidence, fix=fix, subject=subject)

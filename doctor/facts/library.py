@@ -55,7 +55,7 @@ class Library(Fact, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def title(self) -> str:
-        """Its name without the suffixes that change with each build, so that --ignore can rely on it."""
+        """Gives its name without the suffixes that change with each build, so that --ignore can rely on it."""
         folder, slash, file = self.name.rpartition("/")
         stem = file.partition(".")[0]
         return stem if stem.startswith("lib") else folder + slash + stem

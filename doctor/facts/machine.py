@@ -34,7 +34,7 @@ class Holder(Fact, frozen=True):
 
     @property
     def is_planned(self) -> bool:
-        """It is another server of the same deploy, which has not started yet."""
+        """Tells another server of the same deploy, which has not started yet."""
         return self.pid == 0
 
 
@@ -182,11 +182,11 @@ class Machine(Fact, frozen=True, kw_only=True):
 
     @property
     def is_seen(self) -> bool:
-        """One that is not stands for a running server's, or for a node that gave no answer."""
+        """Tells whether it was observed. A running server's was not, nor was a node that gave no answer."""
         return bool(self.os)
 
     def visible_gpus(self, vendor: str) -> tuple[Gpu, ...]:
-        """In the order in which a process numbers them."""
+        """Lists them in the order in which a process numbers them."""
         seen = (gpu for gpu in self.gpus if gpu.vendor == vendor and gpu.ordinal is not None)
         return tuple(sorted(seen, key=lambda gpu: gpu.ordinal or 0))
 
@@ -200,7 +200,7 @@ def weakest(gpus: Sequence[Gpu]) -> Architecture:
 
 
 def masked(gpus: list[Gpu], mask: str | None) -> list[Gpu]:
-    """The first entry that names no GPU ends the list."""
+    """Applies a list of visible devices. The first entry that names no GPU ends the list."""
     if mask is None:
         return gpus
     positions = {str(position): gpu for position, gpu in enumerate(gpus)}
@@ -229,5 +229,5 @@ def with_uuid(gpus: Sequence[Gpu], name: str, taken: Sequence[Gpu]) -> Gpu | Non
 
 
 def numbered(gpus: Iterable[Gpu], visible: list[Gpu]) -> tuple[Gpu, ...]:
-    """Each with the ordinal that a process which sees `visible` gives it."""
+    """Gives each GPU the ordinal that it has in a process which sees `visible`."""
     return tuple(replace(gpu, ordinal=visible.index(gpu) if gpu in visible else None) for gpu in gpus)

@@ -256,7 +256,7 @@ class Model(Fact, frozen=True, kw_only=True):
 
     @property
     def transcribes(self) -> bool:
-        """Whether it turns speech into text, with a decoder or a CTC head."""
+        """Tells whether it turns speech into text, with a decoder or a CTC head."""
         names = self.shape.architectures if self.shape and self.shape.task == "other" else ()
         hears = "num_mel_bins" in self.config or "input_feat_per_channel" in self.config
         return any(name.endswith("ForCTC") or (hears and name.endswith("ForConditionalGeneration")) for name in names)

@@ -70,7 +70,7 @@ class Network(Fact, frozen=True, kw_only=True):
 
     @staticmethod
     def _first_matching(pattern: str, interfaces: tuple[Interface, ...]) -> str | None:
-        """A pattern lists the starts of names. After ^ it lists those to avoid, and after = whole names."""
+        """Finds an interface. A pattern lists the starts of names, after ^ those to avoid, and after = whole ones."""
         avoids, listed = pattern.startswith("^"), pattern.removeprefix("^")
         names = tuple(filter(None, listed.removeprefix("=").split(",")))
 

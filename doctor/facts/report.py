@@ -90,7 +90,7 @@ class Facts(Observations, frozen=True, kw_only=True):
 
     @property
     def doubtful_libraries(self) -> list[Library]:
-        """Loose extensions that the plan does not load, though a plugin or the model's own code might."""
+        """Lists the loose extensions that the plan does not load, though a plugin or the model's own code might."""
         loose = (library for library in self.stack.libraries if library.is_root and "/" not in library.name)
         loaded = set(self.plan.libraries)
         return [library for library in loose if library.name not in loaded]

@@ -88,7 +88,7 @@ class Sample(Fact, frozen=True, kw_only=True):
 
     @property
     def is_garbled(self) -> bool:
-        """A healthy model can get stuck on a word, on blank lines or on a ruler, but not on "!" or on no text."""
+        """Tells NaN or noise. A sound model can get stuck on a word or on blank lines, but not on "!" or on no text."""
         is_noise = not self.text or bool(_NOISE.search(self.text))
         return not self.finite or (self.tokens >= _REPEATS and is_noise)
 
@@ -173,7 +173,8 @@ class Warmup(Fact, frozen=True, kw_only=True):
     likelihood: Likelihood | None = None
     through_chat: bool = False  # the prompts went through a chat template
     answers_are_alike: bool = False
-    knows_facts: bool | None = None  # the capital of France, or how to count
+    knows_facts: bool | None = None  # the capital of France, or the next word of a sequence
+    only_counts: bool = False  # in digits and letters, which many tokenizers number alike
     copying: tuple[Copying, ...] = ()
     questions: tuple[Question, ...] = ()
     separation: Separation | None = None

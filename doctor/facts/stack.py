@@ -115,5 +115,5 @@ class Stack(Fact, frozen=True, kw_only=True):
         return bool(installed) and installed < first
 
     def pip(self, arguments: str) -> str:
-        """A pip command for this very interpreter."""
+        """Builds a pip command for this very interpreter."""
         return f"{shlex.quote(self.python)} -m pip {arguments}"

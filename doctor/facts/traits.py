@@ -61,7 +61,7 @@ def of_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def of_model(model: Model | None) -> dict[str, str]:
-    """Its digest covers the config, the files' sizes and the tensors' shapes, and none of their values."""
+    """Describes a model. The digest covers its config, files' sizes and tensors' shapes, but no values."""
     if model is None or model.checkpoint is None:
         return {}
     files = model.checkpoint.weight_files

@@ -116,7 +116,7 @@ def _cards_called(name: str) -> list[Card]:
 
 
 def _matching(name: str, cards: Iterable[Card]) -> Iterator[Card]:
-    """A name may end in the card's size, counted in GB or in GiB."""
+    """Finds the cards of a name, which may end in a size in GB or GiB."""
     plain = _plain(name)
     for card in cards:
         if plain in _spellings(card):

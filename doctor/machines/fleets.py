@@ -63,7 +63,7 @@ def _hosts_in(file: Path) -> Iterator[Host]:
 
 
 def _named_apart(hosts: list[Host]) -> list[Host]:
-    """Of two with one name, a snapshot goes by its path, and any other by a number."""
+    """Makes the names unique: a snapshot by its path, and any other machine by a number."""
     total, so_far = Counter(host.name for host in hosts), Counter[str]()
 
     def named(host: Host) -> Host:

@@ -47,7 +47,7 @@ def representatives(hosts: Sequence[Host], download_bytes: int, command: str) ->
 
 
 def _kind(machine: Machine, download_bytes: int, command: str) -> bytes:
-    """A fleet is judged as if it were idle, so what its processes hold does not count."""
+    """Gives what makes two machines alike. A fleet is judged as idle, so what its processes hold is left out."""
 
     def plain(gpu: Gpu) -> Gpu:
         return replace(gpu, uuid=gpu.uuid if gpu.uuid and gpu.uuid in command else None, free_bytes=None, holders=())

@@ -37,7 +37,7 @@ def _text(value: object) -> str:
 
 
 def _may_hold_several(path: str) -> bool:
-    """Only Kubernetes writes an apiVersion. A pipe can be read only once, so it is not looked into."""
+    """Tells a fleet or a list of nodes from a snapshot. A pipe can be read only once, so it is not looked into."""
     file = Path(path).expanduser()
     if not file.is_file() or not os.access(file, os.R_OK):
         return bool(path.strip()) and (path == "-" or file.is_dir() or file.is_fifo())

@@ -66,7 +66,7 @@ def _assumptions(choice: Choice) -> Iterator[str]:
 
 
 def _gpus(cards: list[Card]) -> tuple[Gpu, ...]:
-    """A process that is given MIG slices can use one of them, and no other GPU."""
+    """Builds the GPUs. A process that is given MIG slices can use one of them, and no other GPU."""
     gpus = [
         Gpu(
             index=index,

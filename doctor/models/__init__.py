@@ -17,7 +17,7 @@ from doctor.models.figures import BadConfig, Config, Underivable, text_section
 from doctor.models.gguf_model import read_gguf_model
 from doctor.models.locations import OBJECT_STORE, Locations
 from doctor.models.quantization import SEPARATE_FILES, stored_quantization
-from doctor.models.source import AccessError, Source
+from doctor.models.source import AccessError, ModelSource
 from doctor.software.installed import transformers_source
 from doctor.target import Target
 
@@ -46,7 +46,7 @@ class ModelReader:
     def model(self, model_id: str, revision: str | None = None) -> Model:
         location, tag = self._locations.split_gguf(model_id)
 
-        def read(source: Source) -> Model:
+        def read(source: ModelSource) -> Model:
             if tag or self._takes_gguf(source):
                 return read_gguf_model(source, tag)
             is_adapter = "adapter_config.json" in source.names and not source.names.intersection(MODEL_FILES)
@@ -59,7 +59,7 @@ class ModelReader:
         if self._prefers_gguf:
             return self.model(companion.id)
 
-        def read(source: Source) -> Model:
+        def read(source: ModelSource) -> Model:
             if companion.role == "draft":
                 return _as_draft(self._whole_model(source, has_other_tokenizer=True, is_draft=True))
             reader = CheckpointReader(source)
@@ -86,11 +86,13 @@ class ModelReader:
         problems = (each if each in model.problems else _after_override(each) for each in changed.problems)
         return replace(changed, problems=tuple(problems))
 
-    def _takes_gguf(self, source: Source) -> bool:
+    def _takes_gguf(self, source: ModelSource) -> bool:
         has_gguf = any(name.endswith(".gguf") for name in source.names)
         return has_gguf and (self._prefers_gguf or not source.names.intersection((*MODEL_FILES, *ADAPTER_FILES)))
 
-    def _observed(self, model_id: str, location: str, revision: str | None, read: Callable[[Source], Model]) -> Model:
+    def _observed(
+        self, model_id: str, location: str, revision: str | None, read: Callable[[ModelSource], Model]
+    ) -> Model:
         if OBJECT_STORE.match(model_id):
             return Model(id=model_id, access=AccessProblem("out-of-sight", model_id, "It lies in an object store."))
         try:
@@ -98,7 +100,7 @@ class ModelReader:
         except AccessError as error:
             return Model(id=model_id, access=error.problem)
 
-    def _adapter_on_its_base(self, source: Source) -> Model:
+    def _adapter_on_its_base(self, source: ModelSource) -> Model:
         reader = CheckpointReader(source)
         config = reader.json("adapter_config.json")
         adapter = reader.checkpoint(ADAPTER_FILES)
@@ -112,7 +114,7 @@ class ModelReader:
             reader.note("adapter_config.json", "malformed", "it names no base_model_name_or_path")
         return replace(base, id=source.id, adapter=adapter, problems=(*reader.problems, *base.problems))
 
-    def _whole_model(self, source: Source, has_other_tokenizer: bool = False, is_draft: bool = False) -> Model:
+    def _whole_model(self, source: ModelSource, has_other_tokenizer: bool = False, is_draft: bool = False) -> Model:
         reader = CheckpointReader(source)
         if "config.json" not in source.names:
             nested = [] if source.kind == "hub" else sorted(source.folder.glob("*/**/config.json"))[:1]

@@ -10,7 +10,7 @@ from doctor.facts.model import Checkpoint, Damage, FileProblem, SentenceLimit
 from doctor.models.headers import DamagedFile, Tensor, grouped, read_safetensors, size_if_plausible
 from doctor.models.json_files import check_syntax, parse_object
 from doctor.models.pickles import read_pickle
-from doctor.models.source import Source
+from doctor.models.source import ModelSource
 from doctor.small_files import text_of
 from doctor.threads import in_parallel
 
@@ -37,7 +37,7 @@ SENTENCE_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xl
 
 
 class CheckpointReader:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelSource) -> None:
         self.source = source
         self.problems: list[FileProblem] = []
         self.tensors: list[Tensor] = []  # one by one, where the checkpoint has them grouped
@@ -181,7 +181,7 @@ def _parse_index(file: BinaryIO, size: int) -> dict[str, str]:
     return {tensor: str(shard) for tensor, shard in weight_map.items()}
 
 
-def sentence_limit(source: Source) -> SentenceLimit | None:
+def sentence_limit(source: ModelSource) -> SentenceLimit | None:
     """Reads the length that a sentence-transformers model states. Few loaders open it, so damage is not noted."""
     names = (f"sentence_{family}_config.json" for family in SENTENCE_FAMILIES)
     name = next((each for each in names if each in source.names), None)

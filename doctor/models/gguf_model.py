@@ -9,7 +9,7 @@ from doctor.models.ggml_types import TENSOR_TYPES, TensorTypes
 from doctor.models.gguf import Header, file_type, read_gguf
 from doctor.models.headers import DTYPE_NAMES, grouped
 from doctor.models.layers import MAX_LAYERS
-from doctor.models.source import AccessError, Source
+from doctor.models.source import AccessError, ModelSource
 from doctor.threads import in_parallel
 
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -27,11 +27,11 @@ WINDOW_PATTERNS = {
 }
 
 
-def read_gguf_model(source: Source, tag: str | None) -> Model:
+def read_gguf_model(source: ModelSource, tag: str | None) -> Model:
     return read_gguf_files(source, _parts(_first_file(source, tag)))
 
 
-def read_gguf_files(source: Source, names: list[str], types: TensorTypes = TENSOR_TYPES) -> Model:
+def read_gguf_files(source: ModelSource, names: list[str], types: TensorTypes = TENSOR_TYPES) -> Model:
     reader = CheckpointReader(source)
 
     def read(name: str) -> tuple[int, Header] | None:
@@ -65,7 +65,7 @@ def read_gguf_files(source: Source, names: list[str], types: TensorTypes = TENSO
     )
 
 
-def _first_file(source: Source, tag: str | None) -> str:
+def _first_file(source: ModelSource, tag: str | None) -> str:
     if tag and tag.lower().endswith(".gguf"):
         return tag
     firsts = _first_parts(source)
@@ -76,7 +76,7 @@ def _first_file(source: Source, tag: str | None) -> str:
     raise AccessError(AccessProblem("no-file", f"{source.id}:{tag}" if tag else source.id, listing))
 
 
-def _first_parts(source: Source) -> list[str]:
+def _first_parts(source: ModelSource) -> list[str]:
     found = (name for name in sorted(source.names) if name.endswith(".gguf") and "mmproj" not in name)
     return list(dict.fromkeys(_parts(name)[0] for name in found))
 

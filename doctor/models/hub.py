@@ -22,7 +22,7 @@ from doctor.facts.model import AccessKind, AccessProblem, Download
 from doctor.hub_settings import hub_settings
 from doctor.models.remote_file import RemoteFile, asking_for, range_of
 from doctor.models.retrying import asked_wait, with_retries
-from doctor.models.source import AccessError, Source
+from doctor.models.source import AccessError, ModelSource
 from doctor.small_files import text_of
 from doctor.target import Target
 from doctor.web import Allowance, NoReply, Reply, exchange, http_client, origin
@@ -68,7 +68,7 @@ class Hub:
     def close(self) -> None:
         self._client.close()
 
-    def open(self, repo: str, revision: str | None) -> Source:
+    def open(self, repo: str, revision: str | None) -> ModelSource:
         try:
             validate_repo_id(repo)
         except HFValidationError as error:
@@ -84,10 +84,10 @@ class Hub:
             self.fetch(source, "config.json", 0, 1)  # the listing is public, and a warm cache would hide a refusal
         return source
 
-    def cached(self, repo: str, revision: str | None, otherwise: AccessProblem) -> Source:
+    def cached(self, repo: str, revision: str | None, otherwise: AccessProblem) -> ModelSource:
         # The library's own look-up is for one named file, and which files there are is the question here.
         commit = text_of(self._cache_folder(repo) / "refs" / (revision or "main")) or revision or "main"
-        source = Source(repo, self.snapshot_folder(repo, commit))
+        source = ModelSource(repo, self.snapshot_folder(repo, commit))
         if not source.names:
             raise AccessError(otherwise)
         source.kind, source.commit = "cache", commit
@@ -204,7 +204,7 @@ def _described(reply: Reply) -> str:
     return text
 
 
-class HubSource(Source):
+class HubSource(ModelSource):
     """A repository on the Hub. A cached file is read from the cache, because that copy is the one that is loaded."""
 
     def __init__(self, hub: Hub, repo: str, revision: str | None, commit: str, sizes: dict[str, int | None]) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from doctor.errors import UsageError, did_you_mean
 from doctor.facts.model import AccessProblem, Model
 from doctor.hub_settings import hub_settings
-from doctor.models.source import AccessError, Source
+from doctor.models.source import AccessError, ModelSource
 from doctor.target import Target
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Locations:
             return os.path.dirname(os.path.abspath(path)), os.path.basename(path)
         return model_id, None
 
-    def read(self, model_id: str, revision: str | None, read: Callable[[Source], Model]) -> Model:
+    def read(self, model_id: str, revision: str | None, read: Callable[[ModelSource], Model]) -> Model:
         """Calls `read` on the best source that there is. Raises AccessError when there is none."""
         if not self.is_path(model_id):
             return self._read_from_hub(model_id, revision, read)
@@ -57,7 +57,7 @@ class Locations:
         self._hub = self._hub or Hub(self._target)
         return self._hub
 
-    def _read_from_hub(self, repo: str, revision: str | None, read: Callable[[Source], Model]) -> Model:
+    def _read_from_hub(self, repo: str, revision: str | None, read: Callable[[ModelSource], Model]) -> Model:
         try:
             return read(self.hub().open(repo, revision))
         except AccessError as error:
@@ -71,13 +71,13 @@ class Locations:
                 raise  # a partial cache says nothing about what the Hub holds
             return cached
 
-    def _folder(self, model_id: str) -> Source:
+    def _folder(self, model_id: str) -> ModelSource:
         path = self._target.file(os.path.abspath(self._target.expand_user(model_id)))
         try:
             if path.is_dir():
-                return Source(model_id, path)
+                return ModelSource(model_id, path)
             if self._takes_config_file and path.name == "config.json" and path.is_file():
-                return Source(model_id, path.parent)
+                return ModelSource(model_id, path.parent)
             if path.exists():
                 detail = f"It is a file. Name the folder that holds config.json, such as {path.parent}."
             else:

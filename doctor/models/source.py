@@ -13,7 +13,7 @@ class AccessError(Exception):
         self.problem = problem
 
 
-class Source:
+class ModelSource:
     """A folder. Subclasses fetch what it lacks."""
 
     def __init__(self, id: str, folder: Path) -> None:

@@ -10,7 +10,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 from doctor.models.gguf import read_gguf
 from doctor.models.hub import Hub, HubSource
-from doctor.models.source import Source
+from doctor.models.source import ModelSource
 from doctor.threads import in_parallel
 
 PARALLEL_FETCHES = 64
@@ -22,7 +22,7 @@ WEIGHTS_OR_MEDIA = re.compile(
 LARGEST_BYTES, LARGEST_NESTED_BYTES = 64 << 20, 1 << 20
 
 
-class Stage:
+class StagedHubCache:
     """A temporary Hub cache. The user's own is only linked to, so nothing in it changes."""
 
     def __init__(self, hub: Hub, cache: Path) -> None:
@@ -47,7 +47,7 @@ class Stage:
             if not (self.cache / folder.name).exists():
                 (self.cache / folder.name).symlink_to(folder.absolute())
 
-    def _place(self, source: Source, name: str, path: Path, has_weights: bool) -> None:
+    def _place(self, source: ModelSource, name: str, path: Path, has_weights: bool) -> None:
         if source.is_local(name):
             _with_parents(path).symlink_to((source.folder / name).absolute())
         elif not isinstance(source, HubSource):
@@ -78,7 +78,7 @@ def write_sparse_copy(path: Path, header: bytes, size: int) -> None:
         file.truncate(size)
 
 
-def hollow_gguf(source: Source, name: str, path: Path) -> None:
+def write_sparse_gguf(source: ModelSource, name: str, path: Path) -> None:
     with source.open(name) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)

@@ -17,7 +17,7 @@ from doctor.pipeline.judge import judge_batch
 from doctor.pipeline.session import Session
 from doctor.progress import Progress
 from doctor.report.redaction.known_secrets import KnownSecrets
-from doctor.report.redaction.messages import DiscreetProgress, hiding_in_errors, note_settings
+from doctor.report.redaction.messages import RedactedProgress, hiding_in_errors, note_settings
 from doctor.target import Target
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -90,7 +90,7 @@ def answer(
             return judge_batch(of_report(Path(replay), settings, command, session), session)
     call = call_of(settings, command, config, host.env)
     secrets.note_variables(call.variables)
-    discreet = DiscreetProgress(progress or Progress(), secrets, call.yes)
+    discreet = RedactedProgress(progress or Progress(), secrets, call.yes)
     with Session(host.with_variables(call.variables), discreet, secrets) as session:
         return replace(judge_batch(_deployments(call, session), session), found_config=found_config(config))
 

@@ -41,7 +41,10 @@ def with_plan(request: Request, seen: Observations) -> Facts:
 
 
 def run_checks(checks: Sequence[Check], facts: Facts, depth: Depth) -> list[Finding]:
-    """A dry run's answer revises the static findings, so the checks of those two depths run together."""
+    """Runs the checks.
+
+    A dry run's answer revises the static findings, so the checks of those two depths run together.
+    """
     depths = (depth, "dry-run") if depth == "static" and facts.dry_run else (depth,)
     # Where a record stands in, the packages that happen to be installed are not the deploy's.
     judged = replace(facts, stack=Stack(python=facts.stack.python, env=facts.stack.env)) if facts.plan.record else facts

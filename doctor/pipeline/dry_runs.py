@@ -37,7 +37,7 @@ def with_dry_runs(facts: Facts, findings: Sequence[Finding], target: Target, ses
 
 
 def _worker_key(facts: Facts, target: Target) -> Hashable:
-    """Gives all that a worker takes in as it starts. An engine picks its kernels for a kind of GPU as it is imported."""
+    """Gives what a worker takes in as it starts. An engine picks its kernels for a kind of GPU as it is imported."""
     request, startup = facts.request, engine_named(facts.request.engine).startup
     repositories = tuple(request.options.get(name) for name in startup.repository_options) if startup else ()
     model = (request.model_id, request.revision, request.companions, repositories)
@@ -61,7 +61,10 @@ def _is_worth_asking(facts: Facts, findings: Sequence[Finding], checks: Sequence
 
 
 def _is_open_to_doubt(finding: Finding, facts: Facts) -> bool:
-    """What was read from the installed engine's source is seldom wrong, so only a request for a dry run tests it."""
+    """Tells whether a dry run may overrule the finding.
+
+    What was read from the installed engine's source is seldom wrong, so only a request for a dry run tests it.
+    """
     return may_be_withdrawn(finding, facts) and (finding.basis in WRITTEN or facts.request.insists_on_dry_run)
 
 

@@ -48,7 +48,10 @@ def read_in_image(
     usual: str | None,
     note_flags: Callable[[Sequence[str]], None],
 ) -> dict[str, Any]:
-    """`named` and `usual` are the engines of the call and of its config file."""
+    """Reads the command as the image would start it.
+
+    `named` and `usual` are the engines of the call and of its config file.
+    """
     lines = command_lines()
     workload = started_by(image, workload, lines)
     note_flags(workload.command)
@@ -62,7 +65,7 @@ def read_in_image(
 
 
 def fields_of(image: ImageStart, engine: str) -> dict[str, Any]:
-    """A native program is not run to ask for its version, so only there does the tag count."""
+    """Gives the engine's version by the image's tag, for a native program, which is not run to ask for it."""
     found = engine_named(engine)
     version = tagged_version(image.name, found.command_line) if found.installation.program else {}
     return version | {"unseen_image": image.unseen}

@@ -34,8 +34,6 @@ def placed_in_file(finding: Finding, facts: Facts) -> Finding:
     if definition is None or (finding.status in ("pass", "skip") and not finding.incomplete):
         return finding
     fix = finding.fix and _in_the_files_terms(finding.fix, facts, definition)
-    if source := _named_in_reason(definition):
-        return replace(finding, source=source, fix=fix)
     if fix and finding.id == "gpu.visible" and _is_on_a_runner(facts):
         return replace(finding, source=definition.source, fix=replace(fix, text=f"{ELSEWHERE} Otherwise: {fix.text}"))
     if edit := _of_a_limit(finding, facts, definition):
@@ -49,17 +47,6 @@ def _followed_by(fix: Fix | None, how: str) -> Fix | None:
     if fix is None:
         return Fix(how) if how else None
     return replace(fix, text=f"{fix.text} {how}".strip())
-
-
-def _named_in_reason(definition: Definition) -> Source | None:
-    """A server that was not judged is marked at the line that its reason gives."""
-    reason, own = definition.unjudged_because or "", definition.source.file
-    edits = (*definition.edits.values(), *definition.variables.values())
-    for file in dict.fromkeys((own, *(each.source.file for each in edits))):
-        if found := re.search(rf"(?<![^\s(]){re.escape(file)}:(\d{{1,9}})", reason):
-            return Source(file, int(found[1]))
-    found = re.match(r"At line (\d{1,9})", reason)
-    return Source(own, int(found[1])) if found else None
 
 
 def _in_the_files_terms(fix: Fix, facts: Facts, definition: Definition) -> Fix:
@@ -98,7 +85,7 @@ def _of_a_limit(finding: Finding, facts: Facts, definition: Definition) -> Edit 
 
 
 def _more_gpus(facts: Facts, definition: Definition) -> Edit | None:
-    """A file's reader cannot know the machine, so it words this for NVIDIA's cards."""
+    """Gives the edit that grants more GPUs. A file's reader cannot know the machine, and words it for NVIDIA's."""
     edit, container = definition.edits.get("gpus"), facts.request.container
     if edit is None or container is None or facts.plan.device != "rocm":
         return edit

@@ -94,7 +94,7 @@ def _without_search(deployment: Deployment) -> Deployment:
 
 
 def _redacted(report: Report, deployment: Deployment, session: Session) -> Report:
-    """A replayed command was redacted when it was stored, and would be taken for its own secrets."""
+    """Hides the command's secrets, unless it is replayed: the marks in a stored one would be taken for secrets."""
     context = Request(assignment=deployment.placement) if deployment.replayed else report.request
     return redacted(report, context, secrets=session.secrets)
 

@@ -35,7 +35,7 @@ def load_checks() -> list[Check]:
 
 
 def _checks_at(point: EntryPoint) -> list[Check]:
-    """An entry point names one check, or a module of them. One that cannot be loaded is a check that crashes."""
+    """Loads an entry point's check, or its module of them. One that cannot be loaded is a check that crashes."""
     plugin = None if point.dist and point.dist.name == "llmdoctor" else point.name
     try:
         target = point.load() if plugin else _built_in_module(point.module)

@@ -59,7 +59,10 @@ def _doubts_of(facts: Facts) -> tuple[str, ...]:
 
 
 def _bounded(finding: Finding, plan: Plan) -> Finding:
-    """The record of another release, or of one that is only assumed, can neither pass a deploy nor fail it."""
+    """Limits what a record decides.
+
+    The record of another release, or of one that is only assumed, can neither pass a deploy nor fail it.
+    """
     record = plan.record
     if finding.basis != "record" or record is None or record.is_exact:
         return finding
@@ -68,7 +71,7 @@ def _bounded(finding: Finding, plan: Plan) -> Finding:
 
 
 def _aged(finding: Finding, plan: Plan) -> Finding:
-    """A release that is newer than the engine's rules may well have lifted one."""
+    """Softens a rule's failure. A release that is newer than the engine's rules may well have lifted one."""
     may_be_lifted = finding.rule is not None and finding.basis == "rule" and not plan.rules_are_current
     if not (may_be_lifted and finding.status == "fail"):
         return finding

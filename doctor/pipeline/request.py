@@ -92,7 +92,7 @@ def image_named(given: Fields, fallback: Fields, env: Mapping[str, str]) -> Imag
 
 
 def request_of(started: Fields, given: Fields, fallback: Fields, has_command: bool) -> Request:
-    """`started` is what the launch command sets, or else the engine's variables."""
+    """Builds the request. `started` is what the launch command sets, or else the engine's variables."""
     flags = engine_named(started["engine"]).command_line.settings
     given = _beside_command(given, started, flags) if has_command else tidied(given, flags)
     return validated(_with_defaults(_merged(tidied(fallback, flags), started, given)))
@@ -138,7 +138,7 @@ def _engine_for(model_id: str) -> str:
 
 
 def _beside_command(given: Fields, started: Fields, flags: Mapping[str, Flag]) -> Fields:
-    """Judging other settings than the command's would pass a deploy that nobody is going to start."""
+    """Refuses options that contradict the command, since they would pass a deploy that nobody starts."""
     shared = (started.keys() & given.keys()) - {"model_id", "engine_version"}
     for name in sorted(shared):
         if not _agrees(name, given[name], started[name], flags.get(name)):
@@ -214,7 +214,7 @@ def _validate_prompts(fields: Fields) -> None:
 
 
 def _validate_cluster(address: str, fields: Fields) -> None:
-    """Ray takes other words too, and for some of them it starts a new cluster."""
+    """Refuses what is no cluster's address. Ray takes other words too, and for some starts a new cluster."""
     if not RAY_ADDRESS.fullmatch(address):
         raise UsageError("--cluster must be `auto`, the head's address such as 10.0.0.1:6379, or ray://HOST:10001.")
     if fields.get("image") or (fields.get("launch") and getattr(fields["launch"], "container", None)):

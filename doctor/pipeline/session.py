@@ -1,4 +1,4 @@
-"""What the deployments of one call share: the checks, what was observed, and a warm worker. Nothing outlives the call."""
+"""What the deployments of one call share: the checks, what was observed, and a warm worker. None outlives the call."""
 
 import contextlib
 import functools

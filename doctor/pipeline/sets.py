@@ -14,7 +14,7 @@ WORST_FIRST: tuple[Verdict, ...] = ("fail", "incomplete", "warn", "pass")
 
 
 def set_of(reports: Sequence[Report], findings: Sequence[Finding] = (), not_checked: Sequence[str] = ()) -> ReportSet:
-    """`findings` are about the whole. The depths are the shallowest of any that was judged."""
+    """Builds a set's report. `findings` are about the whole. The depths are the shallowest of any that was judged."""
     verdicts = [*(report.verdict for report in reports), *([verdict_of(findings)] if findings else [])]
     judged = [report for report in reports if not report.request.is_idle]
     return ReadableSet(

@@ -57,7 +57,7 @@ def tries_dry_run(facts: Facts) -> bool:
 def run_deeper_stages(facts: Facts, target: Target, session: Session) -> tuple[Facts, list[Finding]]:
     """Gives the facts with the probes' and the warm-up's results, and a finding if they could not be started."""
     from doctor.pipeline.fixes.trials import run_trials
-    from doctor.runners.containers import CannotRun, inside_with_gpus
+    from doctor.runners.containers import CannotRun, container_runner_with_gpus
     from doctor.runners.kernels.probes import probe_kernels
     from doctor.runners.warmup import warm_up
     from doctor.runners.worker import Worker, torch_devices
@@ -66,7 +66,7 @@ def run_deeper_stages(facts: Facts, target: Target, session: Session) -> tuple[F
         return facts, []
     checks, progress, model = session.checks, session.progress, facts.model
     try:
-        inside = inside_with_gpus(facts, target)
+        inside = container_runner_with_gpus(facts, target)
     except CannotRun as trouble:
         return facts, [unanswered("The image could not be run", str(trouble), fix=RUNTIME_FIX, id="warmup.run")]
     with Worker(facts.stack.python, target.env, progress, inside) as worker:
@@ -75,7 +75,7 @@ def run_deeper_stages(facts: Facts, target: Target, session: Session) -> tuple[F
             return facts, []
 
         def again(variant: Facts) -> Warmup:
-            worker.retire()  # it still holds the last model's memory
+            worker.close()  # it still holds the last model's memory
             return warm_up(variant, model, worker, target, progress)
 
         warmup = warm_up(facts, model, worker, target, progress)

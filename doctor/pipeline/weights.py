@@ -1,4 +1,4 @@
-"""Reads a workload's model where its server will find it: in its image, in the engine's own store, or as it is named."""
+"""Reads a workload's model where its server will find it: in its image, in the engine's own store, or as named."""
 
 import contextlib
 import os

@@ -114,7 +114,7 @@ class ContainerRunner:
         yield from (f"--env={name}={value}" for name, value in env.items() if "\n" in value)
 
 
-def inside_of(facts: Facts, target: Target) -> ContainerRunner | None:
+def container_runner_for(facts: Facts, target: Target) -> ContainerRunner | None:
     """Finds a runtime that can start the deploy's image, or None if it has no image. Raises CannotRun."""
     image = target.image
     if image is None:
@@ -138,9 +138,9 @@ def inside_of(facts: Facts, target: Target) -> ContainerRunner | None:
     raise CannotRun(problems[0] if problems else NO_RUNTIME)
 
 
-def inside_with_gpus(facts: Facts, target: Target) -> ContainerRunner | None:
-    """Does as `inside_of`, with the deploy's devices and limits. A runtime may be unable to hand the GPUs over."""
-    if inside := inside_of(facts, target):
+def container_runner_with_gpus(facts: Facts, target: Target) -> ContainerRunner | None:
+    """Does as `container_runner_for`, with the deploy's devices and limits. A runtime may be unable to hand the GPUs over."""
+    if inside := container_runner_for(facts, target):
         inside = inside.given(*device_options(facts, inside.runtime.is_podman), env=device_variables(facts))
         _require_start(inside, facts)
     return inside

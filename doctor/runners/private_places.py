@@ -7,7 +7,7 @@ import tempfile
 MAX_FOLDER_BYTES = 60  # the path of a Unix socket has room for about a hundred bytes
 
 
-class PrivatePlaces(contextlib.ExitStack):
+class ScratchResources(contextlib.ExitStack):
     """Free ports and a temporary folder, which the end of its `with` block removes."""
 
     def __init__(self) -> None:

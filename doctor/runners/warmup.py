@@ -28,7 +28,7 @@ def warm_up(facts: Facts, model: Model, worker: Worker, target: Target, progress
     stored = sum(length for part in model.parts for length in part.weight_files.values())
     timeout = facts.request.timeout or BASE_SECONDS + (stored + 5 * model.download_bytes) // SLOW_DISK_BYTES_PER_SECOND
     if command_builder_for(facts.request).uses_engine_flags:
-        worker.retire()  # its CUDA contexts would count against the engine
+        worker.close()  # its CUDA contexts would count against the engine
         warmup = start_and_question(facts, target, timeout, progress, worker.inside)
     elif model.transcribes:
         warmup = _in_transformers(facts, model, "speech", worker, timeout, progress)

@@ -48,9 +48,9 @@ class Worker:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.retire()
+        self.close()
 
-    def retire(self) -> None:
+    def close(self) -> None:
         if self._child:
             self._child.close()
         self._child = None
@@ -102,5 +102,5 @@ class Worker:
             outcome.failure = wait.failure(doing, owner)
         oom_killed = None if kills_before is None else oom_kills() != kills_before
         outcome.failure = outcome.failure or deaths.death(child.returncode, list(child.log), doing, owner, oom_killed)
-        self.retire()  # even after a mere exception: a CUDA error poisons the whole process
+        self.close()  # even after a mere exception: a CUDA error poisons the whole process
         return outcome

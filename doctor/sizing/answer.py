@@ -138,7 +138,7 @@ def _row(found: Found, prices: Prices, is_featured: bool, shared: Sequence[str])
 
 
 def _warnings(attempt: Attempt) -> Iterator[str]:
-    """The memory check's own words name the card and its figures, so each row would have another sentence."""
+    """Lists a row's warnings. That of memory is reworded, since its figures would differ in every row."""
     if attempt.is_tight:
         yield ONLY_JUST
     for finding in attempt.warnings:

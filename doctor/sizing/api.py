@@ -20,7 +20,7 @@ from doctor.pipeline.request import make_request
 from doctor.pipeline.session import Session
 from doctor.progress import Progress
 from doctor.report.redaction.known_secrets import KnownSecrets
-from doctor.report.redaction.messages import DiscreetProgress, hiding_in_errors, note_settings
+from doctor.report.redaction.messages import RedactedProgress, hiding_in_errors, note_settings
 from doctor.report.redaction.redact import redacted
 from doctor.sizing.answer import answer
 from doctor.sizing.hardware import read_named, sizes_to_try
@@ -65,7 +65,7 @@ def find(
     secrets: KnownSecrets,
 ) -> Fit:
     """Adds what it learns to `secrets`, which the caller must hide in any error."""
-    host, discreet = Target.here(), DiscreetProgress(progress or Progress(), secrets)
+    host, discreet = Target.here(), RedactedProgress(progress or Progress(), secrets)
     note_settings(settings, host.env, secrets)
     given = by_main_name(settings)
     if strays := given.keys() - TAKEN:
@@ -99,7 +99,7 @@ def _request(given: Mapping[str, Any], usual: Mapping[str, Any], host: Target, s
 
 
 def _as_an_engine_takes(model_id: str, host: Target) -> str:
-    """An engine takes the folder of a config.json, expands no ~, and reads a leading dash as a flag."""
+    """Spells the model's path for an engine, which takes a folder, expands no ~ and reads a dash as a flag."""
     path = host.expand_user(model_id)
     if os.path.basename(path) == "config.json" and os.path.isfile(path):
         path = os.path.dirname(path) or os.getcwd()

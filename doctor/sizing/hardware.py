@@ -26,7 +26,7 @@ class Hardware(NamedTuple):
 
     @property
     def name(self) -> str:
-        """As --gpu takes it."""
+        """Spells it as --gpu takes it."""
         return f"{self.machines}x{self.one_machine}" if self.machines > 1 else self.one_machine
 
     @property

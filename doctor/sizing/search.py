@@ -89,7 +89,7 @@ class Search:
         return sum(budget.weights_bytes for budget in self._what_ifs.plan(ROOMY_CARD, self._changes(method)).memory)
 
     def _tried(self, hardware: Hardware, method: str | None) -> Attempt:
-        """Where a flag that the user left open is all that is wrong, another value is tried."""
+        """Judges a deploy, and tries another value where a flag that the user left open is all that is wrong."""
         engine, machines = self._what_ifs.engine, hardware.machines
         across = engine.across_machines(machines) if machines > 1 else None
         changes = {**self._changes(method), **engine.across_gpus(hardware.gpus // machines), **(across or {})}

@@ -113,7 +113,7 @@ class WhatIfs:
 
 
 def _naming_the_file(request: Request, model: Model | None) -> Request:
-    """The doctor finds a GGUF file in its folder, but a server must be given the file, or the first of its parts."""
+    """Names the GGUF file in the command, since a server takes the file, or its first part, and no folder."""
     folder = str(request.model_id)
     if model and model.is_gguf and model.checkpoint and model.checkpoint.weight_files and os.path.isdir(folder):
         return replace(request, model_id=os.path.join(folder, min(model.checkpoint.weight_files)))

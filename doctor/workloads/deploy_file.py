@@ -53,7 +53,6 @@ class Server:
     pods: tuple[int, ...] = ()  # where it runs on several pods or nodes, or with other commands, the GPUs of each
     scheduling: "Scheduling | None" = None
     machines: tuple[str, ...] = ()  # servers that have one of these labels in common start together on one machine
-    engine_version: str | None = None  # where the file names one otherwise than by its image's tag
     has_unseen_secrets: bool = False  # it takes variables from a secret that is not in the files
     secrets: tuple[str, ...] = ()  # values that the file marks as secret
 

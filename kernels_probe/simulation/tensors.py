@@ -48,7 +48,7 @@ READS = {
 }  # fmt: skip
 
 # For a driver to fill: factories whose large results have no values on the host too, because weights are made there.
-hollow_on_host: set[str] = set()
+meta_on_host: set[str] = set()
 
 
 class SimulatedTensors(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -121,7 +121,7 @@ def _create(function: Function, args: Arguments, options: Options, place: str) -
         return function(*args, **{**options, "device": place})
     name = getattr(function, "__name__", "")
     tensor = shapes.result_of(function, args, {**options, "device": "meta"})
-    if place == "cpu" and name in hollow_on_host and not meta_weights.keeps_values(tensor):
+    if place == "cpu" and name in meta_on_host and not meta_weights.keeps_values(tensor):
         return settle(tensor, place)
     if place == "cpu" and tensor.numel() > meta_weights.LARGE_HOST_ELEMENTS and name in ("zeros", "empty"):
         return meta_weights.untouched_zeros(tensor)

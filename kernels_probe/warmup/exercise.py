@@ -46,7 +46,7 @@ class Exercise:
                 self._prefill(self.job["batch_size"], self.job["length"])
 
     def _interview(self) -> None:
-        """An encoder-decoder model was never taught to go on with its input, so it only answers."""
+        """Interviews the model. An encoder-decoder was never taught to go on with its input, so it only answers."""
         interview = Interview(self.speaker, self.job, step)
         interview.run(continues_text=self.job["task"] != "encoder-decoder")
         self.results.update(interview.results, **self.speaker.timings)

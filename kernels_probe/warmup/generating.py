@@ -32,7 +32,7 @@ class Watcher:
 
 class LocalSpeaker:
     def __init__(self, model: Any, tokenizer: Any, task: str, positions: int | None) -> None:
-        """`positions` is the size of a learned table of them, past which the model would crash."""
+        """Wraps a model. `positions` is the size of a learned table of them, past which the model would crash."""
         self._model, self._tokenizer, self._task, self._context = model, tokenizer, task, positions
         self.chats = bool(getattr(tokenizer, "chat_template", None))
         self.timings: dict[str, float] = {}  # of the first batch
@@ -82,7 +82,7 @@ class LocalSpeaker:
         return [self._reply(row, watcher.finite, length) for row, length in zip(rows, lengths)]
 
     def _continue(self, inputs: dict[str, Any], tokens: int) -> list[Reply]:
-        """A checkpoint's own penalties would keep it from repeating what it is meant to."""
+        """Decodes greedily, without the checkpoint's own penalties, which would keep it from repeating."""
         return self.generate(inputs, tokens, repetition_penalty=1.0, no_repeat_ngram_size=0)
 
     def _reply(self, row: list[int], finite: bool, prompt_tokens: int) -> Reply:

@@ -32,45 +32,62 @@ class Interview:
     def run(self, continues_text: bool = True) -> None:
         """Stops at the first NaN, after which nothing would be learnt. Raises Refused for the longest prompt."""
         self._step("asking the prompts")
-        replies = self._ask_prompts()
+        replies = self._ask_prompts(NEW_TOKENS)
+        for _ in range(self._job["rounds"] - 1):
+            self._note(PROMPTS, self._speaker.answer(PROMPTS, NEW_TOKENS))
+        self.results["through_chat"] = self._speaker.chats
         if self.is_finite:
             self.results["questions"] = [self._ask_users_question(*each) for each in self._job["questions"]]
         if self.is_finite and continues_text:
-            self._ask_for_knowledge(replies[0])
             self._have_it_copy()
+        if self.is_finite and not self._is_broken():  # long answers of a broken model would only take minutes
+            replies = self._until_they_differ(replies)
+            if continues_text:
+                self._ask_for_knowledge(replies[0])
+        self.results["answers_are_alike"] = _are_alike(replies)
 
-    def _ask_prompts(self) -> list[Reply]:
-        tokens, replies = NEW_TOKENS, self._speaker.answer(PROMPTS, NEW_TOKENS)
-        for room in MORE_ROOM if self._speaker.chats else ():
-            are_alike = len({reply.text for reply in replies}) == 1
-            if not (are_alike and replies[0].finite and replies[0].tokens >= tokens):
+    def _ask_prompts(self, tokens: int) -> list[Reply]:
+        """Asks the three prompts. Their answers are the first samples, in place of any shorter ones."""
+        replies = self._speaker.answer(PROMPTS, tokens)
+        self.is_finite = all(reply.finite for reply in replies)
+        self.results["samples"][: len(PROMPTS)] = map(as_sample, PROMPTS, replies)
+        return replies
+
+    def _is_broken(self) -> bool:
+        tests = self.results.get("copying")
+        return bool(tests and tests[0]["was_begun"] and not any(each["copies"] for each in tests))
+
+    def _until_they_differ(self, replies: list[Reply]) -> list[Reply]:
+        """Gives the prompts more room, since reasoning often opens with the same words, or is hidden."""
+        is_dropped = replies[0].prompt_tokens and len({reply.prompt_tokens for reply in replies}) == 1
+        tokens = NEW_TOKENS
+        for room in MORE_ROOM if self._speaker.chats and not is_dropped else ():
+            if not (_are_alike(replies) and self.is_finite and replies[0].tokens >= tokens):
                 break
-            tokens = self._within_context(room, replies[-1])  # reasoning often opens with the same words, or is hidden
-            replies = self._speaker.answer(PROMPTS, tokens)
-        self._note(PROMPTS, replies)
-        for _ in range(self._job["rounds"] - 1):
-            self._note(PROMPTS, self._speaker.answer(PROMPTS, tokens))
-        self.results["through_chat"] = self._speaker.chats
-        self.results["answers_are_alike"] = len({reply.text for reply in replies}) == 1
+            self._step("giving the model room to reason")
+            tokens = self._within_context(room, replies[-1])
+            replies = self._ask_prompts(tokens)
         return replies
 
     def _ask_for_knowledge(self, to_question: Reply) -> None:
-        """Copying works with any tokenizer, so this asks for what only the right one gives."""
-        if CAPITAL in to_question.text or self._knows_sequences():
+        """Asks for what only the right tokenizer gives. Copying works with any."""
+        if CAPITAL in to_question.text:
             self.results["knows_facts"] = True
-        elif self._speaker.chats:
+            return
+        known = self._known_next_items()
+        knows_words = len(known) >= ENOUGH_SEQUENCES and any(len(item) > 1 for item in known)
+        if not knows_words and self._speaker.chats:
             reply = self._with_room(QUESTION, MORE_ROOM, lambda each: each.is_reasoning or not each.text)
-            self.results["knows_facts"] = CAPITAL in reply.text
-        else:
-            self.results["knows_facts"] = False
+            knows_words = CAPITAL in reply.text
+        self.results["knows_facts"] = knows_words
+        self.results["only_counts"] = not knows_words and len(known) >= ENOUGH_SEQUENCES
 
-    def _knows_sequences(self) -> bool:
+    def _known_next_items(self) -> list[str]:
         try:
             replies = self._speaker.continue_texts(list(SEQUENCES), SEQUENCE_TOKENS)
         except Refused:
-            return False
-        right = (re.match(rf"\s*{word}\b", reply.text) for word, reply in zip(SEQUENCES.values(), replies))
-        return sum(map(bool, right)) >= ENOUGH_SEQUENCES
+            return []
+        return [item for item, reply in zip(SEQUENCES.values(), replies) if re.match(rf"\s*{item}\b", reply.text)]
 
     def _ask_users_question(self, prompt: str, expected: str | None) -> dict[str, Any]:
         def holds(reply: Reply) -> bool:
@@ -124,6 +141,10 @@ class Interview:
 
 def as_sample(prompt: str, reply: Reply) -> dict[str, Any]:
     return {**reply._asdict(), "prompt": shortened(prompt), "text": reply.text[:TEXT_KEPT]}
+
+
+def _are_alike(replies: Sequence[Reply]) -> bool:
+    return len({reply.text for reply in replies}) == 1
 
 
 def _plain(text: str) -> str:

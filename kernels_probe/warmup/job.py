@@ -43,7 +43,7 @@ def run(job: Job) -> None:
 
 
 def _peak_memory(devices: list[str]) -> Any:
-    """On the fullest device."""
+    """Gives the peak on the fullest device."""
     if devices[0].startswith("cuda"):
         return max(torch.cuda.max_memory_reserved(device) for device in devices)
     if devices[0] == "mps":

@@ -38,7 +38,7 @@ class Listening(Exercise):
         self.results["constant_output"] = bool(torch.equal(logits[0], logits[1]))
 
     def _decode(self, inputs: dict[str, Any]) -> None:
-        """What it writes for a tone means nothing, so only the logits are judged."""
+        """Decodes a tone. What it writes means nothing, so only the logits are judged."""
         watcher = Watcher()
         watchers = transformers.LogitsProcessorList([watcher])
         self.model.generate(**inputs, max_new_tokens=NEW_TOKENS, min_new_tokens=2, logits_processor=watchers)
@@ -46,7 +46,7 @@ class Listening(Exercise):
             raise NotFinite
 
     def _score_as_transcript(self, inputs: dict[str, Any]) -> Any:
-        """Its decoder is a language model, which finds plain English likely whatever it hears."""
+        """Scores a passage. Its decoder is a language model, which finds plain English likely whatever it hears."""
         step("scoring plain text")
         tokens = self._tokenize([PASSAGE] * len(PITCHES))["input_ids"]
         logits = self._watched(**inputs, decoder_input_ids=tokens).logits

@@ -33,7 +33,7 @@ def plant(kind, folder):
     ("kind", "says"),
     [
         ("rotary layout", "cannot go on with a list"),
-        ("other tokenizer", "neither count nor name"),
+        ("other tokenizer", "neither the days of the week"),
         ("template drops", "drops the user's message"),
     ],
 )
@@ -156,6 +156,20 @@ def test_a_chat_model_that_scores_plain_text_like_chance_passes_if_it_copies(lla
     gemma = Likelihood(loss=10.55, chance=12.48)
     assert output_status(llama_8b, ("across", True), likelihood=gemma, knows_facts=True) == {"pass"}
     assert output_status(llama_8b, ("across", False), ("beside", False), likelihood=gemma) == {"fail"}
+
+
+def test_a_model_that_counts_but_knows_no_word_fails_only_if_it_predicts_like_chance(llama_8b):
+    counts = {"knows_facts": False, "only_counts": True}
+    assert output_status(llama_8b, ("across", True), likelihood=Likelihood(loss=10.0, chance=10.8), **counts) == {
+        "fail"
+    }
+    assert output_status(llama_8b, ("across", True), likelihood=Likelihood(loss=5.0, chance=10.8), **counts) == {"warn"}
+
+
+@pytest.mark.parametrize(("text", "status"), [(f"\n{QUESTION}\n\nThe capital", "warn"), ("It is Paris.", "pass")])
+def test_a_question_that_is_asked_back_is_a_warning(llama_8b, text, status):
+    samples = (Sample(prompt=QUESTION, text=text, tokens=12, distinct_tokens=9),)
+    assert output_status(llama_8b, ("across", True), samples=samples, through_chat=True) == {status}
 
 
 def test_forgetting_counts_only_against_a_model_that_should_remember(llama_8b, tmp_path):

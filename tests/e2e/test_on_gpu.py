@@ -15,8 +15,8 @@ import pytest
 
 import doctor
 from doctor.facts import GIB, MIB
-from doctor.probing.worker import Worker
 from doctor.progress import Progress
+from doctor.runners.worker import Worker
 from tests.support import checkpoints
 from tests.support.deploys import cli, cli_report, finding, judged
 from tests.support.faults import python_with

@@ -13,7 +13,7 @@ from tests.support.deploys import engine_stack, facts_of, gpu, judge, machine, s
 
 
 @pytest.mark.parametrize(
-    ("engine", "cards", "broken", "cause", "mended"),
+    ("engine", "cards", "broken", "cause", "fixed"),
     [
         ("vllm 0.11.0", "V100", "--dtype bfloat16", "dtype.supported", "--dtype half"),
         ("vllm 0.11.0", "A100", "--max-model-len 16k", "model.context", "--max-model-len 8k"),
@@ -88,9 +88,9 @@ from tests.support.deploys import engine_stack, facts_of, gpu, judge, machine, s
         ("sglang 0.5.3", "A10G", "--mem-fraction-static 0.5", "memory.vram", "--mem-fraction-static 0.7"),
     ],
 )
-def test_a_broken_command_and_its_healthy_twin(llama_8b, engine, cards, broken, cause, mended):
+def test_a_broken_command_and_its_healthy_twin(llama_8b, engine, cards, broken, cause, fixed):
     assert served(engine, cards, llama_8b, broken).root_cause == cause
-    assert served(engine, cards, llama_8b, mended).verdict in ("pass", "warn")
+    assert served(engine, cards, llama_8b, fixed).verdict in ("pass", "warn")
 
 
 @pytest.mark.parametrize(

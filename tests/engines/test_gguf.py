@@ -32,8 +32,8 @@ def on(cards, command, env="", **software):
 
 
 @pytest.fixture(scope="module")
-def hollow_8b(tmp_path_factory):
-    return ggufs.hollow(tmp_path_factory.mktemp("hollow") / "m-Q8_0.gguf", checkpoints.LLAMA_8B)
+def sparse_8b(tmp_path_factory):
+    return ggufs.sparse(tmp_path_factory.mktemp("sparse") / "m-Q8_0.gguf", checkpoints.LLAMA_8B)
 
 
 @needs_llama
@@ -69,13 +69,13 @@ def test_a_split_file_counts_as_the_whole_and_a_missing_part_is_named(tmp_path, 
 
 @needs_llama
 def test_an_architecture_that_the_build_lacks(tmp_path):
-    path = ggufs.hollow(tmp_path / "m.gguf", checkpoints.TINY)
+    path = ggufs.sparse(tmp_path / "m.gguf", checkpoints.TINY)
     path.write_bytes(path.read_bytes().replace(b"llama", b"zebra"))
     assert doctor.check(path, device="cpu", depth="static").root_cause == "model.architecture"
 
 
-def test_a_quantization_on_the_hub_is_read_from_its_header_alone(hub, hollow_8b):
-    hub.repos["acme/m-GGUF"] = hollow_8b.parent
+def test_a_quantization_on_the_hub_is_read_from_its_header_alone(hub, sparse_8b):
+    hub.repos["acme/m-GGUF"] = sparse_8b.parent
     code, report = cli_report("--model-id", "acme/m-GGUF:q8_0", "--gpu", "L4", env=hub.env)
     assert (code, report["plan"]["engine"], report["plan"]["quantization"]["method"]) == (0, "llama.cpp", "Q8_0")
     assert hub.bytes_sent < 2_000_000
@@ -85,13 +85,13 @@ def test_a_quantization_on_the_hub_is_read_from_its_header_alone(hub, hollow_8b)
 
 @pytest.mark.parametrize("length", [3, 30, 700, -1000])
 def test_a_truncated_file_is_named(tmp_path, length):
-    path = ggufs.hollow(tmp_path / "m.gguf", checkpoints.TINY)
+    path = ggufs.sparse(tmp_path / "m.gguf", checkpoints.TINY)
     os.truncate(path, length % path.stat().st_size)
     assert "is truncated" in on("", f"-m {path}").text("model.files")
 
 
 def test_any_overwritten_header_byte_gets_a_verdict(tmp_path):
-    path = ggufs.hollow(tmp_path / "m.gguf", checkpoints.TINY)
+    path = ggufs.sparse(tmp_path / "m.gguf", checkpoints.TINY)
     original, verdicts = path.read_bytes(), set()
     for position in range(0, 600, 3):
         path.write_bytes(original[:position] + b"\xff" + original[position + 1 :])
@@ -99,23 +99,23 @@ def test_any_overwritten_header_byte_gets_a_verdict(tmp_path):
     assert {"fail", "pass"} <= verdicts
 
 
-def test_layers_go_where_the_flags_send_them(tmp_path, hollow_8b):
-    def weights(flags, cards="A100", path=hollow_8b):
+def test_layers_go_where_the_flags_send_them(tmp_path, sparse_8b):
+    def weights(flags, cards="A100", path=sparse_8b):
         return [each.weights_bytes for each in on(cards, f"-m {path} -c 4096 {flags}").facts.plan.memory]
 
     head, layer = 128256 * 4096 * 34 // 32, (2 * 4096 + 2 * 1024 + 3 * 14336) * 4096 * 34 // 32
     assert weights("-ngl all") == [head + 32 * layer]
     assert weights("-ngl 11") == [head + 10 * layer]
     assert weights("-ngl 99 -ts 1,2", "A100 A100") == [11 * layer, head + 21 * layer]
-    assert weights(f"--mmproj {hollow_8b}")[0] - weights("")[0] == 2 * head + 32 * layer
-    experts = ggufs.hollow(tmp_path / "moe.gguf", checkpoints.LLAMA_8B, experts=8)
+    assert weights(f"--mmproj {sparse_8b}")[0] - weights("")[0] == 2 * head + 32 * layer
+    experts = ggufs.sparse(tmp_path / "moe.gguf", checkpoints.LLAMA_8B, experts=8)
     assert (
         weights("", path=experts)[0] - weights("--n-cpu-moe 5", path=experts)[0] == 5 * 8 * 3 * 14336 * 4096 * 34 // 32
     )
 
 
 def test_too_little_vram_is_slow_when_it_may_fit_itself_and_fatal_when_not(tmp_path):
-    path = ggufs.hollow(tmp_path / "m.gguf", checkpoints.LLAMA_70B)
+    path = ggufs.sparse(tmp_path / "m.gguf", checkpoints.LLAMA_70B)
     fitted = on("L4", f"-m {path}")
     assert (fitted.verdict, fitted.facts.plan.max_total_tokens) == ("warn", 4096)
     assert fitted.facts.plan.host_ram_bytes > 40 * GIB
@@ -123,27 +123,27 @@ def test_too_little_vram_is_slow_when_it_may_fit_itself_and_fatal_when_not(tmp_p
     assert on("L4", f"-m {path} --fit off").root_cause == "memory.vram"
 
 
-def test_a_cpu_build_beside_a_gpu_is_no_silent_fallback(hollow_8b):
+def test_a_cpu_build_beside_a_gpu_is_no_silent_fallback(sparse_8b):
     software = replace(
         engine_stack("llama.cpp", ""), libraries=(Library(name="libggml-cpu.so", path="", is_root=True),)
     )
     for layers, cause in ((99, "gpu.visible"), (0, None)):
         assert (
-            judge(machine("L4"), None, software, command=f"llama-server -m {hollow_8b} -ngl {layers}").root_cause
+            judge(machine("L4"), None, software, command=f"llama-server -m {sparse_8b} -ngl {layers}").root_cause
             == cause
         )
 
 
-def test_each_engine_refuses_the_others_files(tmp_path, tiny, hollow_8b):
+def test_each_engine_refuses_the_others_files(tmp_path, tiny, sparse_8b):
     assert on("L4", f"-m {tiny}").root_cause == "quant.checkpoint"
-    assert judge(machine("A100"), hollow_8b, engine="transformers").verdict == "incomplete"
-    assert on("L4", f"-m {hollow_8b} -ctv q8_0 -fa off").root_cause == "engine.flags"
+    assert judge(machine("A100"), sparse_8b, engine="transformers").verdict == "incomplete"
+    assert on("L4", f"-m {sparse_8b} -ctv q8_0 -fa off").root_cause == "engine.flags"
 
 
 @needs_llama
 @pytest.mark.parametrize("flags", ["-fa", "-xyz 3", "--no-such-thing", "--ctx-size=512"])
-def test_what_the_real_program_refuses_is_refused(hollow_8b, flags):
-    command = ["llama-server", "-m", str(hollow_8b), *flags.split()]
+def test_what_the_real_program_refuses_is_refused(sparse_8b, flags):
+    command = ["llama-server", "-m", str(sparse_8b), *flags.split()]
     assert subprocess.run(command, capture_output=True, timeout=60).returncode == 1
     assert doctor.check(command=command, depth="static").root_cause == "engine.flags"
 
@@ -155,20 +155,20 @@ def test_the_tables_of_types_are_the_gguf_packages():
 
 
 def test_a_quantized_file_is_not_called_float32(tmp_path):
-    report = doctor.check(ggufs.hollow(tmp_path / "m.gguf", checkpoints.LLAMA_8B), gpu="A100")
+    report = doctor.check(ggufs.sparse(tmp_path / "m.gguf", checkpoints.LLAMA_8B), gpu="A100")
     assert (report.plan.dtype, report.plan.quantization.method) == ("mixed", "Q8_0")
     assert b'"float32"' not in msgspec.json.encode(report)
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang", "transformers"])
 def test_an_engine_that_computes_in_one_dtype_never_plans_a_mixed_one(tmp_path, engine):
-    report = doctor.check(ggufs.hollow(tmp_path / "m.gguf", checkpoints.LLAMA_8B), gpu="A100", engine=engine)
+    report = doctor.check(ggufs.sparse(tmp_path / "m.gguf", checkpoints.LLAMA_8B), gpu="A100", engine=engine)
     assert report.plan.dtype in ("float16", "bfloat16", "float32")
 
 
 @pytest.fixture(scope="module")
-def hollow_70b(tmp_path_factory):
-    return ggufs.hollow(tmp_path_factory.mktemp("hollow") / "m.gguf", checkpoints.LLAMA_70B)
+def sparse_70b(tmp_path_factory):
+    return ggufs.sparse(tmp_path_factory.mktemp("sparse") / "m.gguf", checkpoints.LLAMA_70B)
 
 
 @pytest.mark.parametrize(
@@ -185,21 +185,21 @@ def hollow_70b(tmp_path_factory):
         ("L4 L4", "-ts 1,1 -ngl 30 -c 4096", "pass"),
     ],
 )
-def test_fit_gives_up_on_layers_that_were_placed_by_hand(hollow_70b, cards, flags, status):
-    assert on(cards, f"-m {hollow_70b} {flags}").statuses("memory.vram") == {status}
+def test_fit_gives_up_on_layers_that_were_placed_by_hand(sparse_70b, cards, flags, status):
+    assert on(cards, f"-m {sparse_70b} {flags}").statuses("memory.vram") == {status}
 
 
 @pytest.mark.parametrize(
     ("env", "flags"), [("", "-sm row"), ("", "-ot exps=CPU"), ("LLAMA_ARG_OVERRIDE_TENSOR=x=CPU", "")]
 )
-def test_fit_still_shortens_the_context_before_it_gives_up(hollow_70b, env, flags):
-    plan = on("L4 L4", f"-m {hollow_70b} {flags}", env).facts.plan
+def test_fit_still_shortens_the_context_before_it_gives_up(sparse_70b, env, flags):
+    plan = on("L4 L4", f"-m {sparse_70b} {flags}", env).facts.plan
     assert plan.max_total_tokens == 4096 and sum(each.weights_bytes for each in plan.memory) > 65 * GIB
 
 
-def test_fit_leaves_a_length_of_zero_at_the_models_own(hollow_70b):
-    assert on("A100", f"-m {hollow_70b}").facts.plan.max_total_tokens < 131072
-    assert on("A100", f"-m {hollow_70b} -c 0").facts.plan.max_total_tokens == 131072
+def test_fit_leaves_a_length_of_zero_at_the_models_own(sparse_70b):
+    assert on("A100", f"-m {sparse_70b}").facts.plan.max_total_tokens < 131072
+    assert on("A100", f"-m {sparse_70b} -c 0").facts.plan.max_total_tokens == 131072
 
 
 @needs_llama
@@ -225,17 +225,17 @@ def test_each_modelled_flag_has_the_variable_that_the_real_help_gives_it():
         ("LLAMA_ARG_SPEC_DRAFT_MODEL={}", "-md {}"),
     ],
 )
-def test_a_variable_counts_as_its_flag(hollow_8b, env, flags):
-    by_variable = on("L4", f"-m {hollow_8b}", env.format(hollow_8b)).facts.request
-    by_flag = on("L4", f"-m {hollow_8b} {flags.format(hollow_8b)}").facts.request
+def test_a_variable_counts_as_its_flag(sparse_8b, env, flags):
+    by_variable = on("L4", f"-m {sparse_8b}", env.format(sparse_8b)).facts.request
+    by_flag = on("L4", f"-m {sparse_8b} {flags.format(sparse_8b)}").facts.request
     assert by_variable.options == by_flag.options != {} and by_variable.companions == by_flag.companions
 
 
-def test_a_variable_is_looked_up_in_the_builds_help(hollow_8b):
+def test_a_variable_is_looked_up_in_the_builds_help(sparse_8b):
     listed = {"LLAMA_ARG_N_GPU_LAYERS": "-ngl", "LLAMA_ARG_MODEL_DRAFT": "-md", "LLAMA_ARG_THREADS": "-t"}
 
     def text(env):
-        return on("L4", f"-m {hollow_8b}", env, variables=listed).text("engine.flags")
+        return on("L4", f"-m {sparse_8b}", env, variables=listed).text("engine.flags")
 
     assert "Did you mean LLAMA_ARG_N_GPU_LAYERS?" in text("LLAMA_ARG_GPU_LAYERS=9")
     assert "reads LLAMA_ARG_MODEL_DRAFT as -md" in text("LLAMA_ARG_MODEL_DRAFT=d.gguf")
@@ -258,5 +258,5 @@ def test_a_file_that_is_no_model_fails_without_a_build_to_ask(tmp_path, architec
     assert found.statuses("model.architecture") == {"fail"} and said in found.text("model.architecture")
 
 
-def test_a_file_is_not_called_a_folder(hollow_8b):
-    assert "is a local file" in on("L4", f"-m {hollow_8b}").text("model.access")
+def test_a_file_is_not_called_a_folder(sparse_8b):
+    assert "is a local file" in on("L4", f"-m {sparse_8b}").text("model.access")

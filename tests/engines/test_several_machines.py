@@ -53,7 +53,7 @@ def test_local_replicas_need_their_gpus_here(llama_8b, flags, cause):
 
 
 @pytest.mark.parametrize(
-    ("engine", "broken", "cause", "mended"),
+    ("engine", "broken", "cause", "fixed"),
     [
         ("vllm 0.19.0", "-tp 2 --enable-expert-parallel", "engine.flags", "-tp 2"),
         ("vllm 0.19.0", "-tp 2 -dcp 2", "parallel.shape", "-tp 4 -dcp 2"),
@@ -65,9 +65,9 @@ def test_local_replicas_need_their_gpus_here(llama_8b, flags, cause):
         ),
     ],
 )
-def test_a_split_that_the_engine_refuses(tiny, engine, broken, cause, mended):
+def test_a_split_that_the_engine_refuses(tiny, engine, broken, cause, fixed):
     assert served(engine, "H100 H100 H100 H100", tiny, broken).root_cause == cause
-    assert served(engine, "H100 H100 H100 H100", tiny, mended).root_cause is None
+    assert served(engine, "H100 H100 H100 H100", tiny, fixed).root_cause is None
 
 
 def test_a_context_split_divides_the_cache(tiny):

@@ -123,8 +123,8 @@ def test_activations_are_counted_for_the_computed_prefill(tgi):
 def test_the_warm_up_reserves_the_total_for_each_of_its_prompts(tgi):
     lengths = "--max-input-tokens 1000 --max-total-tokens 32000"
     assert tgi("3.3.7", lengths, [H100], figures=LONG_8B).root_cause == "memory.vram"
-    for mended in ("--max-batch-prefill-tokens 4096", "--max-batch-size 4"):
-        assert tgi("3.3.7", f"{lengths} {mended}", [H100], figures=LONG_8B).statuses("memory.vram") == {"pass"}
+    for fixed in ("--max-batch-prefill-tokens 4096", "--max-batch-size 4"):
+        assert tgi("3.3.7", f"{lengths} {fixed}", [H100], figures=LONG_8B).statuses("memory.vram") == {"pass"}
 
 
 def test_the_warm_ups_cache_may_reach_into_the_wiggle_room(tgi):
@@ -176,7 +176,7 @@ def test_only_transformers_reads_stored_bitsandbytes(tgi):
 
 
 @pytest.mark.parametrize(
-    ("version", "env", "broken", "rule", "mended"),
+    ("version", "env", "broken", "rule", "fixed"),
     [
         ("3.3.7", "", "--sharded --num-shard 2", "command-parses", "--sharded true --num-shard 2"),
         ("3.3.7", "", "--sharded 1 --num-shard 2", "command-parses", "--sharded false --num-shard 2"),
@@ -187,9 +187,9 @@ def test_only_transformers_reads_stored_bitsandbytes(tgi):
         ("1.1.0", "", "--quantize bitsandbytes --dtype float16", "dtype-or-quantize", "--quantize bitsandbytes"),
     ],
 )
-def test_what_the_launcher_refuses(tgi, version, env, broken, rule, mended):
+def test_what_the_launcher_refuses(tgi, version, env, broken, rule, fixed):
     assert rules(tgi(version, broken, ["A100"] * 2, env)) == {rule}
-    assert not rules(tgi(version, mended, ["A100"] * 2, env))
+    assert not rules(tgi(version, fixed, ["A100"] * 2, env))
 
 
 def test_a_built_command_gives_sharded_its_value():

@@ -290,7 +290,7 @@ def test_a_server_that_is_not_judged_is_marked_at_the_line_of_its_reason(check):
 @pytest.mark.parametrize(
     ("second", "headline"),
     [
-        (FITS, "Nothing failed, but 1 file must be rendered or mended first"),
+        (FITS, "Nothing failed, but 1 file must be rendered or fixed first"),
         (TOO_LONG, "1 of 2 servers will not work"),
     ],
 )

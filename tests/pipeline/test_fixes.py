@@ -69,12 +69,12 @@ def test_each_fix_passes_in_the_engines_own_flags(tmp_path, engine, cards, figur
     assert offered <= {flags.split()[0] for flags in fix.tried}
     assert not config or "--dtype float16" not in repr(fix)
     for line in (fix.command, *(f"{command} {flags}" for flags in fix.tried)):
-        mended = result(line)
-        assert (mended.root_cause, mended.statuses("memory.vram")) == (None, {"pass"}), line
+        fixed = result(line)
+        assert (fixed.root_cause, fixed.statuses("memory.vram")) == (None, {"pass"}), line
 
 
 def test_llama_cpp_is_offered_fewer_layers_and_a_smaller_cache(tmp_path):
-    command = f"llama-server -m {ggufs.hollow(tmp_path / 'm.gguf', LONG_8B)} -ngl 99 -c 65536"
+    command = f"llama-server -m {ggufs.sparse(tmp_path / 'm.gguf', LONG_8B)} -ngl 99 -c 65536"
     hardware, software = machine("T4"), engine_stack("llama.cpp", "")
     fix = next(each.fix for each in judge(hardware, None, software, command=command).findings if each.blocks)
     assert [flags.split()[0] for flags in fix.tried] == ["--ctx-size", "--cache-type-k", "--n-gpu-layers"]

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import doctor
-from doctor.diagnosis.refusals import EngineError, filed
+from doctor.diagnosis.refusals import EngineError, failure_of
 from doctor.facts import GIB
 from doctor.pipeline import dry_runs
 from doctor.pipeline.plugins import load_checks
@@ -16,7 +16,7 @@ from doctor.pipeline.reporting import report_of
 from doctor.pipeline.session import Session
 from doctor.pipeline.stages import static_findings
 from doctor.progress import Progress
-from doctor.runners.dry_run.false_refusals import excused
+from doctor.runners.dry_run.false_refusals import without_false_refusal
 from doctor.runners.dry_run.key import key_of, obstacles
 from doctor.runners.dry_run.runner import read_answer
 from doctor.target import Target
@@ -205,7 +205,7 @@ def test_a_replay_keeps_the_answer_only_for_the_same_terms(deploy, tmp_path):
     ],
 )  # fmt: skip
 def test_an_error_goes_to_the_check_that_owns_it(stage, error, cause):
-    assert filed(EngineError(type="ValueError", **error), stage, "vllm").cause == cause
+    assert failure_of(EngineError(type="ValueError", **error), stage, "vllm").cause == cause
 
 
 def test_the_depth_needs_a_model_and_goes_with_a_what_if(tiny):
@@ -258,4 +258,4 @@ def test_a_refusal_that_need_not_hold_for_the_deploy_cannot_tell(shelf, line, se
     command = shlex.join(["sh", "-c", line.format_map(shelf)])
     facts = facts_of(machine("H100"), software=engine_stack("vllm", "0.11.0"), command=command, **settings)
     refusal = {"outcome": "refused", "stage": "arguments", "error": {"type": "ValueError", "message": message}}
-    assert excused(read_answer(refusal, key_of(facts)), facts).outcome == outcome
+    assert without_false_refusal(read_answer(refusal, key_of(facts)), facts).outcome == outcome

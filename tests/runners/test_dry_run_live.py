@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from doctor.models.hub import Hub
-from doctor.models.staging import Stage
+from doctor.models.staging import StagedHubCache
 from doctor.target import Target
 from tests.support import checkpoints, ggufs, startable
 from tests.support.deploys import cli_report, finding
@@ -79,11 +79,11 @@ def test_a_relative_folder_is_the_servers_own(smol_gguf):
     assert (code, report["depth_reached"]) == (0, "dry-run")
 
 
-def test_every_small_file_is_staged_and_the_weights_are_hollow(hub, tmp_path):
+def test_every_small_file_is_staged_and_the_weights_are_sparse(hub, tmp_path):
     (hub.repos["acme/tiny"] / "vocab.bpe").write_text("a b")
     (hub.repos["acme/tiny"] / "banner.png").write_text("")
     with contextlib.closing(Hub(Target.here().with_variables(hub.env))) as client:
-        Stage(client, tmp_path / "cache").add("acme/tiny", None)
+        StagedHubCache(client, tmp_path / "cache").add("acme/tiny", None)
     staged = {file.name: file.read_bytes() for file in (tmp_path / "cache").glob("*/snapshots/*/*")}
     assert staged == {
         file.name: file.read_bytes() for file in hub.repos["acme/tiny"].iterdir() if file.suffix != ".png"
@@ -92,6 +92,6 @@ def test_every_small_file_is_staged_and_the_weights_are_hollow(hub, tmp_path):
 
 @needs_llama
 def test_llama_cpp_refuses_a_file_without_a_vocabulary(tmp_path):
-    model = ggufs.hollow(tmp_path / "bare.gguf", checkpoints.LLAMA_8B)
+    model = ggufs.sparse(tmp_path / "bare.gguf", checkpoints.LLAMA_8B)
     code, report = cli_report(*DRY, "--ignore", "memory.ram", "--", "llama-server", "-m", model)
     assert (code, report["root_cause"]) == (1, "model.files")

@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from doctor.progress import Progress
-from doctor.runners.containers import CannotRun, inside_of
+from doctor.runners.containers import CannotRun, container_runner_for
 from doctor.runners.server.started import start_and_question
 from doctor.target import Target
 from tests.support import images, standin_server
@@ -76,7 +76,9 @@ def eventually(holds):
 
 
 def test_a_probe_runs_in_the_images_interpreter(facts, target):
-    with inside_of(facts, target).probe(PYTHON, {"job": "interpreter", "modules": ["json", "pytest"]}) as child:
+    with container_runner_for(facts, target).probe(
+        PYTHON, {"job": "interpreter", "modules": ["json", "pytest"]}
+    ) as child:
         answer = next(child.events(60))
     assert answer["modules"] == {"json": f"/usr/local/lib/{images.PYTHON}/json"}
     eventually(lambda: not images.containers(target.env | {"PATH": os.environ["PATH"]}))
@@ -84,7 +86,7 @@ def test_a_probe_runs_in_the_images_interpreter(facts, target):
 
 def test_it_reads_the_model_and_changes_neither_that_nor_the_cache(facts, target, tiny):
     script = f'read first < {tiny}/config.json; echo "$first$SECRET"; echo > {tiny}/new; echo > /new'
-    inside = inside_of(facts, target).given(env={"SECRET": "open sesame"})
+    inside = container_runner_for(facts, target).given(env={"SECRET": "open sesame"})
     with inside.command(["/bin/sh", "-c", script]) as command:
         said = subprocess.run(command, env=target.env, capture_output=True, text=True).stdout
     assert said.strip() == f"{(tiny / 'config.json').read_text()}open sesame"
@@ -95,7 +97,7 @@ def test_it_reads_the_model_and_changes_neither_that_nor_the_cache(facts, target
 
 def test_a_server_is_questioned_and_removed(facts, opened):
     _, target = opened
-    warmup = start_and_question(facts, target, 60, Progress(), inside_of(facts, target))
+    warmup = start_and_question(facts, target, 60, Progress(), container_runner_for(facts, target))
     assert warmup.failure is None
     assert "Paris" in repr(warmup.samples)
     eventually(lambda: not images.containers(target.env))
@@ -106,7 +108,7 @@ def test_a_container_ends_when_the_doctor_is_killed(facts, opened):
     with subprocess.Popen(
         [sys.executable, "-c", HOLDER, PYTHON], env=target.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:
-        holder.stdin.write(pickle.dumps(inside_of(facts, target)))
+        holder.stdin.write(pickle.dumps(container_runner_for(facts, target)))
         holder.stdin.close()
         holder.stdout.readline()
         assert images.containers(target.env)
@@ -119,4 +121,4 @@ def test_a_runtime_that_cannot_start_it_is_not_the_deploys_fault(facts, opened, 
     (tmp_path / "podman").symlink_to(shutil.which("podman"))
     broken = opened[1].with_variables({"CONTAINERS_CONF": str(tmp_path / "broken.conf"), "PATH": str(tmp_path)})
     with pytest.raises(CannotRun, match="podman cannot run the image"):
-        inside_of(facts, broken)
+        container_runner_for(facts, broken)

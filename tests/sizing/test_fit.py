@@ -45,7 +45,7 @@ def models(tmp_path_factory, llama_8b, llama_70b):
         "moe": startable.mixtral(folder / "moe"),
         "awq": startable.awq(folder / "awq"),
         "qwen": startable.qwen(folder / "qwen"),
-        "gguf": ggufs.hollow(folder / "gguf/70b.gguf", checkpoints.LLAMA_70B),
+        "gguf": ggufs.sparse(folder / "gguf/70b.gguf", checkpoints.LLAMA_70B),
         "config": config,
     }
 
@@ -143,7 +143,7 @@ def test_a_tight_row_is_followed_by_one_with_room(llama_8b):
     assert roomy.next_smaller.only_just
 
 
-def test_flags_that_were_left_open_are_mended(models):
+def test_flags_that_were_left_open_are_fixed(models):
     assert "--pipeline-parallel-size 8" in doctor.fit(models["qwen"], gpu="8xL4").rows[0].command
     assert doctor.fit(models["qwen"], gpu="L4", tp=8).refused[0].cause == "parallel.shape"
     old = {"gpu": "2xT4", "engine_version": "0.6.6"}

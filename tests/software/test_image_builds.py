@@ -1,6 +1,5 @@
 """What an image is built for."""
 
-
 import pytest
 
 from doctor.facts.stack import Stack

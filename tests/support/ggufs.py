@@ -74,7 +74,7 @@ def smol(path, change=lambda name, values: values, folder=None):
     return path
 
 
-def hollow(path, figures, experts=0, architecture="llama", change=lambda made: None):
+def sparse(path, figures, experts=0, architecture="llama", change=lambda made: None):
     """In Q8_0, as a sparse file."""
     made, total = writer(path, figures, architecture), 0
     change(made)

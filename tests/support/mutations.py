@@ -14,7 +14,7 @@ from doctor.models.consistency.inventory import LAYER_NUMBER, Inventory
 from doctor.models.figures import text_section
 from doctor.models.headers import NUMBER
 from doctor.models.shape import shape_of
-from doctor.models.source import Source
+from doctor.models.source import ModelSource
 from doctor.models.stated import Stated
 from doctor.target import Target
 from tests.support.deploys import own_stack
@@ -41,7 +41,7 @@ def verdict(problems):
 
 def mutated_verdicts(folder, model, drops=3):
     """Yields what was done, to which tensor or key, and the verdict."""
-    reader = CheckpointReader(Source(str(folder), Path(folder)))
+    reader = CheckpointReader(ModelSource(str(folder), Path(folder)))
     reader.checkpoint(MODEL_FILES)
     for kind, lost in _losses(reader.tensors, random.Random(Path(folder).name), drops):
         kept = Inventory(tensor for tensor in reader.tensors if tensor.name not in lost)

@@ -1,4 +1,4 @@
-"""Hollow checkpoints that a real engine can start: each has a working tokenizer and a published model's figures."""
+"""Sparse checkpoints that a real engine can start: each has a working tokenizer and a published model's figures."""
 
 import functools
 import json

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 import transformers
+from kernels_probe.copying import WORDS
 from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from kernels_probe.copying import WORDS
-from kernels_probe.prompts import CAPITAL, PASSAGE, QUESTION, RIDDLE, SEQUENCES, UNFINISHED
+from kernels_probe.warmup.prompts import CAPITAL, PASSAGE, QUESTION, RIDDLE, SEQUENCES, UNFINISHED
 from tests.support import checkpoints
 
 SEED = {"hidden": 128, "intermediate": 256, "layers": 2, "heads": 2, "kv_heads": 1, "vocab": 256, "context": 4096}

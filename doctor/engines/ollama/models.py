@@ -13,7 +13,7 @@ from doctor.facts import Fact
 from doctor.facts.model import Model
 from doctor.models.ggml_types import TENSOR_TYPES
 from doctor.models.gguf_model import read_gguf_files
-from doctor.models.source import Source
+from doctor.models.source import ModelSource
 
 PARAMETERS_KEY = "parameters"  # in a Model's config
 MXFP4 = 39
@@ -50,7 +50,7 @@ def _parts(recipe: Recipe) -> Iterator[tuple[str, Model]]:
         for layer in recipe.stored.manifest.of_kind(*WEIGHTS):
             yield layer.kind, read_gguf_files(recipe.stored.blobs, [layer.file], TYPES)
     for path in (*recipe.files, *filter(None, [recipe.adapter])):
-        part = read_gguf_files(Source(str(path), path.parent), [path.name], TYPES)
+        part = read_gguf_files(ModelSource(str(path), path.parent), [path.name], TYPES)
         kind = "projector" if part.shape and part.shape.model_type == "clip" else "model"
         yield "adapter" if path == recipe.adapter else kind, part
 

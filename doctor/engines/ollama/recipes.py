@@ -16,7 +16,7 @@ from doctor.engines.ollama.options import Options
 from doctor.errors import did_you_mean
 from doctor.facts.model import AccessKind
 from doctor.facts.request import Launch, Request
-from doctor.models.source import Source
+from doctor.models.source import ModelSource
 from doctor.target import Target
 from doctor.workloads.declared import text_of
 
@@ -36,7 +36,7 @@ class Stored:
     name: Name
     manifest: Manifest
     manifest_bytes: bytes
-    blobs: Source
+    blobs: ModelSource
     place: str
 
     @property
@@ -117,7 +117,7 @@ class Resolver(contextlib.ExitStack):
         stores = list(store.stores(self._request, self._options, self._target))
         for folder in stores:
             if path := store.manifest_in(folder, name):
-                return _decoded(name, _content(path, name), Source(written, folder / "blobs"), f"in {folder}")
+                return _decoded(name, _content(path, name), ModelSource(written, folder / "blobs"), f"in {folder}")
         return self._in_registry(name, stores)
 
     def _in_registry(self, name: Name, stores: list[Path]) -> Stored:
@@ -173,7 +173,7 @@ def _content(manifest: Path, name: Name) -> bytes:
         raise problem("out-of-sight", name, summary, f"{manifest}: {error.strerror}.", fix=AS_ITS_USER) from error
 
 
-def _decoded(name: Name, content: bytes, blobs: Source, place: str) -> Stored:
+def _decoded(name: Name, content: bytes, blobs: ModelSource, place: str) -> Stored:
     try:
         manifest = msgspec.json.decode(content, type=Manifest)
     except msgspec.DecodeError as error:

@@ -14,7 +14,7 @@ from doctor.engines.ollama.manifests import SMALL_BYTES, Manifest, Name, problem
 from doctor.facts.model import Download
 from doctor.models.remote_file import RemoteFile, asking_for, range_of
 from doctor.models.retrying import with_retries
-from doctor.models.source import AccessError, Source
+from doctor.models.source import AccessError, ModelSource
 from doctor.web import Allowance, NoReply, Reply, exchange, origin
 
 MANIFEST_TYPE = "application/vnd.docker.distribution.manifest.v2+json"
@@ -22,7 +22,7 @@ SLOW_LINK_SECONDS = 60.0
 PULL_FIRST = "Pull it with `ollama pull`, and run this again."
 
 
-class RegistrySource(Source):
+class RegistrySource(ModelSource):
     """A registry's blobs, which are read with no credentials."""
 
     def __init__(self, name: Name, client: httpx2.Client) -> None:

@@ -56,7 +56,7 @@ def _root_findings(findings: Sequence[Finding], cause: str) -> list[Finding]:
 
 
 def _rules_foresee(cause: str, facts: Facts, checks: Sequence[Check]) -> bool:
-    """Rules that missed the engine's refusal cannot vouch for a remedy, so then only a dry run can."""
+    """Tells whether the rules saw the engine's refusal coming. If not, only a dry run can vouch for a fix."""
     if not (facts.dry_run and facts.dry_run.failure):
         return True
     by_rules = run_checks(checks, with_plan(facts.request, replace(facts, dry_runs=())), "static")

@@ -69,7 +69,7 @@ def _wider_dtype(plan: Plan) -> list[Changes]:
 
 
 def _plain_attention(plan: Plan) -> list[Changes]:
-    """A server's CPU build has only its own kernel."""
+    """Gives the change to the plainest attention kernel. A server's CPU build has only its own kernel."""
     engine = engine_named(plan.engine)
     if plan.attention is None or (plan.device == "cpu" and not engine.command_line.is_optional):
         return []

@@ -68,7 +68,7 @@ def _has_other_cards(server: Server, machine: Machine) -> bool:
 
 
 def without_broken_groups(commands: Sequence[Command]) -> list[Command]:
-    """A command whose partner could not be read, or selects other cards, is judged for its own machine alone."""
+    """Takes a command out of its group if a partner could not be read, or selects other cards."""
     sizes = Counter(each.pod_group for each in commands)
     return [
         each._replace(server=dataclasses.replace(each.server, pods=()))
@@ -87,7 +87,7 @@ def pod_groups_of(commands: Sequence[Command]) -> list[list[Command]]:
 
 
 def placed_pods(pod_group: Sequence[Command], session: Session) -> list[Deployment]:
-    """With no fleet, every pod gets a machine like the one that its request names."""
+    """Places a group's pods. With no fleet, every pod gets a machine like the one that its request names."""
     pods, fleet = list(_pods(pod_group)), pod_group[0].fleet
     if not fleet:
         return _assign_to_pods([_pod(*pod, session) for pod in pods], pod_group)
@@ -125,7 +125,7 @@ def _pod(server: Server, request: Request, gpus: int, session: Session) -> Deplo
 
 
 def _assign_to_pods(pods: list[Deployment], pod_group: Sequence[Command]) -> list[Deployment]:
-    """Pods that only lend their GPUs, and are not needed, are left out."""
+    """Gives the pods their ranks. Pods that only lend their GPUs, and are not needed, are left out."""
     is_kubernetes = pod_group[0].server.definition.form == "kubernetes"
     unit = "pod" if is_kubernetes else "node"
     named = [node.with_assignment(name=node.assignment.name or f"{unit} {number}") for number, node in enumerate(pods)]
@@ -206,7 +206,10 @@ def _counted_gpus(container: Container | None) -> int:
 
 
 def _is_one_of(card: str, machine: Machine) -> bool:
-    """A snapshot has no labels, so its cards are compared by their generation and size."""
+    """Tells whether a machine has one of the cards.
+
+    A snapshot has no labels, so its cards are compared by their generation and size.
+    """
     try:
         wanted = what_if_machine(card, None).gpus[0]
     except UsageError:

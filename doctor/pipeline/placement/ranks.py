@@ -8,7 +8,7 @@ from doctor.pipeline.deployment import Deployment
 
 
 def assign_ranks(nodes: Sequence[Deployment], is_all_started: bool = False) -> list[Deployment]:
-    """The ranks fill the nodes in their order. With `is_all_started`, each node runs a command, so none is spare."""
+    """Fills the nodes with ranks, in order. With `is_all_started`, each node runs a command, so none is spare."""
     seen = [node for node in nodes if node.seen.machine.is_seen]
     plan = max(seen, key=_offer).plan() if seen else None
     if plan is None or plan.device == "cpu":
@@ -38,20 +38,20 @@ def _needs_several(nodes: Sequence[Deployment], topology: Topology) -> bool:
 
 
 def _idle_below(gpus: int, node: Deployment) -> Deployment:
-    """Only a cluster passes over a node. Any other machine was named to be judged."""
+    """Gives the GPUs below which a node is passed over. Only a cluster's is: any other was named to be judged."""
     if node.seen.node is None or _offer(node) >= gpus or node.assignment.idle_because or _has_lost_its_gpus(node):
         return node
     return node.with_assignment(role="too-small" if _offer(node) else "no-gpu")
 
 
 def _has_lost_its_gpus(node: Deployment) -> bool:
-    """Ray counts none where the driver is broken, and then that is the fault to show."""
+    """Tells a node whose driver is broken, so that Ray counts no GPU there."""
     driver = node.seen.machine.nvidia
     return bool(driver.stalled or (driver.has_nvml and driver.nvml_error))
 
 
 def _with_its_starter(nodes: list[Deployment], topology: Topology | None) -> list[Deployment]:
-    """The node on which the command runs needs the engine and the model, even if Ray gives it no rank."""
+    """Keeps the node on which the command runs, which needs the engine and the model even with no rank."""
 
     def as_starter(node: Deployment) -> Deployment:
         if topology and not topology.lacks:

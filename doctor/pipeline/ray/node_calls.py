@@ -41,12 +41,12 @@ class NodeCalls:
 
 
 def lost(name: str) -> Finding:
-    """The deploy may well do without a node that was dead before the check."""
+    """Reports a node that is gone. The deploy may well do without a node that was dead before the check."""
     return warned(f"Node {name} is dead, and was left out", fix=REVIVE, id=OWNER, subject=name)
 
 
 def _trouble(name: str, reply: Reply, seconds: float) -> Finding:
-    """What kills a worker of the doctor's would kill the engine's. A hang or a crash of the doctor proves less."""
+    """Words a failed call. What kills the doctor's worker would kill the engine's, but a hang proves less."""
     if reply.death is not None:
         summary = f"Node {name}, or Ray's worker on it, died during the check"
         return failed(summary, *reply.death[-MAX_LINES:], fix=REVIVE, id=OWNER, subject=name)

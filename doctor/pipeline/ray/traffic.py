@@ -82,7 +82,7 @@ def _libraries(nodes: Sequence[Facts]) -> list[str]:
 def _reduced(
     deployments: list[Deployment], node_calls: NodeCalls, nodes: Mapping[str, Facts], library: str, port: int
 ) -> tuple[list[Deployment], dict[str, KernelResult]]:
-    """One rank runs on each node."""
+    """Runs an all-reduce, with one rank on each node."""
     if not all(node.stack.torch for node in nodes.values()):
         lacking = KernelResult(name=library, owner=OWNER, device="cpu", skipped="it has no torch")
         return deployments, {name: lacking for name, node in nodes.items() if not node.stack.torch}

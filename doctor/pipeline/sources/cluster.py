@@ -74,7 +74,7 @@ def _examined(cluster: RayCluster, request: Request, session: Session) -> list[D
 
 
 def _in_rays_order(nodes: Sequence[RayNode]) -> dict[str, RayNode]:
-    """The engine gives its own node the first ranks, and the others theirs by id. A node that rejoined counts once."""
+    """Orders the nodes as the engine does: its own first, then by id. A node that rejoined counts once."""
     living = Counter(node.address for node in nodes if node.is_alive)
     current = sorted(
         (node for node in nodes if node.is_alive or not living[node.address]),

@@ -21,7 +21,7 @@ from doctor.machines.what_if import what_if_machine
 from doctor.pipeline.image_start import engine_in, fields_of
 from doctor.pipeline.request import engines_named, image_named, request_of
 from doctor.report.redaction.known_secrets import KnownSecrets
-from doctor.workloads.deploy_file import Server
+from doctor.workloads.deploy_file import Server, marked_at
 from doctor.workloads.unknown import Unknown
 from doctor.workloads.workload import Workload
 
@@ -76,12 +76,13 @@ def file_call(
 
 
 def requests_for(server: Server, call: FileCall) -> Iterator[Request]:
-    """A server that cannot be judged still has a request, whose definition says why."""
+    """Yields a request for each card. A server that cannot be judged still has a request, whose definition says why."""
     _note_secrets(server, call.secrets)
     try:
         started, definition = _started(server, call)
-    except (UsageError, UnknownSetting) as error:
-        yield _unjudged(replace(server.definition, lacks_a_value=isinstance(error, UnknownSetting)), str(error), call)
+    except UsageError as error:
+        marked = marked_at(server.definition, error.source)
+        yield _unjudged(replace(marked, lacks_a_value=isinstance(error, UnknownSetting)), str(error), call)
         return
     for card in _cards(server, call):
         named = (
@@ -115,10 +116,9 @@ def _started(server: Server, call: FileCall) -> tuple[Fields, Definition]:
     workload, left_out = without_unknowns(workload, start.program_length, lines[start.engine])
     inherited = call.env_for_files if server.inherits_variables and not server.is_scheduled else {}
     started = read_workload(workload, start, lines[start.engine], inherited, call.secrets.note_command)
-    version = {"engine_version": server.engine_version} if server.engine_version else {}
     if image:  # it stands for the file's own, whose tag then says nothing
         started.pop("engine_version", None)
-        version = fields_of(image, start.engine)
+        started |= fields_of(image, start.engine)
     notes = _unknown_notes(left_out)
     definition = replace(
         server.definition,
@@ -126,7 +126,7 @@ def _started(server: Server, call: FileCall) -> tuple[Fields, Definition]:
         not_checked=(*server.definition.not_checked, *notes),
         has_unseen_token=server.has_unseen_secrets or _has_unseen_token(server.workload),
     )
-    return started | version | {"engine": start.engine}, definition
+    return started | {"engine": start.engine}, definition
 
 
 def _has_unseen_token(workload: Workload) -> bool:
@@ -138,14 +138,14 @@ def _has_unseen_token(workload: Workload) -> bool:
 
 
 def _unknown_notes(names: list[str]) -> list[str]:
-    """Each flag ends a sentence of its own, since whatever follows --api-key is taken for a secret."""
+    """Words what was left out. Each flag ends a sentence, since what follows --api-key is taken for a secret."""
     variables = ", ".join(name for name in names if not name.startswith("-"))
     flags = (name for name in names if name.startswith("-"))
     return [f"Not in the files, and not judged: the value of {each}." for each in (variables, *flags) if each]
 
 
 def _cards(server: Server, call: FileCall) -> tuple[str | None, ...]:
-    """None stands for the hardware that the caller named, or else for this machine."""
+    """Lists the cards to judge it on. None stands for the hardware that the caller named, or else for this machine."""
     if call.sets("gpu", "machine") or not server.is_scheduled:
         return (None,)
     return server.cards or (f"{UNNAMED_GPUS}x{UNNAMED_CARD}",)
@@ -188,7 +188,7 @@ def _may_name_code(request: Request) -> bool:
 
 
 def _unjudged(definition: Definition, reason: str, call: FileCall) -> Request:
-    reason = reason.replace("The shell line", "It").removesuffix(".")
+    reason = reason.removesuffix(".")
     return Request(
         depth="static",
         fail_on=call.settings.get("fail_on", "fail"),

@@ -62,7 +62,7 @@ def of_files(call: Call, session: Session) -> Batch:
 
 
 def _servers(files: FilesByReader, call: FileCall) -> list[Server]:
-    """--engine makes a server of any image, but only where none shows itself: most files hold other images too."""
+    """Finds the servers. --engine makes one of any image, but only where none shows itself."""
 
     def found(takes_any_image: bool) -> list[Server]:
         is_known = server_test(command_lines(), takes_any_image)

@@ -23,7 +23,7 @@ def model_files() -> list[ModelFiles]:
 
 
 def with_their_models(servers: Sequence[Server]) -> list[Server]:
-    """A server unloads one model to make room for another, so only its first counts against its neighbours."""
+    """Gives a server a deployment for each model. It unloads one for another, so neighbours see only its first."""
     homes = [server.definition.source for server in servers]
     pairs = list(joined([server.workload for server in servers], command_lines(), homes))
     counts, seen, found = Counter(position for position, _ in pairs), set(), []

@@ -31,7 +31,7 @@ def _of_servers(report: ReportSet) -> str:
     ]
     total, same = len(servers), sum(member.verdict == report.verdict for member in servers)
     if not same and total < len(report.reports):
-        return f"Nothing failed, but {counted(len(report.reports) - total, 'file')} must be rendered or mended first"
+        return f"Nothing failed, but {counted(len(report.reports) - total, 'file')} must be rendered or fixed first"
     if not same:
         return "Nothing failed, but the question was not answered"
     which = f"{same} of {counted(total, 'server')}"

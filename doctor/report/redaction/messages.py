@@ -27,7 +27,7 @@ def hiding_in_errors(secrets: KnownSecrets) -> Iterator[None]:
         raise error from None  # a traceback would print its cause too
 
 
-class DiscreetProgress(Progress):
+class RedactedProgress(Progress):
     def __init__(self, shown: Progress, secrets: KnownSecrets, yes: bool = False) -> None:
         self._shown, self._secrets, self._yes = shown, secrets, yes
 

@@ -13,7 +13,7 @@ OF_THE_HOST = re.compile(r"(CPU|host|system) memory|\bRAM\b|/dev/shm", re.I)
 NO_SUCH_FLAG = re.compile(r"(?:unrecognized arguments|invalid argument): (.*)")
 
 
-def excused(run: DryRun, facts: Facts) -> DryRun:
+def without_false_refusal(run: DryRun, facts: Facts) -> DryRun:
     """Turns a refusal that may be false of the deploy into "unknown"."""
     if not (run.failure and (doubt := _doubt_about(run, run.failure, facts.request))):
         return run

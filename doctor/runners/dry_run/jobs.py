@@ -14,8 +14,8 @@ from doctor.facts import Facts, Request
 from doctor.facts.dry_run import DryRunKey
 from doctor.facts.model import Checkpoint, Model
 from doctor.models.locations import Locations
-from doctor.models.source import AccessError, Source
-from doctor.models.staging import Stage, hollow_gguf
+from doctor.models.source import AccessError, ModelSource
+from doctor.models.staging import StagedHubCache, write_sparse_gguf
 from doctor.runners.loading import loading_job
 from doctor.runners.mounts import checkpoints_of
 from doctor.runners.server.command import program_of
@@ -78,7 +78,7 @@ def stage_hub_files(facts: Facts, startup: Startup, target: Target, scratch: Pat
     """Gives a Hub cache that holds what the engine will look for. Raises AccessError or OSError."""
     request = facts.request
     with contextlib.closing(Locations(target)) as locations:
-        stage = Stage(locations.hub(), scratch / "hub")
+        stage = StagedHubCache(locations.hub(), scratch / "hub")
         for part in checkpoints_of(facts):
             if part.source == "hub" and part.format != "gguf":
                 revisions = (request.revision, part.download.revision if part.download else None)
@@ -98,8 +98,10 @@ def stage_gguf(facts: Facts, target: Target, scratch: Path) -> list[str]:
         return []
     with contextlib.closing(Locations(target)) as locations:
         is_remote = part.source == "hub"
-        source = locations.hub().open(part.id, part.commit) if is_remote else Source(part.id, Path(part.folder or ""))
+        source = (
+            locations.hub().open(part.id, part.commit) if is_remote else ModelSource(part.id, Path(part.folder or ""))
+        )
         copies = {name: scratch / "gguf" / os.path.basename(name) for name in part.weight_files}
         for name, copy in copies.items():
-            hollow_gguf(source, name, copy)
+            write_sparse_gguf(source, name, copy)
     return [str(copy) for copy in copies.values()]

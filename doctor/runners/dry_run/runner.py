@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from doctor.diagnosis.refusals import EngineError, filed
+from doctor.diagnosis.refusals import EngineError, failure_of
 from doctor.engines.engine import Startup
 from doctor.engines.registry import engine_named
 from doctor.facts import Facts
@@ -16,8 +16,8 @@ from doctor.facts.dry_run import DryRun, DryRunKey
 from doctor.models.source import AccessError
 from doctor.process import Child
 from doctor.progress import Progress
-from doctor.runners.containers import CannotRun, ContainerRunner, inside_of
-from doctor.runners.dry_run.false_refusals import excused
+from doctor.runners.containers import CannotRun, ContainerRunner, container_runner_for
+from doctor.runners.dry_run.false_refusals import without_false_refusal
 from doctor.runners.dry_run.jobs import Job, job_for, stage_gguf, stage_hub_files
 from doctor.runners.dry_run.key import key_of, obstacles
 from doctor.runners.mounts import Mount, uses_hosts_hub
@@ -32,7 +32,7 @@ GRACE_SECONDS = 10
 def read_answer(answer: Mapping[str, Any], key: DryRunKey) -> DryRun:
     failure = None
     if answer["outcome"] == "refused":
-        failure = filed(msgspec.convert(answer["error"], EngineError), answer["stage"], key.engine)
+        failure = failure_of(msgspec.convert(answer["error"], EngineError), answer["stage"], key.engine)
     return msgspec.convert({**answer, "terms": key, "failure": failure}, DryRun)
 
 
@@ -54,7 +54,7 @@ class DryRunner(contextlib.ExitStack):
             return DryRun(key=key, outcome="unknown", reason=reason)
         assert startup is not None
         try:
-            self._inside = self._inside or inside_of(facts, self._target)
+            self._inside = self._inside or container_runner_for(facts, self._target)
             scratch = self._scratch or self._stage(facts, startup)
         except CannotRun as trouble:
             return DryRun(key=key, outcome="unknown", reason=str(trouble))
@@ -65,7 +65,7 @@ class DryRunner(contextlib.ExitStack):
         job = job_for(facts, key, startup, scratch) | {"patience": patience, "gguf_files": self._gguf_files}
         job |= {"folder": self._inside.folder} if self._inside else {}
         run = self._answer(self._send(job, facts, startup), key, RUNS_IN_A_JOB * patience + GRACE_SECONDS)
-        return excused(run, facts)
+        return without_false_refusal(run, facts)
 
     def _stage(self, facts: Facts, startup: Startup) -> Path:
         self._progress.step("fetching the model's small files for a dry run")

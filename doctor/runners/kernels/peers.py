@@ -43,7 +43,7 @@ def probe_peers(facts: Facts, devices: list[str], worker: Worker) -> list[Kernel
 
 
 def all_reduce(devices: list[str], worker: Worker, timeout: float) -> list[KernelResult]:
-    worker.retire()  # it has every GPU open, and one in exclusive mode admits no second process
+    worker.close()  # it has every GPU open, and one in exclusive mode admits no second process
     job = {"kind": "peers.all_reduce", "ranks": len(devices), "port": free_port()}
     loopback = {name: "lo" for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if sys.platform == "linux"}
     with contextlib.ExitStack() as running:

@@ -64,5 +64,5 @@ def _run(job: dict[str, Any], facts: Facts, worker: Worker) -> Rehearsal:
     limit = facts.request.timeout
     outcome = worker.run(job, "starting the rehearsal", limit or DEFAULT_SECONDS, extends=not limit)
     if facts.request.depth == "warmup":
-        worker.retire()  # its memory would count towards the warm-up's peak
+        worker.close()  # its memory would count towards the warm-up's peak
     return replace(msgspec.convert(outcome.values, Rehearsal), failure=outcome.failure)

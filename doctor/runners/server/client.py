@@ -96,7 +96,7 @@ class Client:
         return list(listed)
 
     def ask(self, prompt: str, tokens: int) -> Answer:
-        """The first prompt finds the form that works."""
+        """Sends the prompts. The first prompt finds the form that works."""
         if self.form:
             return self.ask_in(self.form, prompt, tokens)
         self.form, answer, self.failed_routes = self.first_to_answer(self._forms_offered(), prompt, tokens)
@@ -105,7 +105,7 @@ class Client:
     def first_to_answer(
         self, forms: Sequence[Form], prompt: str, tokens: int
     ) -> tuple[Form, Answer, dict[str, ServerError]]:
-        """Also gives the last error of each other route. If all fail, a crash says more than a missing route."""
+        """Finds a route that answers, and the others' last errors. If all fail, a crash says more than a 404."""
         errors: list[tuple[str, ServerError]] = []
         for form in forms:
             try:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from doctor.engines.registry import command_builder_for, engine_named
 from doctor.facts import Facts, Request
-from doctor.runners.private_places import PrivatePlaces
+from doctor.runners.private_places import ScratchResources
 from doctor.runners.worker import NO_TELEMETRY
 from doctor.software.installed.programs import find_program
 from doctor.target import Target, changed_variables
@@ -26,7 +26,7 @@ def arguments_of(facts: Facts) -> list[str]:
     return arguments if facts.request.launch else builder.with_changes(arguments, facts.plan.implied)
 
 
-def _private_arguments(facts: Facts, port: int, places: PrivatePlaces) -> list[str]:
+def _private_arguments(facts: Facts, port: int, places: ScratchResources) -> list[str]:
     """Gives the arguments for a server on loopback that shares no port or socket with another."""
     engine = engine_named(facts.request.engine)
     serving = engine.serving
@@ -60,7 +60,7 @@ def flag_without_prompts(facts: Facts) -> str | None:
     return next((flag for flag in flags if re.fullmatch(engine.serving.without_prompts, flag)), None)
 
 
-def server_command(facts: Facts, target: Target, port: int, places: PrivatePlaces) -> list[str] | None:
+def server_command(facts: Facts, target: Target, port: int, places: ScratchResources) -> list[str] | None:
     """Gives None when the program is not found."""
     request, python = facts.request, facts.stack.python
     first, *rest = program_of(request)
@@ -69,7 +69,7 @@ def server_command(facts: Facts, target: Target, port: int, places: PrivatePlace
     return [program, *rest, *_private_arguments(facts, port, places)] if program else None
 
 
-def server_variables(facts: Facts, env: Mapping[str, str], port: int, places: PrivatePlaces) -> dict[str, str]:
+def server_variables(facts: Facts, env: Mapping[str, str], port: int, places: ScratchResources) -> dict[str, str]:
     serving = engine_named(facts.request.engine).serving
     settings = command_builder_for(facts.request).server_variables(facts.plan.implied)
     own = {name: value and places.filled(value) for name, value in serving.variables.items()}

@@ -30,7 +30,7 @@ SHORTER = Fix("Raise the server's limit, or state the longest prompt that it sho
 def question(
     client: Client, by: str, request: Request, context: int | None, length: int | None, progress: Progress
 ) -> Warmup:
-    """`context` is the most that a sequence may hold, where the server does not say, and `length` the prompt to try."""
+    """Questions a server. `context` counts where the server names none, and `length` is the prompt to try."""
     progress.step("sending the prompts")
     client.ask(PROMPTS[0], 1)  # finds the form, and pays for whatever is lazy
     assert client.form
@@ -67,7 +67,7 @@ def _timings(client: Client) -> dict[str, float]:
 
 
 def _with_chat_refusal(warmup: Warmup, client: Client) -> Warmup:
-    """A server that writes text and has a route for chat must answer there, unless its model has no template."""
+    """Notes a chat route that refuses, unless the model has no template."""
     assert warmup.served
     error = client.failed_routes.get(CHAT)
     if error is None or error.is_missing_route or not warmup.served.generates:

@@ -21,12 +21,12 @@ NOT_FINITE = Answer(Reply("", 0, 0, finite=False))
 
 
 def as_text(text: str) -> str:
-    """JSON can spell half of a surrogate pair, which no report could be written with."""
+    """Replaces half of a surrogate pair, which JSON can spell and no report could be written with."""
     return text.encode(errors="replace").decode()
 
 
 def _is_number(value: Any) -> bool:
-    """JSON has no NaN, so servers write null for it."""
+    """Tells a finite number. JSON has no NaN, so servers write null for it."""
     return isinstance(value, int | float) and not math.isnan(value) and value != math.inf
 
 
@@ -102,6 +102,6 @@ def pooled(reply: Any) -> Answer:
 
 
 def transcript(reply: Any) -> Answer:
-    """A healthy model writes anything or nothing for a tone, even a row of notes. Only the mark of NaN counts."""
+    """Reads a transcript. A sound model writes anything or nothing for a tone, so only the mark of NaN counts."""
     text = as_text(reply["text"])
     return _answer(NAN_MARK, [], {}) if NAN_MARK in text else Answer(Reply(text, 0, 0))

@@ -41,7 +41,7 @@ def _question_running(client: Client, request: Request, progress: Progress) -> W
 
 
 def _is_its_fault(error: ServerError, client: Client) -> bool:
-    """Before its first answer, a gateway's error may only mean that it is still loading."""
+    """Tells a server's fault. Before its first answer, a gateway's error may only mean that it is still loading."""
     has_answered = client.form is not None
     broke_off = has_answered and error.status not in (401, 403, 429)
     return broke_off or error.status is None or error.is_crash or recognise(str(error)) is not None

@@ -26,7 +26,7 @@ from doctor.progress import Progress
 from doctor.runners import deaths
 from doctor.runners.containers import ContainerRunner
 from doctor.runners.mounts import Mount, uses_hosts_hub
-from doctor.runners.private_places import PrivatePlaces
+from doctor.runners.private_places import ScratchResources
 from doctor.runners.server.client import Client, ServerError
 from doctor.runners.server.command import flag_without_prompts, server_command, server_key, server_variables
 from doctor.runners.server.questions import question
@@ -49,12 +49,12 @@ def start_and_question(
     if flag := flag_without_prompts(facts):
         fix = "Pass --depth probe, or ask the whole deploy with --url."
         return not_run(f"With {flag}, {engine} answers no prompt by itself, so it was not started", fix)
-    with PrivatePlaces() as places:
+    with ScratchResources() as places:
         return _start(facts if inside else _with_whole_path(facts), target, places, timeout, progress, inside)
 
 
 def _with_whole_path(facts: Facts) -> Facts:
-    """A command that the doctor builds starts in a folder of its own, where a relative path would lead nowhere."""
+    """Makes the model's path absolute, since a command that the doctor builds starts in a folder of its own."""
     request = facts.request
     if request.launch or not request.model_id or not os.path.exists(path := os.path.expanduser(request.model_id)):
         return facts
@@ -64,7 +64,7 @@ def _with_whole_path(facts: Facts) -> Facts:
 def _start(
     facts: Facts,
     target: Target,
-    places: PrivatePlaces,
+    places: ScratchResources,
     timeout: float,
     progress: Progress,
     inside: ContainerRunner | None,
@@ -92,7 +92,7 @@ def _start(
         return _question_when_ready(_Server(child, engine, wait), client, facts, load, progress)
 
 
-def _private_server(client: Client, places: PrivatePlaces, timeout: float, progress: Progress) -> PrivateServer:
+def _private_server(client: Client, places: ScratchResources, timeout: float, progress: Progress) -> PrivateServer:
     def call(path: str, body: Mapping[str, Any] | None) -> Any:
         return client.call(path, {"json": body} if body else None, timeout)
 
@@ -107,9 +107,9 @@ def _private_server(client: Client, places: PrivatePlaces, timeout: float, progr
 
 
 def _in_container(
-    command: list[str], facts: Facts, target: Target, inside: ContainerRunner, port: int, places: PrivatePlaces
+    command: list[str], facts: Facts, target: Target, inside: ContainerRunner, port: int, places: ScratchResources
 ) -> list[str]:
-    """It shares the host's network, so that its loopback port is the doctor's, and may fill the Hub's cache."""
+    """Builds the container's command. It shares the host's loopback, and may fill the Hub's cache."""
     if before_start := engine_named(facts.plan.engine).installation.before_start:
         command = ["sh", "-c", f'{before_start}; exec "$@"', "sh", *command]
     writable = [places.folder(), *([str(hub_settings(target).cache)] if uses_hosts_hub(facts) else [])]
@@ -171,7 +171,7 @@ class _Server:
         return death or self._wait.failure(doing, "warmup.run")
 
     def after(self, error: ServerError) -> Failure:
-        """A dying server first drops the connection, and only then says why."""
+        """Gives the cause of a failed request. A dying server first drops the connection, and only then says why."""
         for event in self._child.events(time.monotonic() - self.started + DYING_SECONDS):
             if "returncode" in event:
                 return self._death(event, f"{self._engine} was answering")

@@ -4,20 +4,20 @@ import os
 import subprocess
 import sys
 
-from kernels_probe import family
+from kernels_probe import descendants
 from kernels_probe.channel import Job, emit, serve
 
 
 def run(job: Job) -> None:
     if not job.get("is_container"):  # a runtime's monitor must outlive its client, or the container is never cleared
-        family.adopt_orphans()
+        descendants.adopt_orphans()
     server = subprocess.Popen(job["command"], cwd=job["folder"], env=job["env"])
     emit("started", pid=server.pid)
     emit("exited", returncode=_exit_status(server))
 
 
 def _exit_status(server: subprocess.Popen[bytes]) -> int:
-    """Meanwhile it reaps the orphans, as init would, since the server may wait for one to vanish."""
+    """Waits for the server, and reaps orphans as init would, since the server may wait for one to vanish."""
     if sys.platform != "linux":
         return server.wait()
     while True:

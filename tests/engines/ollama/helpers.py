@@ -16,7 +16,7 @@ def weights(path, architecture="llama", window=None, **figures):
         if window:
             made.add_sliding_window(window)
 
-    return ggufs.hollow(path, EIGHT_B | figures, architecture=architecture, change=change)
+    return ggufs.sparse(path, EIGHT_B | figures, architecture=architecture, change=change)
 
 
 def build(back_ends=OFFICIAL, version="0.24.0", **more):

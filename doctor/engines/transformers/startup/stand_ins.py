@@ -13,7 +13,7 @@ from kernels_probe.simulation.patching import operator_stand_ins, returning
 
 
 def patch() -> None:
-    tensors.hollow_on_host.update(("empty", "empty_like", "zeros", "zeros_like"))
+    tensors.meta_on_host.update(("empty", "empty_like", "zeros", "zeros_like"))
     tensors.UNAFFECTED.discard(torch.device)
     tensors.METHODS[torch.device] = _device
     names.ON_NETWORK_MOUNT.replace(returning(False))  # there it reads whole files

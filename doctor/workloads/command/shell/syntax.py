@@ -1,4 +1,4 @@
-"""A script's syntax tree, mended where tree-sitter's grammar differs from bash's."""
+"""A script's syntax tree, fixed where tree-sitter's grammar differs from bash's."""
 
 import functools
 import re
@@ -73,7 +73,7 @@ def parse(script: str, file: str | None = None) -> Node:
     source = text.encode(errors="surrogateescape")
     # To mend every line at once is quick, but now and then one only seems to be missed because an earlier one was.
     for at_once in (None, 1):
-        root, is_whole = _mended(source, at_once)
+        root, is_whole = _repaired(source, at_once)
         if is_whole:
             return root
     line = min(_first_error(root).start_point[0], script.rstrip().count("\n")) + 1
@@ -82,7 +82,7 @@ def parse(script: str, file: str | None = None) -> Node:
     raise UsageError(f"{file or 'The script'} cannot be read, at line {line}: {advice}.", at)
 
 
-def _mended(source: bytes, at_once: int | None) -> tuple[Node, bool]:
+def _repaired(source: bytes, at_once: int | None) -> tuple[Node, bool]:
     """Parses again with a semicolon at so many of the missed line ends, until none is left. Tells if that worked."""
     parser = Parser(Language(tree_sitter_bash.language()))
     for _ in range(min(source.count(b"\n"), MAX_MENDS)):

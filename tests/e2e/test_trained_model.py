@@ -3,8 +3,8 @@
 import pytest
 
 import doctor
+from tests.e2e.test_on_gpu import CONTEXT, SMALL
 from tests.support.deploys import judged
-from tests.test_on_gpu import CONTEXT, SMALL
 
 pytestmark = pytest.mark.live
 
