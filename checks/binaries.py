@@ -43,8 +43,8 @@ def _judge(library: Library, facts: Facts, is_loaded: bool) -> Iterator[Finding]
         summary = f"{title} needs the NVIDIA driver's libraries, and there are none{condition}"
         yield say(summary, library.path, fix=Fix("Give the process a GPU, or install a CPU build."), subject=title)
     for problem in library.link_problems:
-        meaning, remedy = _meaning(problem, facts)
-        yield say(f"{title} {meaning}{condition}", _missing(problem), library.path, fix=Fix(remedy), subject=title)
+        meaning, advice = _meaning(problem, facts)
+        yield say(f"{title} {meaning}{condition}", _missing(problem), library.path, fix=Fix(advice), subject=title)
 
 
 def _missing(problem: LinkProblem) -> str:

@@ -47,7 +47,7 @@ def check_needed_packages_are_installed(facts: Facts) -> Iterator[Finding]:
 def _absent_from_image(image: Image, facts: Facts) -> Finding:
     name, engine, python = facts.request.image, facts.plan.engine, facts.stack.python
     if image.trouble:
-        return unanswered(f"The contents of {name} were not seen", image.trouble, fix=Fix(image.remedy))
+        return unanswered(f"The contents of {name} were not seen", image.trouble, fix=Fix(image.fix))
     if not image.is_read:
         return unanswered(f"The contents of {name} were not read", f"It is for {image.arch}.")
     fix = Fix("If the image has it elsewhere, give that interpreter with --python, or the program's path after --.")

@@ -8,7 +8,7 @@ from doctor.facts.finding import Finding, Fix, failed, unanswered
 
 ServedTask = Literal["generation", "embedding", "reranking", "classification", "pooling", "transcription"]
 
-CHAT_TEMPLATE = "chat template"  # the subject of a finding that no other dtype or kernel could mend
+CHAT_TEMPLATE = "chat template"  # the subject of a finding that no other dtype or kernel could fix
 _REPEATS = 6
 _NOISE = re.compile(r"([^\w\s.=*#~`\u2500-\u257f-])\1{5,}\s*$|^(?=.*[^\s.=*#~`_-])\W+$", re.S)
 

@@ -60,7 +60,7 @@ class InstalledEngine(Fact, frozen=True, kw_only=True):
     variable_kinds: dict[str, str] = {}  # what its source converts those to
 
 
-class Image(Fact, frozen=True, kw_only=True):
+class Image(Fact, frozen=True, kw_only=True, rename={"fix": "remedy"}):
     """The image that --image names."""
 
     id: str = ""  # the digest of its config
@@ -70,7 +70,7 @@ class Image(Fact, frozen=True, kw_only=True):
     entrypoint: str | None = None  # its first word
     compat_driver: str | None = None  # the version of the forward-compatibility libcuda that it carries
     trouble: str | None = None  # why it could not be had
-    remedy: str = ""
+    fix: str = ""
 
 
 class RecordUsed(Fact, frozen=True, kw_only=True):

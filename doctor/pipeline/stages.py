@@ -14,8 +14,8 @@ from doctor.target import Target
 
 RUNTIME_FIX = Fix("Install or repair podman or Docker, with its support for GPUs, or settle for --depth static.")
 GIVE_THE_VALUE = Fix("Put the value in the files, or give a variable with --env NAME=VALUE. A file sees none of yours.")
-MEND_THE_FILE = Fix(
-    "Mend the file if it is wrong. If it is right, give any variable that it lacks with --env NAME=VALUE, or the"
+CORRECT_THE_FILE = Fix(
+    "Correct the file if it is wrong. If it is right, give any variable that it lacks with --env NAME=VALUE, or the"
     " server's own command after --."
 )
 
@@ -40,7 +40,7 @@ def _instead_of_checks(facts: Facts, checks: Sequence[Check]) -> list[Finding] |
     if not checks:
         return [unanswered("No checks are installed", fix=Fix("Reinstall llmdoctor."), id="plugin.checks")]
     if definition and definition.unjudged_because:
-        fix = GIVE_THE_VALUE if definition.lacks_a_value else MEND_THE_FILE
+        fix = GIVE_THE_VALUE if definition.lacks_a_value else CORRECT_THE_FILE
         return [unanswered(definition.unjudged_because, fix=fix, id="engine.flags")]
     if assignment and assignment.idle_because and not assignment.trouble:
         return [skipped(assignment.idle_because, id="cluster.placement", subject=assignment.name)]

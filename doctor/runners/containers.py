@@ -139,7 +139,7 @@ def container_runner_for(facts: Facts, target: Target) -> ContainerRunner | None
 
 
 def container_runner_with_gpus(facts: Facts, target: Target) -> ContainerRunner | None:
-    """Does as `container_runner_for`, with the deploy's devices and limits. A runtime may be unable to hand the GPUs over."""
+    """Gives the runner with the deploy's devices and limits. A runtime may be unable to hand the GPUs over."""
     if inside := container_runner_for(facts, target):
         inside = inside.given(*device_options(facts, inside.runtime.is_podman), env=device_variables(facts))
         _require_start(inside, facts)

@@ -1,4 +1,4 @@
-"""Other GPUs as a remedy, and the order of fixes."""
+"""Other GPUs as a fix, and the order of fixes."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""How much a remedy gives up, so that the one which gives up least comes first.
+"""How much a fix gives up, so that the one which gives up least comes first.
 
 The unit is one halving of the context, or of the batch. The other prices are a judgement.
 """

@@ -1,4 +1,4 @@
-"""The remedy that changes no setting: other GPUs of the same machine."""
+"""The fix that changes no setting: other GPUs of the same machine."""
 
 import itertools
 import shlex

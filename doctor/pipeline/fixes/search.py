@@ -22,7 +22,7 @@ SHORTEST_CONTEXT = 1024
 MEMORY = ("memory.vram", "memory.ram")
 OTHER_DTYPES: list[Changes] = [{"dtype": dtype} for dtype in ("bfloat16", "float16", "float32")]
 # For each cause, the mildest first. Whatever the engine or the hardware refuses drops out when it is tried.
-REMEDIES: dict[str, list[Changes]] = {
+CANDIDATES: dict[str, list[Changes]] = {
     "dtype.supported": OTHER_DTYPES,
     "dtype.overflow": OTHER_DTYPES,
     "quant.checkpoint": [{"quantize": None}],
@@ -113,7 +113,7 @@ class _Search:
         if cause == "model.context" and self._plan.context_limit:
             return [self._length(self._plan.context_limit)]
         kernels: list[Changes] = [{"attention": name} for name in ("auto", *self._engine.plain_attention)]
-        candidates = [*kernels, {"dtype": "bfloat16"}] if cause == "attention.supported" else REMEDIES.get(cause, [])
+        candidates = [*kernels, {"dtype": "bfloat16"}] if cause == "attention.supported" else CANDIDATES.get(cause, [])
         return [changes for changes in candidates if changes.get("dtype") != self._plan.dtype]
 
     def _for_memory(self) -> Iterator[Changes]:

@@ -1,4 +1,4 @@
-"""Runs a failed warm-up again with one thing changed, to learn which change mends it."""
+"""Runs a failed warm-up again with one thing changed, to learn which change fixes it."""
 
 import shlex
 from collections.abc import Callable, Iterator, Sequence

@@ -10,7 +10,7 @@ from doctor.workloads.deploy_file import Server
 
 NOT_NEEDED = "--model-id did not replace {}."
 AMBIGUOUS = "--model-id stands in for one model, and {} are out of sight. Check each file by itself."
-# Any other problem is the Hub's answer about that very model, which no other can mend.
+# Any other problem is the Hub's answer about that very model, which no other can fix.
 OUT_OF_SIGHT = ("out-of-sight", "no-path", "unreachable", "not-cached")
 
 

@@ -14,6 +14,6 @@ class BadImage(UsageError):
 class Unavailable(Exception):
     """An image that may be sound, but cannot be had now. The verdict is then `incomplete`."""
 
-    def __init__(self, reason: str, remedy: str) -> None:
+    def __init__(self, reason: str, fix: str) -> None:
         super().__init__(reason)
-        self.image = Image(trouble=reason, remedy=remedy)
+        self.image = Image(trouble=reason, fix=fix)

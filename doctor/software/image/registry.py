@@ -142,8 +142,8 @@ class Registry(ImageSource):
                 f" or it needs `docker login {registry}` or `podman login {registry}`."
             )
         if status != 200:
-            remedy = "Log in, which raises the registry's limit on pulls, or wait." if status == 429 else RETRY
-            raise Unavailable(f"{registry} answered with HTTP {status}.", remedy)
+            fix = "Log in, which raises the registry's limit on pulls, or wait." if status == 429 else RETRY
+            raise Unavailable(f"{registry} answered with HTTP {status}.", fix)
 
 
 def _innermost(error: BaseException) -> str:

@@ -71,7 +71,7 @@ def parse(script: str, file: str | None = None) -> Node:
     # The blank line ends a last line that is continued.
     text = MEANS_NOTHING.sub("", script.replace("\r\n", "\n")) + "\n\n"
     source = text.encode(errors="surrogateescape")
-    # To mend every line at once is quick, but now and then one only seems to be missed because an earlier one was.
+    # To fix every line at once is quick, but now and then one only seems to be missed because an earlier one was.
     for at_once in (None, 1):
         root, is_whole = _repaired(source, at_once)
         if is_whole:
