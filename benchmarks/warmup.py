@@ -11,7 +11,7 @@ from tests.support.deploys import LLMDOCTOR, SMOL
 # The same prompts, list and passage, with nothing judged.
 BARE = f"""
 import torch, transformers
-from kernels_probe import copying
+from kernels_probe.warmup import copying
 from kernels_probe.warmup.prompts import NEW_TOKENS, PASSAGE, PROMPTS
 tokenizer = transformers.AutoTokenizer.from_pretrained({SMOL!r}, padding_side="left")
 model = transformers.AutoModelForCausalLM.from_pretrained({SMOL!r}, dtype="auto")
