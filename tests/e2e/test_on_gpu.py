@@ -14,7 +14,7 @@ import msgspec
 import pytest
 
 import doctor
-from doctor.facts import GIB, MIB
+from doctor.facts.base import GIB, MIB
 from doctor.progress import Progress
 from doctor.runners.worker import Worker
 from tests.support import checkpoints

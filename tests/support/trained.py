@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from kernels_probe.copying import WORDS
+from kernels_probe.warmup.copying import WORDS
 from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
