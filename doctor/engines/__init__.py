@@ -1,1 +1,1 @@
-"""One package for each engine, and the kit that they are built from. docs/architecture.md says how to add one."""
+"""One package for each engine, and the kit that they are built from. docs/writing-an-engine.md shows one."""

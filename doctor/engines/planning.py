@@ -24,7 +24,7 @@ from doctor.facts.base import dotted, release
 from doctor.facts.dry_run import DryRun
 from doctor.facts.machine import Machine
 from doctor.facts.model import Model
-from doctor.facts.plan import CpuBaseline, Plan
+from doctor.facts.plan import CpuBaseline, Plan, assumed_release
 from doctor.facts.request import Launch, Request
 from doctor.facts.stack import RecordUsed, Stack
 from doctor.target import changed_variables
@@ -49,9 +49,11 @@ def resolve(
     memory, lengths = parts.memory, parts.memory.fitted_lengths or parts.choices.lengths
     doubts = (*memory.doubts, *of_flags(_unmeasured(launch, engine, dry_run), engine.command_line))
     tightest = min(memory.budgets, key=lambda budget: budget.spare_bytes, default=None)
+    assumed = dotted(version) if known is None and engine.releases.history.rules_age else None
     return Plan(
         engine=engine.name,
         engine_version=stated,
+        assumed_version=assumed,
         engine_installed=deploy.is_installed,
         record=record and _with_only(kernels.launched, record),
         rules_are_current=not engine.releases.is_beyond(version),
@@ -103,7 +105,7 @@ def resolve(
             *memory.objections,
             *command_objections(deploy),
         ),
-        not_checked=(*parts.not_checked, *_not_checked(engine, launch, dry_run, known)),
+        not_checked=(*parts.not_checked, *_not_checked(engine, launch, dry_run, assumed)),
     )
 
 
@@ -180,7 +182,7 @@ def _unmeasured(launch: Launch, engine: Engine[Any, Any], dry_run: DryRun | None
     return list(launch.unmodelled_memory)
 
 
-def _not_checked(engine: Engine[Any, Any], launch: Launch, run: DryRun | None, known: Version | None) -> Iterator[str]:
+def _not_checked(engine: Engine[Any, Any], launch: Launch, run: DryRun | None, assumed: str | None) -> Iterator[str]:
     took_every_flag = run and run.starts and engine.startup and engine.startup.sees_only is None
     if not took_every_flag and (flags := (*launch.unmodelled_memory, *launch.unmodelled)):
         yield f"These flags are not modelled: {', '.join(flags)}."
@@ -188,5 +190,5 @@ def _not_checked(engine: Engine[Any, Any], launch: Launch, run: DryRun | None, k
         yield f"The shell line's other commands were neither run nor judged: {', '.join(launch.skipped)}."
     if launch.model:
         yield f"The command's own model, {launch.model}, was not seen: --model-id stood in for it."
-    if engine.releases.history.rules_age and known is None:
-        yield f"{engine.name} {dotted(engine.releases.newest)} is assumed: set --engine-version."
+    if assumed:
+        yield assumed_release(engine.name, assumed)

@@ -50,6 +50,7 @@ class Fit(Fact, frozen=True, kw_only=True):
     model_id: str
     engine: str
     engine_version: str | None = None
+    assumed_version: str | None = None
     context: int | None = None  # what each row must hold. None where the model could not be read.
     sequences: int = 1
     check_options: tuple[str, ...] = ()  # what `check` must be told beside --gpu, since no launch command says it

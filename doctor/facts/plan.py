@@ -122,6 +122,7 @@ class MemoryBudget(Fact, frozen=True, kw_only=True, rename={"reclaimable_bytes":
 class Plan(Fact, frozen=True, kw_only=True, rename={"topology": "spread"}):
     engine: str
     engine_version: str | None = None
+    assumed_version: str | None = None  # the release whose rules apply, where none is known
     engine_installed: bool = False
     record: RecordUsed | None = None  # what was judged in place of an installed engine
     rules_are_current: bool = True  # False for a release newer than the written rules, which then only warn
@@ -175,3 +176,7 @@ class Plan(Fact, frozen=True, kw_only=True, rename={"topology": "spread"}):
 
     def objections_to(self, check_id: str) -> list[Finding]:
         return [objection for objection in self.objections if objection.id == check_id]
+
+
+def assumed_release(engine: str, version: str) -> str:
+    return f"{engine} {version} is assumed: set --engine-version."

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from doctor.facts.base import GIB, MIB
-from doctor.facts.machine import Gpu, Machine, Ram, Space
+from doctor.facts.machine import Gpu, Machine, Space
 from doctor.facts.source import Source
 from doctor.workloads.kubernetes.scheduling import Taint
 
@@ -55,7 +55,7 @@ def _kind(machine: Machine, download_bytes: int, command: str) -> bytes:
     def rounded(space: Space | None, ample: int) -> Space | None:
         return space and Space("", 0, min(space.free_bytes, ample) // MIB, space.writable)
 
-    ram = Ram(total_bytes=machine.ram.total_bytes // GIB, available_bytes=0, limited_by=machine.ram.limited_by)
+    ram = replace(machine.ram, total_bytes=machine.ram.total_bytes // GIB, available_bytes=0, holders=())
     return msgspec.json.encode(
         replace(
             machine,

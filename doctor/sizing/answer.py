@@ -31,6 +31,7 @@ def answer(what_ifs: WhatIfs, cards: Sequence[Sizes], prices: Prices, keeps_prec
         model_id=str(request.model_id),
         engine=plan.engine,
         engine_version=plan.engine_version,
+        assumed_version=plan.assumed_version,
         sequences=request.batch_size or 1,
         check_options=tuple(_check_options(what_ifs)),
     )

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from kernels_probe.warmup.copying import WORDS
 from safetensors.torch import save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
+from kernels_probe.warmup.copying import WORDS
 from kernels_probe.warmup.prompts import CAPITAL, PASSAGE, QUESTION, RIDDLE, SEQUENCES, UNFINISHED
 from tests.support import checkpoints
 

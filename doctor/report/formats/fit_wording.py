@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from doctor.facts.base import GIB, counted, size
 from doctor.facts.fit import Fit, FitRow, Shortfall
+from doctor.facts.plan import assumed_release
 
 REFUSALS_SHOWN = 4
 FIGURES = ("Memory", "Price", "Context", "Holds")  # the columns that are aligned to the right
@@ -23,7 +24,7 @@ def overview(fit: Fit) -> dict[str, str]:
     lines = {
         "model": fit.model_id,
         "engine": f"{fit.engine} {fit.engine_version or ''}".strip(),
-        "note": next((each for each in fit.not_checked if each.endswith("set --engine-version.")), None),
+        "note": fit.assumed_version and assumed_release(fit.engine, fit.assumed_version),
         "load": fit.context and f"{counted(fit.sequences, 'sequence')} of {fit.context:,} tokens",
         "config": fit.found_config and fit.found_config.notice,
     }
