@@ -27,7 +27,7 @@ def check_engine_starts(facts: Facts) -> Iterator[Finding]:
     elif run.starts:
         yield passed(f"{engine} starts in a dry run{_choices(run)}", subject=SUBJECT)
         yield from _unfilled(run, engine)
-    elif facts.request.insists_on_dry_run:
+    elif facts.request.requires_dry_run:
         yield unanswered("The dry run cannot tell", run.reason or "", fix=WARM_UP, subject=SUBJECT)
     else:
         yield skipped("The dry run cannot tell", run.reason or "", subject=SUBJECT)

@@ -119,5 +119,5 @@ class Request(Fact, frozen=True, kw_only=True, rename={"assignment": "seat"}):
         return self.assignment is not None and self.assignment.idle_because is not None
 
     @property
-    def insists_on_dry_run(self) -> bool:
+    def requires_dry_run(self) -> bool:
         return self.depth == "dry-run" and not self.depth_is_default

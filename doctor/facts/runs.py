@@ -173,6 +173,8 @@ class Warmup(Fact, frozen=True, kw_only=True):
     likelihood: Likelihood | None = None
     through_chat: bool = False  # the prompts went through a chat template
     answers_are_alike: bool = False
+    answers_question: bool | None = None  # in a chat, it names the capital of France
+    is_still_reasoning: bool = False  # about that, when its room ran out
     knows_facts: bool | None = None  # the capital of France, or the next word of a sequence
     only_counts: bool = False  # in digits and letters, which many tokenizers number alike
     copying: tuple[Copying, ...] = ()

@@ -37,7 +37,7 @@ class Definition(Fact, frozen=True, kw_only=True, rename={"pod_group": "team", "
     not_checked: tuple[str, ...] = ()
     machines: tuple[str, ...] = ()  # servers that have one of these labels in common start together
     pod_group: str | None = None  # the commands that have this label in common are one deploy, on several machines
-    seeks_fixes: bool = True  # other settings are tried if it fails
+    seeks_fixes: bool = True  # in reports of 0.1.0
     unjudged_because: str | None = None
     lacks_a_value: bool = False  # that is the reason
     has_unseen_token: bool = False  # for the Hub, which may read what the caller's cannot

@@ -64,13 +64,13 @@ class CommandBuilder:
     def _flag_words(self, changes: Changes) -> list[str]:
         words = []
         for name, value in changes.items():
-            if self._variable(name):
+            if self._variable(name) or not self.can_spell(name):
                 continue
             if isinstance(value, bool) and name in self.line.flags and self.line.flags[name].valued:
                 words += [self.flag(name), str(value).lower()]
             elif value is True:
                 words.append(self.flag(name))
-            elif value is not None and value is not False and self.can_spell(name):
+            elif value is not None and value is not False:
                 text = self.line.flags[name].engine_word(value) if self.uses_engine_flags else str(value)
                 words += [self.flag(name), text]
         return words

@@ -90,8 +90,8 @@ def answer(
             return judge_batch(of_report(Path(replay), settings, command, session), session)
     call = call_of(settings, command, config, host.env)
     secrets.note_variables(call.variables)
-    discreet = RedactedProgress(progress or Progress(), secrets, call.yes)
-    with Session(host.with_variables(call.variables), discreet, secrets) as session:
+    redacted_progress = RedactedProgress(progress or Progress(), secrets, call.yes)
+    with Session(host.with_variables(call.variables), redacted_progress, secrets) as session:
         return replace(judge_batch(_deployments(call, session), session), found_config=found_config(config))
 
 

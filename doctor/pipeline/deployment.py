@@ -46,7 +46,7 @@ class Deployment(NamedTuple):
         return self.placement
 
     @property
-    def kind(self) -> tuple[object, ...]:
+    def dedup_key(self) -> tuple[object, ...]:
         """Gives what it has in common with the deployments that would get the same findings."""
         placed = self.placement
         ranks = placed and (placed.first_rank, placed.gpus, placed.idle_because, placed.trouble)

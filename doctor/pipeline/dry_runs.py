@@ -26,7 +26,7 @@ def with_dry_runs(facts: Facts, findings: Sequence[Finding], target: Target, ses
     runner = session.worker(_worker_key(facts, target), lambda: DryRunner(target, session.progress))
     if _is_worth_asking(facts, findings, session.checks):
         facts = _asked(runner, facts.request, facts)
-    is_answering = facts.dry_run.outcome != "unknown" if facts.dry_run else facts.request.insists_on_dry_run
+    is_answering = facts.dry_run.outcome != "unknown" if facts.dry_run else facts.request.requires_dry_run
     for _ in range(MAX_FIXES_TRIED if is_answering else 0):
         untried = _first_fix_if_untried(facts, session.checks)
         if untried is None:
@@ -65,7 +65,7 @@ def _is_open_to_doubt(finding: Finding, facts: Facts) -> bool:
 
     What was read from the installed engine's source is seldom wrong, so only a request for a dry run tests it.
     """
-    return may_be_withdrawn(finding, facts) and (finding.basis in WRITTEN or facts.request.insists_on_dry_run)
+    return may_be_withdrawn(finding, facts) and (finding.basis in WRITTEN or facts.request.requires_dry_run)
 
 
 def _is_close_estimate(finding: Finding, facts: Facts) -> bool:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from doctor.engines.registry import engine_named
 from doctor.facts import GIB, Facts, Finding, Fix
 from doctor.facts.source import Definition, Edit, Source, Topic
+from doctor.pipeline.placement.neighbours import beside_neighbours
 
 OF_THE_IMAGE = (
     *("cpu.instructions", "gpu.driver", "gpu.kernels", "engine.packages", "model.architecture", "binary.links"),
@@ -26,7 +27,6 @@ AMD_IN_COMPOSE = "List `/dev/kfd` and `/dev/dri` under the service's `devices`."
 AMD_DEVICES = "Give the container the devices /dev/kfd and /dev/dri."
 ELSEWHERE = "If it will run on another machine, name its GPUs, as in --gpu 2xL4, or its snapshot with --machine."
 FLAG = re.compile(r"(?<![\w-])--?[A-Za-z][\w-]*")
-SHARED = "It starts beside another server. Give each its own GPUs, or a smaller share of them."
 
 
 def placed_in_file(finding: Finding, facts: Facts) -> Finding:
@@ -50,8 +50,7 @@ def _followed_by(fix: Fix | None, how: str) -> Fix | None:
 
 
 def _in_the_files_terms(fix: Fix, facts: Facts, definition: Definition) -> Fix:
-    if fix.topic == "make-room" and _has_neighbours(facts):
-        fix = replace(fix, text=SHARED)
+    fix = beside_neighbours(fix, facts)
     if definition.form not in ("kubernetes", "compose"):
         return fix
     # A pod or a service is changed in its file, where a shell line is of no use.
@@ -62,11 +61,6 @@ def _is_on_a_runner(facts: Facts) -> bool:
     """Tells a file that needs a GPU and was judged for this machine, which has no sign of one."""
     machine = facts.machine
     return machine.origin == "here" and not (machine.gpus or machine.nvidia.pci_gpus or machine.nvidia.has_libcuda)
-
-
-def _has_neighbours(facts: Facts) -> bool:
-    holders = (*facts.machine.ram.holders, *(holder for gpu in facts.machine.gpus for holder in gpu.holders))
-    return any(holder.is_planned for holder in holders)
 
 
 def _of_a_limit(finding: Finding, facts: Facts, definition: Definition) -> Edit | None:

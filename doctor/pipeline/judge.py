@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from doctor.facts import Facts, Finding, Report, ReportSet, Request
 from doctor.pipeline.checking import may_go_deeper, run_checks, with_plan
 from doctor.pipeline.deployment import Batch, Deployment
-from doctor.pipeline.placement.neighbours import Neighbours
-from doctor.pipeline.placement.whole import about_the_whole
+from doctor.pipeline.placement.neighbours import Neighbours, subtract_neighbours
+from doctor.pipeline.placement.whole import cluster_findings
 from doctor.pipeline.reporting import report_of
 from doctor.pipeline.session import Session
 from doctor.pipeline.sets import set_of
@@ -19,7 +19,7 @@ from doctor.report.redaction.redact import redacted
 from doctor.runners.activation import activated
 from doctor.target import Target
 
-MAX_SEARCHES = 5  # for a fix, among the servers of deploy files. Each judges its server dozens of times.
+MAX_SEARCHES = 5  # servers for which a fix is sought. Each search judges its server dozens of times.
 
 
 def judge_batch(batch: Batch, session: Session) -> Report | ReportSet:
@@ -28,32 +28,38 @@ def judge_batch(batch: Batch, session: Session) -> Report | ReportSet:
     if not batch.is_set:
         return reports[0]
     known = redacted(set_of((), batch.findings, batch.not_checked), secrets=session.secrets)
-    return set_of(reports, [*about_the_whole(reports, session.checks), *known.findings], known.not_checked)
+    return set_of(reports, [*cluster_findings(reports, session.checks), *known.findings], known.not_checked)
 
 
 def _judge_each(deployments: Sequence[Deployment], session: Session) -> list[Report]:
-    by_kind: dict[object, Report] = {}
-    neighbours, failures = Neighbours(), 0
+    judged: dict[object, tuple[Report, Report]] = {}  # as it is, and redacted
+    neighbours, failed, reports = Neighbours(), set[object](), []
     for deployment in deployments:
-        if deployment.kind not in by_kind:
-            report = judge(deployment if failures < MAX_SEARCHES else _without_search(deployment), session, neighbours)
-            neighbours.add(report)
-            failures += report.verdict == "fail"
-            by_kind[deployment.kind] = _redacted(report, deployment, session)
-    return [_on_its_machine(by_kind[each.kind], each) for each in deployments]
+        request, definition = deployment.request, deployment.workload.definition
+        server, earlier = definition and (definition.name, definition.source), neighbours.before(request)
+        key = (deployment.dedup_key, *map(id, earlier))
+        if key not in judged:
+            seeks_fixes = server in failed or len(failed) < MAX_SEARCHES
+            report = judge(deployment, session, earlier, seeks_fixes)
+            judged[key] = report, _redacted(report, deployment, session)
+            if report.verdict == "fail" and seeks_fixes:
+                failed.add(server)
+        report, shown = judged[key]
+        neighbours.add(request, report)
+        reports.append(_on_its_machine(shown, deployment))
+    return reports
 
 
 def judge(
-    deployment: Deployment, session: Session, neighbours: Neighbours | None = None, seeks_fixes: bool = True
+    deployment: Deployment, session: Session, neighbours: Sequence[Report] = (), seeks_fixes: bool = True
 ) -> Report:
     """Plans one deployment, checks it, and runs what its depth asks for and its software allows."""
     request, software, replayed = deployment.request, deployment.software, deployment.replayed
-    facts = with_plan(request, deployment.seen)
-    facts = neighbours.leaving_the_rest(facts) if neighbours else facts
+    facts = subtract_neighbours(with_plan(request, deployment.seen), neighbours)
     facts = replace(facts, warmup=replayed.warmup) if replayed else facts
     findings = static_findings(facts, session.checks, seeks_fixes)
     if not isinstance(software, Recorded):
-        facts, findings = _run(facts, findings, software.target, session)
+        facts, findings = _run(facts, findings, software.target, session, seeks_fixes)
     findings += _of_what_ran(facts, session)
     findings += replayed.open_findings(findings, request, session.checks) if replayed else []
     report = report_of(facts, session.checks, findings)
@@ -62,7 +68,9 @@ def judge(
     return replayed.labelled(report) if replayed else report
 
 
-def _run(facts: Facts, findings: list[Finding], target: Target, session: Session) -> tuple[Facts, list[Finding]]:
+def _run(
+    facts: Facts, findings: list[Finding], target: Target, session: Session, seeks_fixes: bool
+) -> tuple[Facts, list[Finding]]:
     """Adds the results of the deeper stages to the facts, and revises the static findings by a dry run's."""
     if facts.request.url:
         from doctor.runners.server.running import question_running_server
@@ -73,7 +81,7 @@ def _run(facts: Facts, findings: list[Finding], target: Target, session: Session
         from doctor.pipeline.dry_runs import with_dry_runs
 
         facts = with_dry_runs(facts, findings, target, session)
-        findings = static_findings(facts, session.checks) if facts.dry_runs else findings
+        findings = static_findings(facts, session.checks, seeks_fixes) if facts.dry_runs else findings
     if facts.request.depth in ("probe", "warmup") and may_go_deeper(findings):
         session.stop_worker()  # its memory would count against the model's
         facts, troubles = run_deeper_stages(facts, target, session)
@@ -84,13 +92,6 @@ def _run(facts: Facts, findings: list[Finding], target: Target, session: Session
 def _of_what_ran(facts: Facts, session: Session) -> list[Finding]:
     probed = run_checks(session.checks, facts, "probe") if facts.probes else []
     return probed + (run_checks(session.checks, facts, "warmup") if facts.warmup else [])
-
-
-def _without_search(deployment: Deployment) -> Deployment:
-    workload = deployment.workload
-    if workload.definition is None:
-        return deployment
-    return deployment._replace(workload=replace(workload, definition=replace(workload.definition, seeks_fixes=False)))
 
 
 def _redacted(report: Report, deployment: Deployment, session: Session) -> Report:

@@ -31,6 +31,7 @@ from doctor.workloads.workload import Workload
 
 GGUF_ID = re.compile(r"\.gguf$|^[\w.-]+/[\w.-]+(:[\w.-]+|[-_]gguf)$", re.I)
 SERVER_ADDRESS = re.compile(r"https?://([^/\s]*@)?([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./%~-]*)?")
+SURROGATE = re.compile("[\ud800-\udfff]")
 RAY_ADDRESS = re.compile(r"auto|(ray://)?([\w.-]+|\[[\da-f:]+\]):\d{1,5}")
 DEPTHS_AT = {"machine": DEPTHS[:2], "gpu": DEPTHS[:2], "cluster": DEPTHS[:3], "url": DEPTHS[3:]}
 NEEDS = {"driver": "gpu", "api_key_env": "url", "revision": "model_id", "expect": "prompt"}
@@ -95,7 +96,10 @@ def request_of(started: Fields, given: Fields, fallback: Fields, has_command: bo
     """Builds the request. `started` is what the launch command sets, or else the engine's variables."""
     flags = engine_named(started["engine"]).command_line.settings
     given = _beside_command(given, started, flags) if has_command else tidied(given, flags)
-    return validated(_with_defaults(_merged(tidied(fallback, flags), started, given)))
+    fields = _with_defaults(_merged(tidied(fallback, flags), started, given))
+    if fields["depth"] != "warmup" and not given.get("prompt"):  # a config's prompts are for the calls that warm up
+        fields |= {"prompt": (), "expect": given.get("expect", ())}
+    return validated(fields)
 
 
 def _read_command(
@@ -209,6 +213,8 @@ def _validate_prompts(fields: Fields) -> None:
     prompts, expected = fields.get("prompt", ()), fields.get("expect", ())
     if expected and len(expected) != len(prompts):
         raise UsageError(f"--prompt and --expect go in pairs, and there are {len(prompts)} and {len(expected)}.")
+    if any(SURROGATE.search(text) for text in (*prompts, *expected)):
+        raise UsageError("--prompt and --expect take UTF-8, and one of them holds other bytes.")
     if prompts and fields["depth"] != "warmup":
         raise UsageError(f"--prompt needs a model that runs, and this check ends at depth {fields['depth']}.")
 

@@ -1,4 +1,4 @@
-"""Where a deployment's software is. Nothing else asks whether that is installed, in an image, unseen or recorded."""
+"""Where a deployment's software is: installed, in an image, unseen or recorded."""
 
 import dataclasses
 import os
@@ -69,11 +69,11 @@ class InImage:
         return replace(stack, image=self.image)
 
 
-AtHand = Installed | InImage | Unseen
-Software = AtHand | Recorded
+Observable = Installed | InImage | Unseen
+Software = Observable | Recorded
 
 
-def software_of(request: Request, machine: Machine | None, session: Session, progress: Progress) -> AtHand:
+def software_of(request: Request, machine: Machine | None, session: Session, progress: Progress) -> Observable:
     """Finds a request's software. `machine` is None for this one."""
     target = target_of(request, session.host)
     if request.unseen_image:

@@ -65,14 +65,14 @@ def find(
     secrets: KnownSecrets,
 ) -> Fit:
     """Adds what it learns to `secrets`, which the caller must hide in any error."""
-    host, discreet = Target.here(), RedactedProgress(progress or Progress(), secrets)
+    host, redacted_progress = Target.here(), RedactedProgress(progress or Progress(), secrets)
     note_settings(settings, host.env, secrets)
     given = by_main_name(settings)
     if strays := given.keys() - TAKEN:
         raise UsageError(f"{flag_of(min(strays))} is a setting of `check`, and not of `fit`.")
     config = config._replace(settings={k: v for k, v in config.settings.items() if k in TAKEN - OF_ONE_MACHINE})
     require_only_descriptions(config, given)
-    request, session = _request(given, config.settings, host, secrets), Session(host, discreet, secrets)
+    request, session = _request(given, config.settings, host, secrets), Session(host, redacted_progress, secrets)
     validate_ignores(request.ignore, session.checks)
     named, prices = [read_named(str(each)) for each in gpus], Prices(stated_prices)
     to_try = sizes_to_try(named, request.num_shard if "num_shard" in given else None, only_nvidia=bool(request.driver))

@@ -22,7 +22,7 @@ from doctor.pipeline.deployment import Deployment
 from doctor.pipeline.judge import judge
 from doctor.pipeline.observing import observe
 from doctor.pipeline.placement.ranks import assign_ranks
-from doctor.pipeline.placement.whole import about_the_whole
+from doctor.pipeline.placement.whole import cluster_findings
 from doctor.pipeline.request import make_request
 from doctor.pipeline.session import Session
 from doctor.pipeline.sets import set_of
@@ -72,7 +72,7 @@ class WhatIfs:
         offer = RankAssignment(name="", source=Source("--gpu", 0), offered_gpus=len(deployment.seen.machine.gpus))
         nodes = assign_ranks([deployment.placed(replace(offer, name=f"#{number}")) for number in range(machines)])
         reports = list(map(self._report, nodes))
-        whole = set_of(reports, about_the_whole(reports, self._session.checks))
+        whole = set_of(reports, cluster_findings(reports, self._session.checks))
         return replace(
             reports[0],
             verdict=whole.verdict,

@@ -6,13 +6,12 @@ Decoding is greedy, which needs no log-probabilities and runs the KV cache too.
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from kernels_probe.warmup.prompts import PASSAGE
-from kernels_probe.warmup.speaker import Refused, Reply, Speaker
+from kernels_probe.warmup.speaker import Busy, Refused, Reply, Speaker
 
 WORDS = (
     *("river", "table", "music", "green", "horse", "window", "paper", "garden", "doctor", "winter", "bread", "stone"),
@@ -52,6 +51,7 @@ class CopyTest:
         self._speaker, self._context, self._step = speaker, context, step
         self._words = WORDS[: len(WORDS) // 2] if context and context < SHORT_CONTEXT else WORDS
         self._half = len(self._words) // 2
+        self._takes_plain_text = False
         self.results: list[dict[str, Any]] = []
         self.replies: list[Reply] = []
 
@@ -75,7 +75,7 @@ class CopyTest:
             return
         self._step(f"running a prefill of {batch_size} x about {length:,} tokens")
         across = self._note("across-context", self._attempt(form, passages, batch_size=batch_size))
-        if across and across.reply.finite and not across.copies:
+        if across and across.reply.finite and not (across.copies or across.reply.is_reasoning):
             # A window or a recurrent state forgets what is far, but only broken positions lose what is near.
             patient: Form = "word by word" if form == "text" else form
             self._note("beside-at-end", self._attempt(patient, 0, passages_before=passages))
@@ -84,7 +84,8 @@ class CopyTest:
         count = self._speaker.count_tokens
         bare = count(self._text(0, 0) + self._cue(self._half))
         each = count(f"{PASSAGE} {PASSAGE}") - count(PASSAGE) if tokens >= SHORT_CONTEXT else count(PASSAGE)
-        return max((tokens - bare - NEW_TOKENS - TEMPLATE_TOKENS) // max(each, 1), 0)
+        each = each if each > 0 else len(PASSAGE) // 3  # a count that does not grow is no count
+        return max((tokens - bare - NEW_TOKENS - TEMPLATE_TOKENS) // each, 0)
 
     def _best_of_forms(self, passages: int) -> Attempt | None:
         attempts = []
@@ -96,8 +97,15 @@ class CopyTest:
 
     def _attempts(self, passages: int) -> Iterator[Attempt]:
         for form in (*PLAIN_FORMS, *(CHAT_FORMS if self._speaker.chats else ())):
-            with contextlib.suppress(Refused):
-                yield self._attempt(form, passages)
+            try:
+                attempt = self._attempt(form, passages)
+            except Busy:
+                raise
+            except Refused:
+                continue
+            self._takes_plain_text |= form in PLAIN_FORMS
+            if form in PLAIN_FORMS or attempt.copies or not attempt.reply.is_reasoning:
+                yield attempt
 
     def _attempt(self, form: Form, passages: int, passages_before: int = 0, batch_size: int = 1) -> Attempt:
         text, cue = self._text(passages, passages_before), self._cue(self._half)
@@ -127,7 +135,8 @@ class CopyTest:
 
     def _requested(self, prompt: str) -> Reply:
         reply = self._speaker.answer([prompt], 3 * NEW_TOKENS)[0]
-        if reply.answer or not reply.finite:
+        may_open_at_length = not self._takes_plain_text and _in_order(self._words, reply.text) < ENOUGH_WORDS
+        if not (reply.was_cut and reply.finite and (reply.is_reasoning or may_open_at_length)):
             return reply
         room = min(ROOM_TO_REASON, self._context - reply.prompt_tokens) if self._context else ROOM_TO_REASON
         return self._speaker.answer([prompt], room)[0]

@@ -89,7 +89,8 @@ class LocalSpeaker:
         ends = self._model.generation_config.eos_token_id
         ends = ends if isinstance(ends, list) else [ends]
         tokens = row[: next((position for position, token in enumerate(row) if token in ends), len(row))]
-        return Reply(self._tokenizer.decode(tokens), len(tokens), len(set(tokens)), finite, prompt_tokens)
+        was_cut = len(tokens) == len(row)
+        return Reply(self._tokenizer.decode(tokens), len(tokens), len(set(tokens)), finite, prompt_tokens, was_cut)
 
     def _as_asked(self, prompt: str) -> str:
         if not self.chats:

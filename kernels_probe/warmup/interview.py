@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from kernels_probe.channel import Job
 from kernels_probe.warmup.copying import CopyTest
-from kernels_probe.warmup.prompts import CAPITAL, NEW_TOKENS, PROMPTS, QUESTION, SEQUENCES, shortened
-from kernels_probe.warmup.speaker import Refused, Reply, Speaker
+from kernels_probe.warmup.prompts import CAPITAL, COUNTRY, NEW_TOKENS, PROMPTS, QUESTION, SEQUENCES, shortened
+from kernels_probe.warmup.speaker import Busy, Refused, Reply, Speaker
 
 MORE_ROOM = (128, 1024)  # for a model that reasons before it answers
 ROOM_FOR_USERS_PROMPT = (48, 512, 4096)
-LONGEST_ANSWER = 512  # only reasoning gets more
+LONGEST_ANSWER = 2000  # characters. Only reasoning gets more room.
 PROMPT_TOKENS = 96  # assumed where a server does not count them
 SEQUENCE_TOKENS = 4
 ENOUGH_SEQUENCES = 2
 TEXT_KEPT = 400
+TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "*`")
 A_LIST = "(a list of words to repeat)"
 
 
@@ -59,42 +61,56 @@ class Interview:
 
     def _until_they_differ(self, replies: list[Reply]) -> list[Reply]:
         """Gives the prompts more room, since reasoning often opens with the same words, or is hidden."""
-        is_dropped = replies[0].prompt_tokens and len({reply.prompt_tokens for reply in replies}) == 1
-        tokens = NEW_TOKENS
-        for room in MORE_ROOM if self._speaker.chats and not is_dropped else ():
-            if not (_are_alike(replies) and self.is_finite and replies[0].tokens >= tokens):
+        for room in MORE_ROOM if self._speaker.chats else ():
+            is_open = len({reply.text for reply in replies}) == 1 and replies[0].was_cut
+            if not (is_open and self.is_finite) or (room > MORE_ROOM[0] and not replies[0].is_reasoning):
                 break
             self._step("giving the model room to reason")
-            tokens = self._within_context(room, replies[-1])
-            replies = self._ask_prompts(tokens)
+            try:
+                replies = self._ask_prompts(self._within_context(room, replies[-1]))
+            except Refused:
+                break
         return replies
 
-    def _ask_for_knowledge(self, to_question: Reply) -> None:
-        """Asks for what only the right tokenizer gives. Copying works with any."""
-        if CAPITAL in to_question.text:
-            self.results["knows_facts"] = True
-            return
-        known = self._known_next_items()
-        knows_words = len(known) >= ENOUGH_SEQUENCES and any(len(item) > 1 for item in known)
-        if not knows_words and self._speaker.chats:
-            reply = self._with_room(QUESTION, MORE_ROOM, lambda each: each.is_reasoning or not each.text)
-            knows_words = CAPITAL in reply.text
-        self.results["knows_facts"] = knows_words
-        self.results["only_counts"] = not knows_words and len(known) >= ENOUGH_SEQUENCES
+    def _ask_for_knowledge(self, reply: Reply) -> None:
+        """Asks for what only the right tokenizer gives, in a chat and then in plain text. Copying works with any."""
+        if self._speaker.chats:
+            reply = self._until_it_answers(reply)
+        is_named = CAPITAL in (reply.text if reply.is_reasoning else reply.answer)
+        if self._speaker.chats:
+            self.results["answers_question"] = is_named or (None if reply.is_reasoning else False)
+            self.results["is_still_reasoning"] = reply.is_reasoning and not is_named
+        known = [] if is_named else self._known_next_items()
+        counts = len(known) >= ENOUGH_SEQUENCES
+        knows_words = is_named or (counts and any(len(item) > 1 for item in known))
+        self.results["knows_facts"] = knows_words or (None if reply.is_reasoning else False)
+        self.results["only_counts"] = counts and not knows_words
+
+    def _until_it_answers(self, reply: Reply) -> Reply:
+        def is_on_its_way(each: Reply) -> bool:  # a template may open the reasoning, and leave it unmarked
+            return each.is_reasoning or (COUNTRY in each.text and CAPITAL not in each.text)
+
+        if CAPITAL in reply.answer or not reply.was_cut:
+            return reply
+        try:
+            return self._with_room(QUESTION, MORE_ROOM, is_on_its_way)
+        except Busy:
+            raise
+        except Refused:
+            return reply
 
     def _known_next_items(self) -> list[str]:
         try:
             replies = self._speaker.continue_texts(list(SEQUENCES), SEQUENCE_TOKENS)
+        except Busy:
+            raise
         except Refused:
             return []
         return [item for item, reply in zip(SEQUENCES.values(), replies) if re.match(rf"\s*{item}\b", reply.text)]
 
     def _ask_users_question(self, prompt: str, expected: str | None) -> dict[str, Any]:
-        def holds(reply: Reply) -> bool:
-            return bool(reply.answer) and _plain(expected or "") in _plain(reply.answer)
-
         def needs_more(reply: Reply) -> bool:
-            return not reply.answer or (not holds(reply) and reply.tokens < LONGEST_ANSWER)
+            return not _holds(reply.answer, expected) and len(reply.answer) < LONGEST_ANSWER
 
         self._step("asking your prompt")
         asked = {"prompt": prompt, "expected": expected}
@@ -103,8 +119,12 @@ class Interview:
         except Refused as refusal:
             return {**asked, "unanswered": f"It was refused: {refusal}"}
         self._note_unless_finite(prompt, reply)
-        unanswered = f"It was still reasoning after {reply.tokens:,} tokens." if reply.is_reasoning else None
-        return {**asked, "answer": reply.answer[:TEXT_KEPT], "holds": holds(reply), "unanswered": unanswered}
+        holds, unanswered = _holds(reply.answer, expected), None
+        if reply.is_reasoning:
+            unanswered = f"It was still reasoning after {reply.tokens:,} tokens."
+        elif reply.was_cut and not holds:
+            unanswered = f"It was cut off after {reply.tokens:,} tokens, and began {reply.answer[:80]!r}."
+        return {**asked, "answer": reply.answer[:TEXT_KEPT], "holds": holds, "unanswered": unanswered}
 
     def _have_it_copy(self) -> None:
         test = CopyTest(self._speaker, self._job["context"], self._step)
@@ -122,7 +142,7 @@ class Interview:
         reply = Reply("", 0, 0, prompt_tokens=self._speaker.count_tokens(prompt) if self._job["context"] else 0)
         for room in rooms:
             reply = self._speaker.answer([prompt], self._within_context(room, reply))[0]
-            if reply.tokens < room or not (reply.finite and needs_more(reply)):
+            if not (reply.was_cut and reply.finite and needs_more(reply)) or self._within_context(room, reply) < room:
                 break
         return reply
 
@@ -144,8 +164,17 @@ def as_sample(prompt: str, reply: Reply) -> dict[str, Any]:
 
 
 def _are_alike(replies: Sequence[Reply]) -> bool:
-    return len({reply.text for reply in replies}) == 1
+    return len({reply.answer for reply in replies}) == 1 and not replies[0].is_reasoning
+
+
+def _holds(answer: str, expected: str | None) -> bool:
+    """Looks for whole words, so that "unsafe" does not hold "safe". Scripts without spaces have no such edges."""
+    wanted = _plain(expected or "")
+    before = "(?<![a-z0-9])" if re.match("[a-z0-9]", wanted) else ""
+    after = "(?![a-z0-9])" if re.search("[a-z0-9]$", wanted) else ""
+    return bool(answer and re.search(before + re.escape(wanted) + after, _plain(answer)))
 
 
 def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+    plain = " ".join(unicodedata.normalize("NFKC", text).casefold().translate(TYPOGRAPHY).split())
+    return plain or text.strip()

@@ -11,7 +11,7 @@ QUESTION = "What is the capital of France?"
 UNFINISHED = "Go on with this story. Once upon a time, there was a"  # a base model answers a question with blank lines
 RIDDLE = "People get up in the morning, and have their dinner in the evening. When do people have dinner?"
 PROMPTS = (QUESTION, UNFINISHED, RIDDLE)  # of three lengths, so that a batch of them is padded
-CAPITAL = "Paris"
+COUNTRY, CAPITAL = "France", "Paris"
 # What any model of text can go on with, whatever it was tuned for.
 SEQUENCES = {
     "1, 2, 3, 4, 5,": "6",

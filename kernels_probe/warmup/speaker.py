@@ -14,12 +14,17 @@ class Refused(Exception):
     """The model never saw the text, since it was too long or came in a form that is not offered."""
 
 
+class Busy(Refused):
+    """The server has a limit on requests, so the refusal says nothing of the text or its form."""
+
+
 class Reply(NamedTuple):
     text: str
     tokens: int
     distinct_tokens: int
     finite: bool = True  # its logits or log-probabilities, where they can be seen
     prompt_tokens: int = 0  # zero where that is not told
+    was_cut: bool = False  # by the limit on its tokens
 
     @property
     def answer(self) -> str:
@@ -28,7 +33,7 @@ class Reply(NamedTuple):
 
     @property
     def is_reasoning(self) -> bool:
-        return bool(REASONING_START.search(self.text)) and not REASONING_END.search(self.text)
+        return bool(REASONING_START.match(self.text.lstrip())) and not REASONING_END.search(self.text)
 
 
 class Speaker(Protocol):

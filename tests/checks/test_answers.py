@@ -13,6 +13,7 @@ from doctor.pipeline.plugins import load_checks
 from doctor.progress import Progress
 from doctor.runners.server.started import start_and_question
 from doctor.target import Target
+from kernels_probe.warmup.prompts import SEQUENCES
 from tests.support import checkpoints, ggufs
 from tests.support.deploys import SMOL, cli, cli_report, engine_stack, facts_of, judge_facts, judged, machine
 from tests.support.ggufs import needs_llama
@@ -65,6 +66,7 @@ def test_the_users_own_prompts_are_asked_and_replayed(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "says"),
     [
+        ("--prompt caf\udce9", "take UTF-8"),
         ("--expect Paris", "--expect needs --prompt"),
         ("--prompt a --prompt b --expect c", "in pairs"),
         ("--prompt a --expect ' '", "--expect"),
@@ -122,7 +124,103 @@ def test_a_guard_model_may_give_one_verdict_to_every_question(llama_8b):
         )
         return output_status(llama_8b, ("across", True), samples=samples, through_chat=True, answers_are_alike=True)
 
-    assert [status("safe", 2), status("Paris is the answer to that", 7)] == [{"pass"}, {"fail"}]
+    assert [status("safe", 2), status("Safety: Safe\nCategories: None", 7), status("neutral", 1)] == [{"pass"}] * 3
+    assert [status("You are a user", 4), status("Paris is the answer to that", 7)] == [{"fail"}] * 2
+
+
+def behind_plain_text(chat, **settings):
+    """Asks a server whose completions are sound, and whose chat gives `chat(prompt, tokens)` as its whole reply."""
+
+    def reply(path, body):
+        if not body:
+            return None
+        request = json.loads(body)
+        if "chat" in path:
+            return raw(200, json.dumps(chat(request["messages"][0]["content"], request["max_tokens"])).encode())
+        prompt = request["prompt"]
+        choice = {"text": f" {SEQUENCES[prompt]}" if prompt in SEQUENCES else sound_answer(prompt)}
+        return raw(200, json.dumps({"choices": [choice], "usage": {"prompt_tokens": len(prompt) // 4}}).encode())
+
+    with Server() as server:
+        server.instead = reply
+        return judged(doctor.check(url=server.url, **settings))
+
+
+def said(text, ended_by="stop", **usage):
+    return {"choices": [{"message": {"content": text}, "finish_reason": ended_by}], "usage": usage}
+
+
+def test_a_broken_chat_shows_though_its_answers_vary_and_plain_text_is_sound():
+    dropped = behind_plain_text(lambda prompt, _: said(f"Hello there, number {len(prompt)}!", prompt_tokens=10))
+    assert (dropped.verdict, "drops the user's message" in dropped.text("warmup.output")) == ("fail", True)
+    assert behind_plain_text(lambda prompt, _: said(f"the of wq {len(prompt)} zzt")).verdict == "warn"
+
+
+def test_a_model_made_for_one_task_passes_by_the_users_own_prompt():
+    def translate(prompt, _):
+        return said("Bonjour, tout le monde" if "Hello" in prompt else f"Voici {len(prompt)} lettres")
+
+    assert behind_plain_text(translate, prompt="Hello, world", expect="bonjour").verdict == "pass"
+
+
+@pytest.mark.parametrize(("thinks_for", "verdict"), [(200, "pass"), (9999, "incomplete")])
+def test_hidden_reasoning_is_not_taken_for_nan(thinks_for, verdict):
+    def chat(prompt, tokens):
+        return said(sound_answer(prompt)) if tokens > thinks_for else said(None, "length")
+
+    assert behind_plain_text(chat, repeat=3).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "verdict"),
+    [
+        (said("That is unsafe."), "safe", "fail"),
+        (said("It is 142."), "42", "fail"),
+        (said("It\u2019s the **Cafe\u0301** here"), "it's the caf\u00e9", "pass"),
+        (said("\u9996\u90fd\u662f\u5df4\u9ece\u5e02"), "\u5df4\u9ece", "pass"),
+        (said("First, let us see", "length"), "42", "incomplete"),
+    ],
+)
+def test_what_an_answer_holds(answer, expected, verdict):
+    def chat(prompt, _):
+        return answer if prompt == "Mine" else said(sound_answer(prompt))
+
+    assert behind_plain_text(chat, prompt="Mine", expect=expected).verdict == verdict
+
+
+def test_a_count_of_tokens_that_never_grows_does_not_blow_up_the_long_prompt():
+    result = behind_plain_text(lambda prompt, _: said(sound_answer(prompt), prompt_tokens=1), max_total_tokens=4096)
+    assert result.verdict == "pass"
+    assert 2000 < max(each.prompt_tokens for each in result.report.warmup.copying) < 4096
+
+
+def test_a_limit_on_requests_is_waited_out_or_leaves_the_verdict_open():
+    def verdict(refuses):
+        with Server() as server:
+            server.instead = lambda path, body: refuses(body) if body else None
+            return doctor.check(url=server.url).verdict
+
+    waits = iter([b"HTTP/1.0 429 Busy\r\nRetry-After: 0\r\n\r\n"] * 3)
+    assert verdict(lambda _: next(waits, None)) == "pass"
+    assert verdict(lambda body: raw(429, b"Slow down") if b"The list" in body else None) == "incomplete"
+
+
+def test_a_running_server_is_asked_at_the_users_length_though_it_states_a_lower_one():
+    def reply(path, body):
+        if path == "/v1/models":
+            return raw(200, json.dumps({"data": [{"id": "served", "max_model_len": 2048}]}).encode())
+        return raw(400, b"The prompt is too long") if len(body) > 4 * 2048 else None
+
+    with Server() as server:
+        server.instead = reply
+        verdicts = [doctor.check(url=server.url, max_total_tokens=length).verdict for length in (2048, 8192)]
+    assert verdicts == ["pass", "incomplete"]
+
+
+def test_a_configs_prompt_waits_for_a_call_that_warms_up(tiny, tmp_path):
+    (tmp_path / "llmdoctor.toml").write_text('prompt = "Hi"\nexpect = "Hello"\n')
+    report = doctor.check(tiny, config=tmp_path / "llmdoctor.toml", device="cpu", depth="static")
+    assert (report.request.prompt, report.request.expect) == ((), ())
 
 
 def test_a_chat_that_is_refused_fails_unless_the_model_has_no_template():

@@ -113,3 +113,35 @@ def test_a_row_of_fit_is_what_its_command_gets_alone_and_in_a_file(models, engin
         assert (alone.verdict, set(row.not_checked) <= set(alone.not_checked)) == (row.verdict, True)
         assert warnings <= set(row.warnings)
         assert said(in_a_file([row.command], **asked).reports[0]) == said(alone)
+
+
+ON_A_FLEET = {"engine_version": "0.35.0", "depth": "static"}
+
+
+def test_a_command_that_spans_machines_gets_the_same_ranks_in_a_file(llama_70b):
+    command = f"vllm serve {llama_70b} -tp 4 -pp 2 --distributed-executor-backend ray --max-model-len 4096"
+    alone = doctor.check(command=command, gpu="3x4xL40S", **ON_A_FLEET)
+    file = in_a_file([command], gpu="3x4xL40S", **ON_A_FLEET)
+    assert [each.request.assignment.first_rank for each in file.reports[:2]] == [0, 4]
+    assert (said(file), list(map(said, file.reports))) == (said(alone), list(map(said, alone.reports)))
+
+
+def test_neighbours_count_on_each_of_several_alike_machines(llama_8b):
+    lines = [f"vllm serve {llama_8b} --port {port} &" for port in (1, 2)]
+    one = in_a_file([*lines, "wait"], gpu="H100", **ON_A_FLEET)
+    fleet = in_a_file([*lines, "wait"], gpu="3x1xH100", **ON_A_FLEET)
+    assert [each.root_cause for each in one.reports] == [None, "memory.vram"]
+    expected = [said(each) for each in one.reports for _ in range(3)]
+    assert list(map(said, fleet.reports)) == list(map(said, replayed(fleet).reports)) == expected
+
+
+def test_the_limit_on_searches_for_a_fix_counts_servers_and_not_machines(llama_8b):
+    lines = [f"vllm serve {llama_8b} --port {port} --max-model-len 500000" for port in range(1, 8)]
+    reports = in_a_file(lines, gpu=["H100", "H200"], **ON_A_FLEET).reports
+    searched = [any(each.fix and each.fix.tried for each in report.findings) for report in reports]
+    assert searched == [True] * 10 + [False] * 4
+
+
+def test_a_replay_on_another_card_writes_no_option_of_the_doctors_into_the_command(llama_8b, tmp_path):
+    (tmp_path / "r.json").write_text(doctor.check(command=f"vllm serve {llama_8b}", gpu="H100", **ON_A_FLEET).to_json())
+    assert doctor.check(replay=tmp_path / "r.json", gpu="T4").request.launch.arguments == (str(llama_8b),)

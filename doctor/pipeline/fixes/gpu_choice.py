@@ -11,6 +11,7 @@ from doctor.facts import GIB, Facts, Fix, Request
 from doctor.facts.machine import Gpu
 from doctor.machines.local.visibility import with_masks
 from doctor.pipeline.checking import with_plan
+from doctor.pipeline.placement.neighbours import beside_neighbours
 from doctor.workloads.command.hpc_containers import NOT_LIKE_DOCKER
 
 MAX_TRIED = 24
@@ -21,7 +22,7 @@ def with_other_gpus(fix: Fix, facts: Facts, masks: Masks) -> Fix:
     """Puts the choice of GPUs first in a fix, since it gives up nothing."""
     chosen = with_masks(facts.machine, masks).visible_gpus(facts.plan.gpus[0].vendor)
     advice = f"Use {', '.join(gpu.label for gpu in chosen)}: the static checks pass with {_assignments(masks)}."
-    return Fix(f"{advice} Or else: {fix.text}", _command(facts.request, masks), fix.tried)
+    return Fix(f"{advice} Or else: {beside_neighbours(fix, facts).text}", _command(facts.request, masks), fix.tried)
 
 
 def passing_masks(facts: Facts, passes: Callable[[Facts], bool]) -> Masks | None:
@@ -46,7 +47,7 @@ def _traits(gpu: Gpu) -> tuple[object, ...]:
 def _groups(facts: Facts) -> Iterator[list[Gpu]]:
     """Yields each unlike group once, the largest first: an engine may use as many GPUs as it sees."""
     plan = facts.plan
-    if not plan.gpus or len(plan.gpus) < plan.gpus_needed:
+    if plan.spans_machines or not plan.gpus or len(plan.gpus) < plan.gpus_needed:
         return
     gpus = _at_hand(facts)
     if len(set(map(_traits, gpus))) == 1 or any(gpu.mig for gpu in gpus):  # a slice has no number to be chosen by

@@ -35,8 +35,7 @@ def fixes_for(cause: str | None, facts: Facts, findings: list[Finding], checks: 
 
 def with_fixes(findings: list[Finding], cause: str | None, facts: Facts, checks: Sequence[Check]) -> list[Finding]:
     """Writes what was tried into the fix of the root cause: the engine's refusal, or else each finding of that id."""
-    definition = facts.request.definition
-    if cause is None or (definition and not definition.seeks_fixes):
+    if cause is None:
         return findings
     search, is_foreseen = _Search(facts, findings, checks), _rules_foresee(cause, facts, checks)
     fixes = [changes for changes in search.fixes(cause) if is_foreseen or _starts(changes, facts)]

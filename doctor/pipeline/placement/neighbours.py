@@ -5,10 +5,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from doctor.facts import Facts, Report, Request
+from doctor.facts import Facts, Fix, Report, Request
 from doctor.facts.machine import Gpu, Holder, Machine
 from doctor.memory.budget import free_on, free_ram
 from doctor.pipeline.checking import with_plan
+
+SHARED = "It starts beside another server. Give each its own GPUs, or a smaller share of them."
 
 
 class Neighbours:
@@ -17,19 +19,30 @@ class Neighbours:
     def __init__(self) -> None:
         self._groups: dict[tuple[object, str], list[Report]] = {}
 
-    def add(self, report: Report) -> None:
-        for group in _groups_of(report.request):
+    def add(self, request: Request, report: Report) -> None:
+        for group in _groups_of(request):
             self._groups.setdefault(group, []).append(report)
 
-    def leaving_the_rest(self, facts: Facts) -> Facts:
-        """Plans a server again with the memory that its neighbours leave. One in several groups gets the fullest."""
-        groups = (self._groups.get(group, []) for group in _groups_of(facts.request))
-        earlier = max(groups, key=lambda group: _held_by(group).total(), default=[])
-        held = _held_by(earlier)
-        if not any(held[budget.gpu] for budget in facts.plan.memory):
-            return facts
-        machine = _less_theirs(facts.machine, earlier, facts.request.assume_idle)
-        return with_plan(replace(facts.request, assume_idle=False), replace(facts, machine=machine))
+    def before(self, request: Request) -> list[Report]:
+        """Lists the servers that start before this one on its machine. One in several groups gets the fullest."""
+        groups = (self._groups.get(group, []) for group in _groups_of(request))
+        return list(max(groups, key=lambda group: _held_by(group).total(), default=[]))
+
+
+def subtract_neighbours(facts: Facts, neighbours: Sequence[Report]) -> Facts:
+    """Plans a server again with the memory that its neighbours leave."""
+    held = _held_by(neighbours)
+    if not any(held[budget.gpu] for budget in facts.plan.memory):
+        return facts
+    machine = _without_their_memory(facts.machine, neighbours, facts.request.assume_idle)
+    return with_plan(replace(facts.request, assume_idle=False), replace(facts, machine=machine))
+
+
+def beside_neighbours(fix: Fix, facts: Facts) -> Fix:
+    """Rewords the advice to free memory, where it is the deploy's own servers that hold it."""
+    holders = (*facts.machine.ram.holders, *(holder for gpu in facts.machine.gpus for holder in gpu.holders))
+    is_shared = fix.topic == "make-room" and any(holder.is_planned for holder in holders)
+    return replace(fix, text=SHARED) if is_shared else fix
 
 
 def _groups_of(request: Request) -> list[tuple[object, str]]:
@@ -45,7 +58,7 @@ def _held_by(reports: Sequence[Report]) -> Counter[str | None]:
     return held
 
 
-def _less_theirs(machine: Machine, earlier: Sequence[Report], is_idle: bool) -> Machine:
+def _without_their_memory(machine: Machine, earlier: Sequence[Report], is_idle: bool) -> Machine:
     held = _held_by(earlier)
 
     def holders(device: str | None, present: tuple[Holder, ...]) -> tuple[Holder, ...]:

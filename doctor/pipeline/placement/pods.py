@@ -19,7 +19,7 @@ from doctor.machines.what_if import what_if_machine
 from doctor.pipeline.deployment import Deployment
 from doctor.pipeline.observing import observe
 from doctor.pipeline.placement.fleet import on_each
-from doctor.pipeline.placement.ranks import assign_ranks
+from doctor.pipeline.placement.ranks import assign_ranks, offered_gpus
 from doctor.pipeline.session import Session
 from doctor.report.documents import read_machine
 from doctor.workloads.deploy_file import Server
@@ -92,12 +92,14 @@ def placed_pods(pod_group: Sequence[Command], session: Session) -> list[Deployme
     if not fleet:
         return _assign_to_pods([_pod(*pod, session) for pod in pods], pod_group)
     feasible = {id(request): _feasible_nodes(server, request, fleet, session) for server, request, _ in pods}
-    if stranded := [Command(server, request) for server, request, _ in pods if not feasible[id(request)]]:
-        return [_unschedulable(stranded[0], fleet)]
+    if unschedulable := [Command(server, request) for server, request, _ in pods if not feasible[id(request)]]:
+        return [_unschedulable(unschedulable[0], fleet)]
     if len(pods) == 1:
-        return feasible[id(pods[0][1])]
+        server, request, _ = pods[0]
+        is_one_node = server.is_scheduled or server.definition.form == "sbatch"
+        return feasible[id(request)] if is_one_node else assign_ranks(feasible[id(request)])
     bindings = list(_bindings(pods, feasible))
-    nodes = [home.with_assignment(offered_gpus=gpus) for home, gpus in bindings]
+    nodes = [bound.with_assignment(offered_gpus=gpus) for bound, gpus in bindings]
     return _with_spare_nodes(_assign_to_pods(nodes, pod_group), [feasible[id(pod[1])] for pod in pods])
 
 
@@ -132,12 +134,10 @@ def _assign_to_pods(pods: list[Deployment], pod_group: Sequence[Command]) -> lis
     nodes = [node for node in assign_ranks(named, is_all_started=is_kubernetes) if node.assignment.role != "spare"]
     if any(node.assignment.first_rank is not None for node in nodes):
         return nodes
-    alone = {node.workload.definition and node.workload.definition.name: node for node in sorted(nodes, key=_offer)}
+    alone = {
+        node.workload.definition and node.workload.definition.name: node for node in sorted(nodes, key=offered_gpus)
+    }
     return list(alone.values())
-
-
-def _offer(node: Deployment) -> int:
-    return node.assignment.offered_gpus
 
 
 def _bindings(
@@ -149,9 +149,9 @@ def _bindings(
         free = (
             node for node in feasible[id(request)] if taken[node.assignment.name] + gpus <= node.assignment.offered_gpus
         )
-        if home := next(free, None):
-            taken[home.assignment.name] += gpus
-            yield home, gpus
+        if bound := next(free, None):
+            taken[bound.assignment.name] += gpus
+            yield bound, gpus
 
 
 def _with_spare_nodes(placed: list[Deployment], feasible: list[list[Deployment]]) -> list[Deployment]:

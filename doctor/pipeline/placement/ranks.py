@@ -10,12 +10,12 @@ from doctor.pipeline.deployment import Deployment
 def assign_ranks(nodes: Sequence[Deployment], is_all_started: bool = False) -> list[Deployment]:
     """Fills the nodes with ranks, in order. With `is_all_started`, each node runs a command, so none is spare."""
     seen = [node for node in nodes if node.seen.machine.is_seen]
-    plan = max(seen, key=_offer).plan() if seen else None
+    plan = max(seen, key=offered_gpus).plan() if seen else None
     if plan is None or plan.device == "cpu":
         return list(nodes)
     topology = plan.topology
     if topology and topology.nodes:
-        return _dealt(nodes, topology, is_all_started)
+        return _split_evenly(nodes, topology, is_all_started)
     if topology and _needs_several(nodes, topology):
         return _with_its_starter(_packed(nodes, topology), topology)
     # Ray puts all the ranks on a node that can hold them. A command that stays on its machine takes any.
@@ -23,7 +23,7 @@ def assign_ranks(nodes: Sequence[Deployment], is_all_started: bool = False) -> l
     return _with_its_starter([_idle_below(least, node) for node in nodes], topology)
 
 
-def _offer(node: Deployment) -> int:
+def offered_gpus(node: Deployment) -> int:
     return node.assignment.offered_gpus
 
 
@@ -32,16 +32,18 @@ def _is_own(node: Deployment) -> bool:
 
 
 def _needs_several(nodes: Sequence[Deployment], topology: Topology) -> bool:
-    starts_too_small = topology.starter_holds_a_rank and any(0 < _offer(s) < topology.gpus for s in nodes if _is_own(s))
-    is_too_large = max(map(_offer, nodes)) < topology.gpus
+    starts_too_small = topology.starter_holds_a_rank and any(
+        0 < offered_gpus(s) < topology.gpus for s in nodes if _is_own(s)
+    )
+    is_too_large = max(map(offered_gpus, nodes)) < topology.gpus
     return (is_too_large and topology.gpus > 1) or (starts_too_small and not topology.lacks)
 
 
 def _idle_below(gpus: int, node: Deployment) -> Deployment:
-    """Gives the GPUs below which a node is passed over. Only a cluster's is: any other was named to be judged."""
-    if node.seen.node is None or _offer(node) >= gpus or node.assignment.idle_because or _has_lost_its_gpus(node):
+    """Leaves a cluster's node idle if it has fewer GPUs than that. Any other machine was named to be judged."""
+    if node.seen.node is None or offered_gpus(node) >= gpus or node.assignment.idle_because or _has_lost_its_gpus(node):
         return node
-    return node.with_assignment(role="too-small" if _offer(node) else "no-gpu")
+    return node.with_assignment(role="too-small" if offered_gpus(node) else "no-gpu")
 
 
 def _has_lost_its_gpus(node: Deployment) -> bool:
@@ -64,7 +66,7 @@ def _with_its_starter(nodes: list[Deployment], topology: Topology | None) -> lis
     ]
 
 
-def _dealt(nodes: Sequence[Deployment], topology: Topology, is_all_started: bool) -> list[Deployment]:
+def _split_evenly(nodes: Sequence[Deployment], topology: Topology, is_all_started: bool) -> list[Deployment]:
     assert topology.nodes
     each = math.ceil(topology.gpus / topology.nodes)
     result, shares = [_idle_below(1, node) for node in nodes], list[RankAssignment]()
@@ -77,11 +79,11 @@ def _dealt(nodes: Sequence[Deployment], topology: Topology, is_all_started: bool
 
 def _packed(nodes: Sequence[Deployment], topology: Topology) -> list[Deployment]:
     def precedence(number: int) -> tuple[bool, int]:
-        return not (topology.starter_holds_a_rank and _is_own(nodes[number])), -_offer(nodes[number])
+        return not (topology.starter_holds_a_rank and _is_own(nodes[number])), -offered_gpus(nodes[number])
 
     result, shares, rank = [_idle_below(1, node) for node in nodes], list[RankAssignment](), 0
     for number in sorted(range(len(nodes)), key=precedence):
-        if gpus := min(_offer(nodes[number]), topology.gpus - rank):
+        if gpus := min(offered_gpus(nodes[number]), topology.gpus - rank):
             result[number] = nodes[number].with_assignment(role="ranks", first_rank=rank, gpus=gpus)
             shares.append(result[number].assignment)
             rank += gpus
@@ -93,9 +95,9 @@ def _with_spares(nodes: Sequence[Deployment], shares: Sequence[RankAssignment], 
     hardest: dict[tuple[object, ...], RankAssignment] = {}
 
     def as_spare(node: Deployment) -> Deployment:
-        key = (*node.kind, _offer(node))
+        key = (*node.dedup_key, offered_gpus(node))
         if key not in hardest:
-            most = math.inf if is_even else max(_offer(node), 1)
+            most = math.inf if is_even else max(offered_gpus(node), 1)
             trials = (node.with_assignment(first_rank=each.first_rank, gpus=min(each.gpus, most)) for each in shares)
             hardest[key] = min(trials, key=_room).assignment
         return node.with_assignment(role="spare", first_rank=hardest[key].first_rank, gpus=hardest[key].gpus)

@@ -13,7 +13,7 @@ from doctor.plugin import Check
 OF_THE_WHOLE = "cluster."
 
 
-def about_the_whole(reports: Sequence[Report], checks: Sequence[Check]) -> list[Finding]:
+def cluster_findings(reports: Sequence[Report], checks: Sequence[Check]) -> list[Finding]:
     """Runs the checks of a cluster once for each deploy among the reports."""
     deploys: dict[object, list[Facts]] = {}
     for report in reports:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,13 +12,14 @@ import httpx2
 from doctor.diagnosis.signatures import recognise
 from doctor.runners.server.forms import FORMS, Form
 from doctor.runners.server.replies import NOT_FINITE, Answer, as_text
-from doctor.web import Allowance, NoReply, exchange, http_client
+from doctor.web import Allowance, NoReply, Reply, exchange, http_client
 
 REPLY_LIMIT_BYTES = 20_000_000
 CRASH_STATUSES = (500, 424)  # the second is a router's word for the failure of the model behind it
 TOO_MANY_REQUESTS = 429
 # The server turned the prompt away before the model saw it. Any other status means that the model failed on it.
 REFUSALS = (400, 401, 403, 413, 422, TOO_MANY_REQUESTS)
+RETRIES, LONGEST_WAIT_SECONDS = 3, 10  # where a server that is busy says how long to wait
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -63,7 +65,7 @@ class Client:
         try:
             method = "POST" if content else "GET"
             request = self._http.build_request(method, self._base + path, headers=self._headers, **(content or {}))
-            reply = exchange(self._http, request, Allowance(timeout or self._timeout, REPLY_LIMIT_BYTES))
+            reply = self._exchange(request, timeout or self._timeout)
         except (NoReply, httpx2.InvalidURL, ValueError) as error:
             raise ServerError(None, str(error)) from error
         if not reply.is_success:
@@ -74,6 +76,15 @@ class Client:
             return json.loads(reply.body)
         except (ValueError, RecursionError):
             return None
+
+    def _exchange(self, request: httpx2.Request, timeout: float) -> Reply:
+        for retries_left in range(RETRIES, -1, -1):
+            reply = exchange(self._http, request, Allowance(timeout, REPLY_LIMIT_BYTES))
+            wait = reply.headers.get("Retry-After", "") if reply.status == TOO_MANY_REQUESTS else ""
+            if not (retries_left and wait.isdecimal() and int(wait) <= min(LONGEST_WAIT_SECONDS, timeout)):
+                break
+            time.sleep(int(wait))
+        return reply
 
     def is_ready(self, health_path: str) -> bool:
         try:
@@ -96,7 +107,7 @@ class Client:
         return list(listed)
 
     def ask(self, prompt: str, tokens: int) -> Answer:
-        """Sends the prompts. The first prompt finds the form that works."""
+        """Sends a prompt. The first one finds the form that works."""
         if self.form:
             return self.ask_in(self.form, prompt, tokens)
         self.form, answer, self.failed_routes = self.first_to_answer(self._forms_offered(), prompt, tokens)
@@ -112,7 +123,7 @@ class Client:
                 answer = self.ask_in(form, prompt, tokens)
             except ServerError as error:
                 errors.append((form.path, error))
-                if error.status in (None, 401, 403):  # a server that has just crashed may be gone
+                if error.status in (None, 401, 403, TOO_MANY_REQUESTS):  # a server that has just crashed may be gone
                     raise next((each for _, each in errors if each.is_crash), error) from None
             else:
                 return form, answer, {path: error for path, error in errors if path != form.path}
@@ -134,9 +145,11 @@ class Client:
                 return NOT_FINITE
             raise
         try:
-            return form.read(reply)
+            answer = form.read(reply)
         except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError) as error:
             raise ServerError(200, f"a reply in no known form: {_sketched(reply)}") from error
+        was_cut = answer.reply.was_cut or answer.reply.tokens >= tokens  # not every server says why it stopped
+        return answer._replace(reply=answer.reply._replace(was_cut=was_cut))
 
 
 def _sketched(reply: Any) -> str:

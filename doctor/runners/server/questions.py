@@ -16,7 +16,7 @@ from doctor.runners.server.speaker import ServerSpeaker
 from doctor.runners.warmup_job import interview_job
 from kernels_probe.warmup.interview import Interview
 from kernels_probe.warmup.prompts import NEW_TOKENS, PROMPTS
-from kernels_probe.warmup.speaker import Refused
+from kernels_probe.warmup.speaker import Busy, Refused
 
 SAMPLES_KEPT = 6
 # How vLLM, SGLang, TGI and transformers turn a chat away for a base model.
@@ -24,6 +24,7 @@ HAS_NO_TEMPLATE = re.compile(
     r"provide a chat template|chat_template is not set|Template not found|no chat template", re.I
 )
 ONLY_COMPLETES = "The model has no chat template, so the server refuses chat requests. It was asked for completions."
+LATER = Fix("Ask again when the server is less busy, or with a key that may send more requests.")
 SHORTER = Fix("Raise the server's limit, or state the longest prompt that it should take with --max-input-tokens.")
 
 
@@ -35,7 +36,7 @@ def question(
     client.ask(PROMPTS[0], 1)  # finds the form, and pays for whatever is lazy
     assert client.form
     task, timings = client.form.task, _timings(client)
-    job = interview_job(request, client.contexts.get(client.model or "", context), length)
+    job = interview_job(request, _context(client, request, context, length), length)
     asker = (
         Interview(ServerSpeaker(client), job, progress.step)
         if task == "generation"
@@ -46,12 +47,20 @@ def question(
         asker.run()
     except Refused as refusal:
         summary = "The server refused a prompt, so the warm-up could not be finished"
-        failure = Failure(cause="warmup.run", summary=summary, evidence=(str(refusal),), fix=SHORTER, inconclusive=True)
+        fix = LATER if isinstance(refusal, Busy) else SHORTER
+        failure = Failure(cause="warmup.run", summary=summary, evidence=(str(refusal),), fix=fix, inconclusive=True)
     warmup = msgspec.convert(asker.results | timings, Warmup)
     garbled = [sample for sample in warmup.samples if sample.is_garbled]
     served = Served(by=by, answers=len(warmup.samples), garbled=len(garbled), embeds=task == "embedding", task=task)
     samples = tuple(dict.fromkeys([*garbled[:2], *warmup.samples]))[:SAMPLES_KEPT]
     return _with_chat_refusal(replace(warmup, served=served, failure=failure, samples=samples), client)
+
+
+def _context(client: Client, request: Request, context: int | None, length: int | None) -> int | None:
+    """Gives the server's own limit, unless the user asks a running server for more. Its refusal then shows."""
+    stated = client.contexts.get(client.model or "")
+    is_too_short = stated and request.url and length and length > stated
+    return context if stated is None or is_too_short else stated
 
 
 def _timings(client: Client) -> dict[str, float]:

@@ -35,14 +35,18 @@ def _count(usage: dict[str, Any], key: str) -> int:
     return stated if 0 <= stated <= MAX_TOKENS else 0
 
 
-def _answer(text: str, scored: list[tuple[Any, Any]], usage: dict[str, Any]) -> Answer:
+def _answer(text: str, scored: list[tuple[Any, Any]], usage: dict[str, Any], ended_by: Any = None) -> Answer:
     start = text[:SEARCHED_CHARACTERS]
     repeated = REPETITION.fullmatch(start)
     guessed = len(start) // len(repeated[1]) if repeated else len(re.findall(r"\w+|\S", text))
     count = _count(usage, "completion_tokens") or len(scored) or guessed
     distinct = len({str(token) for token, _ in scored}) if len(scored) > count / 2 else 1 if repeated else count
     finite = all(_is_number(score) for _, score in scored)
-    return Answer(Reply(as_text(text), count, distinct, finite, _count(usage, "prompt_tokens")))
+    return Answer(Reply(as_text(text), count, distinct, finite, _count(usage, "prompt_tokens"), ended_by == "length"))
+
+
+def _of_choice(text: str, reply: Any) -> Answer:
+    return _answer(text, _scored(reply), reply.get("usage") or {}, reply["choices"][0].get("finish_reason"))
 
 
 def _scored(reply: dict[str, Any]) -> list[tuple[Any, Any]]:
@@ -58,16 +62,17 @@ def chat(reply: Any) -> Answer:
     text, reasoning = message.get("content") or "", message.get("reasoning") or message.get("reasoning_content")
     if reasoning:
         text = f"<think>{reasoning}</think>{text}" if text else f"<think>{reasoning}"
-    return _answer(text, _scored(reply), reply.get("usage") or {})
+    return _of_choice(text, reply)
 
 
 def completion(reply: Any) -> Answer:
-    return _answer(reply["choices"][0]["text"], _scored(reply), reply.get("usage") or {})
+    return _of_choice(reply["choices"][0]["text"], reply)
 
 
 def generated(reply: Any) -> Answer:
-    tokens = (reply.get("details") or {}).get("tokens", [])
-    return _answer(reply["generated_text"], [(each["id"], each["logprob"]) for each in tokens], {})
+    details = reply.get("details") or {}
+    scored = [(each["id"], each["logprob"]) for each in details.get("tokens", [])]
+    return _answer(reply["generated_text"], scored, {}, details.get("finish_reason"))
 
 
 def _numbers(values: list[Any], reply: Any) -> Answer:

@@ -8,7 +8,7 @@ from doctor.runners.server.client import TOO_MANY_REQUESTS, Client, ServerError
 from doctor.runners.server.forms import CHAT, PLAIN_TEXT, Form, begun_answers
 from doctor.runners.server.replies import Answer
 from doctor.threads import in_parallel
-from kernels_probe.warmup.speaker import Refused, Reply
+from kernels_probe.warmup.speaker import Busy, Refused, Reply
 
 CHARACTERS_IN_A_TOKEN = 3  # on the safe side, for a server that does not count them
 
@@ -25,7 +25,8 @@ class ServerSpeaker:
 
     def answer(self, prompts: Sequence[str], tokens: int) -> list[Reply]:
         with refusals_raised():
-            return [each.reply for each in ask_at_once(self._client, self._form, prompts, tokens)]
+            replies = [each.reply for each in ask_at_once(self._client, self._form, prompts, tokens)]
+        return list(map(_with_hidden_reasoning, replies)) if self.chats else replies
 
     def continue_texts(self, texts: Sequence[str], tokens: int) -> list[Reply]:
         if self._plain_text is None:
@@ -38,9 +39,9 @@ class ServerSpeaker:
         if not self._begins_answers:
             reply = self._first_offered(begun_answers(start), prompt, tokens)[1]
             self._begins_answers = True
-            return reply
+            return _with_hidden_reasoning(reply)
         with refusals_raised():
-            return self._client.first_to_answer(begun_answers(start), prompt, tokens)[1].reply
+            return _with_hidden_reasoning(self._client.first_to_answer(begun_answers(start), prompt, tokens)[1].reply)
 
     def _first_offered(self, forms: Sequence[Form], prompt: str, tokens: int) -> tuple[Form, Reply]:
         """Tries forms that no client need use, so an error with no known cause only says that they are not offered."""
@@ -49,7 +50,7 @@ class ServerSpeaker:
         except ServerError as error:
             if error.status is None or recognise(str(error)):
                 raise
-            raise Refused(str(error)) from error
+            raise _refusal(error) from error
         return form, answer.reply
 
     def count_tokens(self, text: str) -> int:
@@ -80,5 +81,16 @@ def refusals_raised() -> Iterator[None]:
         yield
     except ServerError as error:
         if error.is_refusal or error.is_missing_route:
-            raise Refused(str(error)) from error
+            raise _refusal(error) from error
         raise
+
+
+def _refusal(error: ServerError) -> Refused:
+    return (Busy if error.status == TOO_MANY_REQUESTS else Refused)(str(error))
+
+
+def _with_hidden_reasoning(reply: Reply) -> Reply:
+    """Marks a chat's reply that ran out of room with no text as reasoning, unless it is one token over and over."""
+    is_stuck = reply.tokens > 1 and reply.distinct_tokens == 1
+    is_hidden = reply.was_cut and reply.finite and not (reply.text or is_stuck)
+    return reply._replace(text="<think>") if is_hidden else reply
