@@ -37,10 +37,8 @@ def resolve(
 ) -> Plan:
     """Builds the Plan. It is pure, so a replay, a what-if and the search for a fix are each just another call."""
     engine, launch = engine_named(request.engine), request.launch or Launch()
-    installed = stack.engines.get(engine.name)
-    stated = request.engine_version or (installed and installed.version) or None
+    stated = _stated_release(engine, request, stack)
     known = _known_release(stated)
-    version = known or engine.releases.newest
     deploy = _deploy(engine, request, machine, stack, model, known)
     record, parts = deploy.record, engine.plan(deploy)
     if dry_run:
@@ -49,7 +47,7 @@ def resolve(
     memory, lengths = parts.memory, parts.memory.fitted_lengths or parts.choices.lengths
     doubts = (*memory.doubts, *of_flags(_unmeasured(launch, engine, dry_run), engine.command_line))
     tightest = min(memory.budgets, key=lambda budget: budget.spare_bytes, default=None)
-    assumed = dotted(version) if known is None and engine.releases.history.rules_age else None
+    assumed = None if known else _assumed_release(engine)
     return Plan(
         engine=engine.name,
         engine_version=stated,
@@ -180,6 +178,15 @@ def _unmeasured(launch: Launch, engine: Engine[Any, Any], dry_run: DryRun | None
     if dry_run and dry_run.outcome != "unknown" and dry_run.counted_memory and engine.startup:
         return [flag for flag in launch.unmodelled_memory if re.fullmatch(engine.startup.unmeasured_flags, flag)]
     return list(launch.unmodelled_memory)
+
+
+def _stated_release(engine: Engine[Any, Any], request: Request, stack: Stack) -> str | None:
+    installed = stack.engines.get(engine.name)
+    return request.engine_version or (installed and installed.version) or None
+
+
+def _assumed_release(engine: Engine[Any, Any]) -> str | None:
+    return dotted(engine.releases.newest) if engine.releases.history.rules_age else None
 
 
 def _not_checked(engine: Engine[Any, Any], launch: Launch, run: DryRun | None, assumed: str | None) -> Iterator[str]:

@@ -143,7 +143,7 @@ def behind_plain_text(chat, **settings):
 
     with Server() as server:
         server.instead = reply
-        return judged(doctor.check(url=server.url, **settings))
+        return doctor.check(url=server.url, **settings)
 
 
 def said(text, ended_by="stop", **usage):
@@ -152,7 +152,7 @@ def said(text, ended_by="stop", **usage):
 
 def test_a_broken_chat_shows_though_its_answers_vary_and_plain_text_is_sound():
     dropped = behind_plain_text(lambda prompt, _: said(f"Hello there, number {len(prompt)}!", prompt_tokens=10))
-    assert (dropped.verdict, "drops the user's message" in dropped.text("warmup.output")) == ("fail", True)
+    assert (dropped.verdict, "drops the user's message" in judged(dropped).text("warmup.output")) == ("fail", True)
     assert behind_plain_text(lambda prompt, _: said(f"the of wq {len(prompt)} zzt")).verdict == "warn"
 
 
@@ -191,7 +191,7 @@ def test_what_an_answer_holds(answer, expected, verdict):
 def test_a_count_of_tokens_that_never_grows_does_not_blow_up_the_long_prompt():
     result = behind_plain_text(lambda prompt, _: said(sound_answer(prompt), prompt_tokens=1), max_total_tokens=4096)
     assert result.verdict == "pass"
-    assert 2000 < max(each.prompt_tokens for each in result.report.warmup.copying) < 4096
+    assert 2000 < max(each.prompt_tokens for each in result.warmup.copying) < 4096
 
 
 def test_a_limit_on_requests_is_waited_out_or_leaves_the_verdict_open():
