@@ -39,6 +39,7 @@ def resolve(
     engine, launch = engine_named(request.engine), request.launch or Launch()
     stated = _stated_release(engine, request, stack)
     known = _known_release(stated)
+    version = known or engine.releases.newest
     deploy = _deploy(engine, request, machine, stack, model, known)
     record, parts = deploy.record, engine.plan(deploy)
     if dry_run:
