@@ -24,7 +24,7 @@ sys.stdin.read()
 # As on a stuck mount. A visitor that was stopped from outside could have answered first.
 STALL_THE_VISITOR = """
 import sys, time
-if sys.orig_argv[-1].endswith("machines.visitor"):
+if sys.orig_argv[-1].endswith("ray.node_agent"):
     time.sleep(600)
 """
 
@@ -95,7 +95,7 @@ def test_a_cluster_that_refuses_the_token_is_not_judged(cluster):
 
 def test_nothing_is_left_when_the_doctor_is_killed(cluster):
     with cluster.begin_check(*ON_CPUS, "--depth", "probe") as running:
-        eventually(lambda: all(node.running("machines.visitor") for node in cluster.nodes))
+        eventually(lambda: all(node.running("ray.node_agent") for node in cluster.nodes))
         running.kill()
     eventually(lambda: not cluster.leftovers())
 
@@ -105,12 +105,12 @@ def test_a_node_that_is_killed_and_one_that_hangs_are_named_and_the_rest_is_judg
     stalling = ({"PYTHONPATH": str(tmp_path)}, 0)
     with Cluster([({}, 0), stalling, stalling]) as own:
         began, running = time.monotonic(), own.begin_check("--json", *ON_CPUS, "--timeout", "10")
-        eventually(lambda: own.nodes[1].running("machines.visitor"))
-        eventually(lambda: own.nodes[2].running("machines.visitor"))
+        eventually(lambda: own.nodes[1].running("ray.node_agent"))
+        eventually(lambda: own.nodes[2].running("ray.node_agent"))
         own.nodes[2].kill()
         code, report = finished(running)
         assert time.monotonic() - began < 120  # which is how long it would wait without --timeout
-        eventually(lambda: not own.nodes[1].running("machines.visitor"))
+        eventually(lambda: not own.nodes[1].running("ray.node_agent"))
     said = {each["name"]: (each["verdict"], each["findings"][0]["summary"]) for each in report["reports"]}
     assert (code, said["10.77.0.1"][0]) == (1, "pass")
     assert said["10.77.0.2"] == ("incomplete", "Node 10.77.0.2 did not answer in 20 s")

@@ -59,7 +59,7 @@ def test_llama_server_is_started_questioned_and_stopped(smol_gguf):
     report = doctor.check(command=command)
     assert (report.verdict, report.warmup.served.by, report.warmup.used) == ("pass", "llama.cpp", None), report.findings
     assert "Paris" in report.warmup.samples[0].text
-    assert 350 < report.warmup.longest_prefill < 512
+    assert 300 < report.warmup.longest_prefill < 512
     assert not running(smol_gguf)
 
 

@@ -83,9 +83,9 @@ def test_finite_nonsense_is_caught(tmp_path):
     def reverse_rows(weights):
         weights.update({name: tensor.flip(0) for name, tensor in weights.items() if "down_proj" in name})
 
-    result = judged(warm(altered_copy(tmp_path, reverse_rows)))
-    assert result.root_cause == "warmup.output"
-    assert "cannot go on with a list" in result.text("warmup.output")
+    report = warm(altered_copy(tmp_path, reverse_rows))
+    assert (report.root_cause, report.warmup.non_finite) == ("warmup.output", None)
+    assert [each.copies for each in report.warmup.copying] == [False, False]
 
 
 def test_a_weight_that_the_checkpoint_lacks_is_not_made_up_silently(tmp_path):
@@ -96,7 +96,7 @@ def test_a_weight_that_the_checkpoint_lacks_is_not_made_up_silently(tmp_path):
 
 def test_an_overflow_is_located_and_its_cure_is_found(tmp_path):
     report = warm(
-        altered_copy(tmp_path, lambda weights: weights["model.layers.11.mlp.down_proj.weight"].mul_(8)), dtype="float16"
+        altered_copy(tmp_path, lambda weights: weights["model.layers.11.mlp.down_proj.weight"].mul_(3)), dtype="float16"
     )
     found = next(finding for finding in report.findings if finding.blocks)
     assert (found.id, "layers.11" in found.summary) == ("dtype.overflow", True)

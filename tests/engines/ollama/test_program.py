@@ -86,7 +86,7 @@ def test_real_ollama_warms_up_as_predicted_beside_the_users_server(models, tmp_p
     done = subprocess.run(
         [*APART, sys.executable, "-m", ollama.__name__, tmp_path / "Modelfile"],
         env={"PATH": os.environ["PATH"], **variables},
-        cwd=Path(__file__).parents[2],
+        cwd=Path(__file__).parents[3],
         capture_output=True,
         timeout=300,
     )
