@@ -98,6 +98,7 @@ def main() -> None:
         for kind in (each for each in planted.FAULTS if is_wanted(f"fault {each}")):
             folder = planted.planted(kind, scratch / "planted")
             for engine in engines:
-                found = runs[engine](converted(folder) if engine == "llama.cpp" else folder)
+                flags = ["--max-model-len", "8192"] if engine == "vllm" else []  # a scaled rope asks for more cache
+                found = runs[engine](converted(folder) if engine == "llama.cpp" else folder, *flags)
                 print(f"| {engine} | {kind} | {found} |", flush=True)
             shutil.rmtree(folder)

@@ -302,3 +302,18 @@ def test_an_object_store_is_incomplete_until_a_model_stands_in(llama_8b):
         judge(machine("A100"), llama_8b, engine_stack("vllm", "0.11.0"), command="vllm serve s3://bucket/m").verdict
         == "pass"
     )
+
+
+@pytest.mark.parametrize(
+    ("version", "settings", "dtype"),
+    [
+        ("4.57.1", {"quantize": "int8"}, "float16"),
+        ("4.57.1", {"quantize": "nf4"}, "float16"),
+        ("4.57.1", {"quantize": "int8", "dtype": "bfloat16"}, "bfloat16"),
+        ("5.27.1", {"quantize": "int8"}, "bfloat16"),
+    ],
+)
+def test_transformers_4_loads_float16_for_bitsandbytes_unless_told_otherwise(llama_8b, version, settings, dtype):
+    result = judge(machine("H100"), llama_8b, engine_version=version, **settings)
+    assert result.facts.plan.dtype == dtype
+    assert result.statuses("dtype.overflow") == {"warn" if dtype == "float16" else "pass"}

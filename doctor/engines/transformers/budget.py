@@ -6,7 +6,7 @@ from doctor.engines.common.kernels import GPUS
 from doctor.engines.doubts import of_model
 from doctor.engines.parts import Choices, Memory, Placement
 from doctor.engines.transformers.behaviour import TransformersDeploy
-from doctor.engines.transformers.defaults import fuses_experts
+from doctor.engines.transformers.defaults import defaults_to_float16, fuses_experts
 from doctor.facts.base import GIB, MIB, counted
 from doctor.facts.machine import Gpu
 from doctor.facts.model import Implementation, Model, Shape
@@ -40,8 +40,11 @@ def memory(deploy: TransformersDeploy, choices: Choices) -> Memory:
 def _assumptions(deploy: TransformersDeploy, choices: Choices) -> Iterator[str]:
     load = f"{counted(choices.lengths.batch_size, 'sequence')} of {choices.lengths.total:,} tokens"
     yield f"transformers reserves nothing ahead, so memory is judged for {load}."
-    takes_stored_dtype = deploy.request.dtype == "auto" and choices.precision.dtype != "float32"
-    if takes_stored_dtype and not deploy.behaviour.loads_stored_dtype:
+    if deploy.request.dtype != "auto" or deploy.behaviour.loads_stored_dtype:
+        return
+    if defaults_to_float16(deploy, choices.precision.quantization):
+        yield "With bitsandbytes and no dtype, transformers 4 loads float16. If your code names another, pass --dtype."
+    elif choices.precision.dtype != "float32":
         yield 'Your code must ask for the dtype "auto": without one, transformers 4 loads float32.'
 
 

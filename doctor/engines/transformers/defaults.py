@@ -38,11 +38,8 @@ QUANTIZATION_LIMITS = {
 def choose(deploy: TransformersDeploy) -> Choices:
     request = deploy.request
     placement = deploy.placed(deploy.device(), request.num_shard or 1)
-    precision = Precision(
-        dtype=deploy.stored_dtype if request.dtype == "auto" else request.dtype,
-        emulates_bfloat16=True,
-        quantization=_quantization(deploy, placement),
-    )
+    quantization = _quantization(deploy, placement)
+    precision = Precision(dtype=_dtype(deploy, quantization), emulates_bfloat16=True, quantization=quantization)
     attention = _attention(deploy)
     kernels = torch_kernels(
         deploy,
@@ -53,6 +50,18 @@ def choose(deploy: TransformersDeploy) -> Choices:
         launched=_launched(deploy, precision, attention),
     )
     return Choices(placement, precision, _lengths(deploy), kernels)
+
+
+def _dtype(deploy: TransformersDeploy, quantization: Quantization | None) -> str:
+    if deploy.request.dtype != "auto":
+        return deploy.request.dtype
+    return "float16" if defaults_to_float16(deploy, quantization) else deploy.stored_dtype
+
+
+def defaults_to_float16(deploy: TransformersDeploy, quantization: Quantization | None) -> bool:
+    """Tells whether a load with no dtype gets float16, as transformers 4 arranges for bitsandbytes."""
+    uses_bitsandbytes = quantization is not None and quantization.method in BITSANDBYTES_METHODS
+    return uses_bitsandbytes and not deploy.behaviour.loads_stored_dtype
 
 
 def fuses_experts(model: Model) -> bool:
