@@ -6,6 +6,7 @@ from doctor.facts import Finding
 from doctor.facts.base import Depth
 from doctor.facts.report import Facts, Verdict
 from doctor.pipeline.reconciling import WRITTEN
+from doctor.runners.dry_run.obstacles import lasting_obstacles
 
 
 def to_ask_engine(facts: Facts, findings: Sequence[Finding], verdict: Verdict, reached: Depth) -> str | None:
@@ -19,8 +20,6 @@ def to_ask_engine(facts: Facts, findings: Sequence[Finding], verdict: Verdict, r
 
 
 def _way_to_ask(facts: Facts) -> str:
-    from doctor.runners.dry_run.key import lasting_obstacles
-
     request = facts.request
     if not request.model_id:
         return "name a model"

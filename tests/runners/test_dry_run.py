@@ -17,7 +17,8 @@ from doctor.pipeline.session import Session
 from doctor.pipeline.stages import static_findings
 from doctor.progress import Progress
 from doctor.runners.dry_run.false_refusals import without_false_refusal
-from doctor.runners.dry_run.key import key_of, obstacles
+from doctor.runners.dry_run.key import key_of
+from doctor.runners.dry_run.obstacles import obstacles
 from doctor.runners.dry_run.runner import read_answer
 from doctor.target import Target
 from tests.support.deploys import cli, engine_stack, facts_of, gpu, judge_facts, machine
