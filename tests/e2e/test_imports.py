@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import re
+from pathlib import Path
 
 import pytest
 
@@ -18,3 +19,10 @@ def test_every_module_imports(package):
     modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.", onerror=lambda name: None)
     names = [module.name for module in modules if not ELSEWHERE.search(module.name)]
     assert [importlib.import_module(name).__name__ for name in names] == names != []
+
+
+def test_a_dry_runs_driver_needs_nothing_of_the_doctors():
+    """It is loaded by path, in an interpreter that has the engine and no llmdoctor."""
+    drivers = list(Path(doctor.__file__).parent.glob("engines/*/startup/*.py"))
+    assert drivers
+    assert [path for path in drivers if re.search(r"^\s*(from|import) doctor\b", path.read_text(), re.M)] == []

@@ -6,9 +6,10 @@ import os
 import runpy
 import sys
 
-from doctor.engines.sglang.startup import front_end, names, scheduler, stand_ins
 from kernels_probe.simulation.driver import Launch
 from kernels_probe.simulation.journal import CannotTell
+
+from . import front_end, names, scheduler, stand_ins
 
 PACKAGE = names.PACKAGE
 

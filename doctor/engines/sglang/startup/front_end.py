@@ -6,12 +6,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from doctor.engines.sglang.startup import names, scheduler
 from kernels_probe.simulation import journal, processes
 from kernels_probe.simulation.gpus import gpus
 from kernels_probe.simulation.journal import CannotTell, Started
 from kernels_probe.simulation.patching import returning
 from kernels_probe.simulation.processes import Remote
+
+from . import names, scheduler
 
 FORMATS_FED_FROM_HEADERS = ("auto", "safetensors", "pt", "mistral", "dummy")
 WHERE_IT_STOPS = (

@@ -7,9 +7,10 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from doctor.engines.sglang.startup import names
 from kernels_probe.simulation import blame, journal, processes, storage
 from kernels_probe.simulation.gpus import gpus
+
+from . import names
 
 EXPERT_MAP_ELEMENTS = 1 << 25
 

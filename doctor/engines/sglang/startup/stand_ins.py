@@ -9,9 +9,10 @@ import os
 import tempfile
 from typing import Any
 
-from doctor.engines.sglang.startup import names
 from kernels_probe.simulation.gpus import MIB, gpus
 from kernels_probe.simulation.patching import Name, nothing, operator_stand_ins, returning
+
+from . import names
 
 
 class SimulatedCommunicator:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from doctor.engines.transformers.startup import names
 from kernels_probe.simulation.driver import Launch
+
+from . import names
 
 PACKAGE = names.PACKAGE
 
@@ -17,14 +18,14 @@ def variables(scratch: str) -> dict[str, str]:
 
 
 def load() -> None:
-    from doctor.engines.transformers.startup import meta_load, stand_ins
+    from . import meta_load, stand_ins
 
     stand_ins.patch()
     meta_load.patch()
 
 
 def start(launch: Launch) -> None:
-    from doctor.engines.transformers.startup import hub_kernels, meta_load
+    from . import hub_kernels, meta_load
 
     assert launch.load is not None
     hub_kernels.patch(launch.load.get("offline_kernel_cache"))

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from doctor.engines.transformers.startup import names
 from kernels_probe import loading
 from kernels_probe.channel import Job
 from kernels_probe.simulation.journal import CannotTell, progress
+
+from . import names
 
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 MISMATCH = re.compile(r"^(\S.*?) *\| *MISMATCH *\| *(?:Reinit due to )?(.*?) *$", re.MULTILINE)

@@ -6,9 +6,10 @@ import functools
 import os
 from typing import Any, NoReturn
 
-from doctor.engines.transformers.startup import names
 from kernels_probe.simulation import journal
 from kernels_probe.simulation.journal import progress
+
+from . import names
 
 
 def patch(offline_cache: str | None) -> None:

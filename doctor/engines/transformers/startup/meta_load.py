@@ -7,13 +7,14 @@ import inspect
 import sys
 from typing import Any
 
-from doctor.engines.transformers.startup import failures, names
 from kernels_probe import loading
 from kernels_probe.channel import Job
 from kernels_probe.simulation import journal
 from kernels_probe.simulation.gpus import gpus
 from kernels_probe.simulation.journal import CannotTell, progress
 from kernels_probe.simulation.patching import returning, wrap
+
+from . import failures, names
 
 # For these, and for a model that is not quantized, the size was compared with real loads.
 METHODS_OF_KNOWN_SIZE = (None, "nf4", "fp4", "int8")

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from doctor.engines.transformers.startup import names
 from kernels_probe.simulation import meta_weights, tensors
 from kernels_probe.simulation.patching import operator_stand_ins, returning
+
+from . import names
 
 
 def patch() -> None:

@@ -6,9 +6,10 @@ import os
 import runpy
 import sys
 
-from doctor.engines.vllm.startup import front_end, names, stand_ins, worker
 from kernels_probe.simulation.driver import Launch
 from kernels_probe.simulation.journal import CannotTell
+
+from . import front_end, names, stand_ins, worker
 
 PACKAGE = names.PACKAGE
 

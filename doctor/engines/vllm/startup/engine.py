@@ -7,12 +7,13 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from doctor.engines.vllm.startup import names, stand_ins
 from kernels_probe.simulation import journal
 from kernels_probe.simulation.gpus import gpus
 from kernels_probe.simulation.journal import CannotTell
 from kernels_probe.simulation.patching import returning
 from kernels_probe.simulation.processes import Remote
+
+from . import names, stand_ins
 
 FORMATS_FED_FROM_HEADERS = ("auto", "hf", "safetensors", "pt", "mistral", "dummy", "bitsandbytes", "sharded_state")
 DOUBTFUL_SHARE_OF_PEAK = 0.5

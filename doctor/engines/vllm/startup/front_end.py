@@ -7,10 +7,11 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from doctor.engines.vllm.startup import engine, names
 from kernels_probe.simulation import journal, processes
 from kernels_probe.simulation.journal import Started
 from kernels_probe.simulation.patching import Name, nothing
+
+from . import engine, names
 
 HTTP_SERVER = Name("uvicorn:Server.__init__")
 

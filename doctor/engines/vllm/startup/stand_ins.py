@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from doctor.engines.vllm.startup import names
 from kernels_probe.simulation import storage
 from kernels_probe.simulation.patching import Name, nothing, operator_stand_ins, returning
+
+from . import names
 
 
 class SimulatedNccl:

@@ -6,10 +6,11 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from doctor.engines.vllm.startup import names
 from kernels_probe.simulation import blame, journal, storage
 from kernels_probe.simulation.gpus import gpus
 from kernels_probe.simulation.patching import nothing, returning, wrap
+
+from . import names
 
 
 def patch() -> None:
