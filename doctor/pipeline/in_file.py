@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from doctor.engines.registry import engine_named
 from doctor.facts import GIB, Facts, Finding, Fix
 from doctor.facts.source import Definition, Edit, Source, Topic
-from doctor.pipeline.placement.neighbours import beside_neighbours
 
 OF_THE_IMAGE = (
     *("cpu.instructions", "gpu.driver", "gpu.kernels", "engine.packages", "model.architecture", "binary.links"),
@@ -27,6 +26,7 @@ AMD_IN_COMPOSE = "List `/dev/kfd` and `/dev/dri` under the service's `devices`."
 AMD_DEVICES = "Give the container the devices /dev/kfd and /dev/dri."
 ELSEWHERE = "If it will run on another machine, name its GPUs, as in --gpu 2xL4, or its snapshot with --machine."
 FLAG = re.compile(r"(?<![\w-])--?[A-Za-z][\w-]*")
+SHARED = "It starts beside another server. Give each its own GPUs, or a smaller share of them."
 
 
 def placed_in_file(finding: Finding, facts: Facts) -> Finding:
@@ -55,6 +55,13 @@ def _in_the_files_terms(fix: Fix, facts: Facts, definition: Definition) -> Fix:
         return fix
     # A pod or a service is changed in its file, where a shell line is of no use.
     return replace(fix, text=NO_GPU_GIVEN if fix.topic == "container-gpus" else fix.text, command=None, starts=False)
+
+
+def beside_neighbours(fix: Fix, facts: Facts) -> Fix:
+    """Rewords the advice to free memory, where it is the deploy's own servers that hold it."""
+    holders = (*facts.machine.ram.holders, *(holder for gpu in facts.machine.gpus for holder in gpu.holders))
+    is_shared = fix.topic == "make-room" and any(holder.is_planned for holder in holders)
+    return replace(fix, text=SHARED) if is_shared else fix
 
 
 def _is_on_a_runner(facts: Facts) -> bool:

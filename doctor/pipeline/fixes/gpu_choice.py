@@ -11,7 +11,7 @@ from doctor.facts import GIB, Facts, Fix, Request
 from doctor.facts.machine import Gpu
 from doctor.machines.local.visibility import with_masks
 from doctor.pipeline.checking import with_plan
-from doctor.pipeline.placement.neighbours import beside_neighbours
+from doctor.pipeline.in_file import beside_neighbours
 from doctor.workloads.command.hpc_containers import NOT_LIKE_DOCKER
 
 MAX_TRIED = 24

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from doctor.facts import Facts, Fix, Report, Request
+from doctor.facts import Facts, Report, Request
 from doctor.facts.machine import Gpu, Holder, Machine
 from doctor.memory.budget import free_on, free_ram
 from doctor.pipeline.checking import with_plan
-
-SHARED = "It starts beside another server. Give each its own GPUs, or a smaller share of them."
 
 
 class Neighbours:
@@ -36,13 +34,6 @@ def subtract_neighbours(facts: Facts, neighbours: Sequence[Report]) -> Facts:
         return facts
     machine = _without_their_memory(facts.machine, neighbours, facts.request.assume_idle)
     return with_plan(replace(facts.request, assume_idle=False), replace(facts, machine=machine))
-
-
-def beside_neighbours(fix: Fix, facts: Facts) -> Fix:
-    """Rewords the advice to free memory, where it is the deploy's own servers that hold it."""
-    holders = (*facts.machine.ram.holders, *(holder for gpu in facts.machine.gpus for holder in gpu.holders))
-    is_shared = fix.topic == "make-room" and any(holder.is_planned for holder in holders)
-    return replace(fix, text=SHARED) if is_shared else fix
 
 
 def _groups_of(request: Request) -> list[tuple[object, str]]:
