@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from kernels_probe.simulation.watching import Run, Watched
 
 STALL_SECONDS = 300
 UNLOADED_WEIGHTS_SHOWN = 5
+OF_GRAPHS = re.compile("graph|compil", re.IGNORECASE)
 
 # The fork server that was last started, by the scratch folder in which it keeps its caches.
 _fork_servers: dict[str, Watched] = {}
@@ -25,12 +27,36 @@ def run(job: Job) -> None:
         emit("answer", **_answer(Run(ending={"outcome": "unknown", "reason": reason})))
         return
     result = _start(job)
-    if result.ending.get("broke_off") and result.stage == "profile":
-        step("trying again without the profile pass")
-        result = _start({**job, "skip_profile": True})
+    while suspects := _short_cuts_in_doubt(result):
+        step(f"trying again with all the {' and '.join(suspects)}")
+        job = {**job, "avoids": [*job.get("avoids", []), *suspects], "compiled": job.get("compiled", {}) | result.compiled}
+        result = _start(job)
     if _control_clears_simulation(job, result):
         result.ending.update(outcome="refused", reason=None)
+    if result.stage == "request" and result.ending["outcome"] == "unknown":
+        result.take({"kind": "facts", "facts": {"gaps": [f"The first request got no reply. {result.ending['reason']}"]}})
+        result.ending = {"outcome": "starts"}
     emit("answer", **_answer(result))
+
+
+def _short_cuts_in_doubt(result: Run) -> list[str]:
+    """Returns those that the run took, and that may be why it did not start."""
+    taken, ending = result.facts.get("short_cuts", []), result.ending
+    if ending["outcome"] == "starts":
+        return ["experts"] if "experts" in taken and result.facts.get("unloaded_weights") else []
+    error = ending.get("error") or {}
+    is_refused = ending["outcome"] == "refused"
+    if ending.get("needs_what_is_lacking") or (is_refused and result.stage == "request"):
+        return []
+    reached = list(STAGES)[: list(STAGES).index(result.stage) + 1]
+    # An engine may check its settings again, after a short cut has changed them.
+    is_about_settings = error.get("type") == "ValidationError" and "devices" in reached
+    may_matter = {
+        "experts": True,
+        "graphs": "graphs" in reached or is_about_settings or bool(OF_GRAPHS.search(error.get("message", ""))),
+        "ranks": "devices" in reached and (is_about_settings or not is_refused),
+    }
+    return [name for name in may_matter if name in taken and may_matter[name]][:1]
 
 
 def _start(job: Job) -> Run:
@@ -85,6 +111,9 @@ def _answer(result: Run) -> dict[str, Any]:
         "error": result.ending.get("error"),
         "reason": result.ending.get("reason"),
         "gaps": facts.get("gaps", []),
+        "replied": facts.get("replied", False),
+        "compiled": result.compiled,
+        "short_cuts": facts.get("short_cuts", []),
         "dtype": facts.get("dtype"),
         "attention": facts.get("attention", []),
         "quantization": facts.get("quantization", []),

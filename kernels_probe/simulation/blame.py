@@ -12,10 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 from kernels_probe.simulation import errors, journal
-from kernels_probe.simulation.journal import CannotTell, progress
-
-# In these stages no tensor or kernel is involved, so the simulation has little chance to matter.
-BEFORE_DEVICES = ("arguments", "configuration", "tokenizer")
+from kernels_probe.simulation.journal import BEFORE_DEVICES, FORWARD_PASSES, CannotTell, progress
 
 NO_NETWORK = re.compile(
     r"OfflineMode|offline mode|HF_HUB_OFFLINE|LocalEntryNotFound|outgoing traffic|gaierror|ConnectionError|"
@@ -39,6 +36,7 @@ FILE_NOT_THERE = re.compile(
 QUOTED_REPOSITORY = re.compile(r"""['"`](\w[\w.-]*/[\w.-]+)['"`]""")
 SHAPES_DISAGREE = re.compile(r"size of (the )?tensor|exceeds dimension|shape|out of range|number of sizes")
 ASSERTS_ON_ENVIRONMENT = re.compile(r"cuda|device|_ptr|is not None|isinstance|pinned|comm")
+DYING_SECONDS = 0.05
 WRITE_REFUSED = (errno.EACCES, errno.EROFS, errno.EXDEV)
 
 
@@ -61,12 +59,14 @@ def keep_usage_errors() -> None:
     setattr(argparse.ArgumentParser, "error", complain)  # noqa: B010
 
 
-def judge(error: BaseException, engine: str | None) -> Verdict:
-    chain = errors.chain_of(error)
+def judge(error: BaseException) -> Verdict:
+    chain, engine = errors.chain_of(error), progress.engine
     if limit := next((link for link in chain if isinstance(link, CannotTell)), None):
         return Verdict("unknown", str(limit))
-    if isinstance(error, UsageError) or type(error).__name__ == "OutOfMemoryError" or error in progress.certain_errors:
+    if _is_certain(chain):
         return Verdict("refused")
+    if death := _death_of_a_child():
+        return Verdict("unknown", f"One of the engine's processes {death}.")
     if cause := _cause_in_simulation(chain, engine):
         return Verdict("unknown", f"The start-up {cause} ({errors.in_one_line(error)}).")
     if error in progress.errors_seen_without_simulation:
@@ -74,23 +74,58 @@ def judge(error: BaseException, engine: str | None) -> Verdict:
     doubt = f"The start-up failed in a way that the simulation may have caused ({errors.in_one_line(error)})."
     if any(map(errors.module_being_imported, chain)):
         return Verdict("unknown", doubt, control="import")
-    if isinstance(error, ImportError) or _is_about_the_input(chain, engine):
+    if isinstance(error, ImportError):
+        return Verdict("refused")
+    if progress.stage in FORWARD_PASSES:
+        return Verdict("refused") if _is_fault_of_pass(chain, engine) else Verdict("unknown", doubt)
+    if _is_about_the_input(chain, engine):
         return Verdict("refused")
     return Verdict("unknown", doubt, control="command" if _control_can_settle(chain[-1], engine) else None)
 
 
 @contextlib.contextmanager
-def skippable(what: str, engine: str | None = None) -> Iterator[None]:
-    """Turns a failure of a step into a gap, unless memory or a file is lacking, or the `engine` clearly refused."""
+def skippable(what: str) -> Iterator[None]:
+    """Turns a failure of a step into a gap, unless it is clearly the deploy's."""
     try:
         yield
     except (Exception, CannotTell) as error:
-        may_decide = engine or isinstance(error, OSError) or type(error).__name__ == "OutOfMemoryError"
-        if may_decide and judge(error, engine).outcome == "refused":
+        if judge(error).outcome == "refused":
             raise
         errors.log(error)
         detail = str(error).rstrip(".") if isinstance(error, CannotTell) else errors.in_one_line(error)
         journal.gap(f"{what} did not finish without a GPU ({detail}).")
+
+
+def is_of_a_kernel(error: BaseException) -> bool:
+    """Says whether a forward pass failed in a library of kernels, or in other code that plainly needs a GPU."""
+    if progress.stage not in FORWARD_PASSES or judge(error).outcome == "refused":
+        return False
+    chain = errors.chain_of(error)
+    packages = {frame.package for frame in errors.foreign_frames(chain[-1])}
+    is_in_library = bool(packages - {progress.engine, "torch", "transformers", "contextlib"})
+    return is_in_library or isinstance(error, CannotTell) or bool(_cause_in_simulation(chain, progress.engine))
+
+
+def _is_certain(chain: list[BaseException]) -> bool:
+    error = chain[0]
+    is_known = any(link in progress.certain_errors for link in chain)
+    return is_known or isinstance(error, UsageError) or type(error).__name__ == "OutOfMemoryError"
+
+
+def _death_of_a_child() -> str | None:
+    """Says how a child ended with no error to report. The parent's own error then only follows from that."""
+    for child in progress.children:
+        child.join(DYING_SECONDS)
+        if child.exitcode is not None:
+            return errors.how_it_ended(child.exitcode)
+    return None
+
+
+def _is_fault_of_pass(chain: list[BaseException], engine: str | None) -> bool:
+    """Says whether a forward pass failed on shapes and settings alone, which are the real ones."""
+    if progress.has_guessed:
+        return False
+    return all(_is_deliberate(link, engine) for link in (chain[0], chain[-1]))
 
 
 def _cause_in_simulation(chain: list[BaseException], engine: str | None) -> str | None:
@@ -189,13 +224,14 @@ def _control_can_settle(origin: BaseException, engine: str | None) -> bool:
     return in_engine and isinstance(origin, (ArithmeticError, LookupError, ValueError, OSError))
 
 
-def ending(error: BaseException, engine: str | None) -> dict[str, Any]:
+def ending(error: BaseException) -> dict[str, Any]:
     """Returns how a run ended, as its last entry in the journal."""
-    verdict = judge(error, engine)
-    imported = next(filter(None, map(errors.module_being_imported, reversed(errors.chain_of(error)))), None)
+    chain = errors.chain_of(error)
     return {
-        **verdict._asdict(),
-        "error": None if isinstance(error, CannotTell) else errors.describe(error, engine),
-        "imported": imported,
-        "origin": errors.in_one_line(errors.chain_of(error)[-1]),
+        **judge(error)._asdict(),
+        "stage": progress.stage,
+        "error": None if isinstance(error, CannotTell) else errors.describe(error),
+        "imported": next(filter(None, map(errors.module_being_imported, reversed(chain))), None),
+        "origin": errors.in_one_line(chain[-1]),
+        "needs_what_is_lacking": isinstance(error, CannotTell) or bool(_cause_in_simulation(chain, progress.engine)),
     }

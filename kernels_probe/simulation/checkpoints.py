@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import os
+import re
 import zipfile
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from kernels_probe.simulation import meta_weights
-from kernels_probe.simulation.journal import CannotTell
+from kernels_probe.simulation import journal, meta_weights
+from kernels_probe.simulation.journal import CannotTell, progress
 from kernels_probe.simulation.patching import Name, import_if_present, nothing, wrap
 from kernels_probe.simulation.storage import Record, attach
 
@@ -23,6 +25,8 @@ DTYPES = {
 }  # fmt: skip
 # Quantizers keep shapes and settings in short tensors of integers, which are worth reading.
 SETTINGS_ELEMENTS = 512
+EXPERT_NUMBER = re.compile(r"\.experts\.(\d+)\.")
+FIRST_EXPERTS, EXPERTS_COME_IN = 8, 64
 
 
 class SimulatedSlice:
@@ -58,12 +62,18 @@ class SimulatedSafetensors:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._checked, name)
 
+    def keys(self) -> list[str]:
+        return _thinned(self._checked.keys())
+
+    def offset_keys(self) -> list[str]:
+        return _thinned(self._checked.offset_keys())
+
     def get_slice(self, name: str) -> SimulatedSlice:
         self._checked.get_slice(name)  # raises for a name that the file lacks
         return SimulatedSlice(self, name)
 
     def get_tensors(self) -> dict[str, Any]:
-        return {name: self.get_tensor(name) for name in self._checked.keys()}  # noqa: SIM118
+        return {name: self.get_tensor(name) for name in self.keys()}
 
     def get_tensor(self, name: str) -> Any:
         if name not in self.header:
@@ -88,6 +98,21 @@ class SimulatedSafetensors:
         return torch.frombuffer(content, dtype=dtype).view(entry["shape"]) if any(content) else None
 
 
+def _thinned(names: list[str]) -> list[str]:
+    """The short cut for many experts: only the first few are loaded, and those that may be the last."""
+    return [name for name in names if not (_is_of_middle_expert(name) and _thins_experts())]
+
+
+def _is_of_middle_expert(name: str) -> bool:
+    found = EXPERT_NUMBER.search(name)
+    return found is not None and int(found[1]) >= FIRST_EXPERTS and (int(found[1]) + 1) % EXPERTS_COME_IN > 0
+
+
+@functools.cache
+def _thins_experts() -> bool:
+    return journal.takes_short_cut("experts")
+
+
 def install() -> None:
     wrap(torch, "load", _load_pickle)
     if safetensors := import_if_present("safetensors"):
@@ -104,6 +129,8 @@ def forbid_model_code() -> None:
 
 
 def _open_safetensors(real: Callable[..., Any], filename: Any, framework: str, device: Any = "cpu", **_: Any) -> Any:
+    if progress.stage == "model":
+        journal.enter("weights")
     checked = real(filename, framework="np")  # for torch it would map the whole file as writable memory
     return SimulatedSafetensors(checked, filename, device) if framework in ("pt", "torch") else checked
 
@@ -112,6 +139,8 @@ def _load_pickle(real: Callable[..., Any], f: Any, *_: Any, **__: Any) -> Any:
     """Loads a pickle's tensors as meta tensors. It never runs code, whatever the caller allows."""
     if not isinstance(f, (str, os.PathLike)):
         return real(f, map_location="cpu", weights_only=True)
+    if progress.stage == "model":
+        journal.enter("weights")
     os.stat(f)
     if not zipfile.is_zipfile(f):
         raise CannotTell(f"{os.path.basename(f)} has no index of its tensors that a dry run can read.")

@@ -1,73 +1,98 @@
-"""Keeps kernels from being compiled. Triton and FlashInfer believe in a GPU, and their kernels do nothing."""
+"""Keeps torch.compile, kernel libraries and programs such as nvcc from compiling. What they would build does nothing."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from kernels_probe.simulation.gpus import gpus
-from kernels_probe.simulation.journal import CannotTell
-from kernels_probe.simulation.patching import Name, import_if_present, nothing, returning
+from kernels_probe.simulation.journal import CannotTell, progress
+from kernels_probe.simulation.kernels import note_launch
+from kernels_probe.simulation.meta_weights import tensors_in
+from kernels_probe.simulation.patching import Name, nothing, when_imported
 
 COMPILERS = {"ninja", "nvcc", "ptxas", "cmake", "make"}
-
-
-class SimulatedTritonDriver:
-    get_current_device = get_current_stream = returning(0)
-    get_benchmarker = returning(nothing)
-
-    def __init__(self) -> None:
-        self.utils = self
-
-    def get_current_target(self) -> Any:
-        major, minor = gpus.capability
-        return Name("triton.backends.compiler:GPUTarget").get()("cuda", major * 10 + minor, 32)
-
-    def get_active_torch_device(self) -> Any:
-        return torch.device("cuda", 0)
-
-    def get_device_properties(self, device: Any) -> dict[str, int]:
-        return {"max_shared_mem": gpus.shared_memory_bytes, "multiprocessor_count": gpus.multiprocessors}
+# The functions with which libraries build a kernel while the engine runs.
+BUILDERS = {
+    "flashinfer.jit.core": ("JitSpec.build_and_load",),
+    "cutlass.cute": ("compile",),
+    "tvm_ffi.cpp": ("load", "load_inline"),
+    "tilelang.jit": ("compile",),
+}
 
 
 class SimulatedKernels:
     """Stands in for a module of compiled functions that write into their arguments."""
 
-    __call__ = nothing
+    def __call__(self, *args: Any, **kwargs: Any) -> SimulatedResult:
+        note_launch(tensors_in((*args, *kwargs.values())))
+        return SimulatedResult()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return nothing
+        return self
 
 
-def simulate_triton() -> None:
-    backends = import_if_present("triton.backends")
-    if backends is None or "nvidia" not in backends.backends:
-        return
-    backends.backends["nvidia"].driver.is_active = staticmethod(returning(True))
-    Name("triton.runtime:driver").get().set_active(SimulatedTritonDriver())
-    Name("triton.runtime.jit:JITFunction.run").replace(nothing)
-    Name("triton.runtime.autotuner:Autotuner.run").replace(nothing)
+class SimulatedResult(int):
+    """What a compiled function returns: zero as a size, or an object with more such functions."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        progress.has_guessed = True
+        return SimulatedKernels()
 
 
-def run_eagerly() -> None:
-    def uncompiled(model: Any = None, **_: Any) -> Any:
-        return uncompiled if model is None else model
+class SimulatedBuilder:
+    """Stands in for a compiler's entry point, which may take options in brackets."""
 
-    torch.compile = uncompiled
+    def __call__(self, *_: Any, **__: Any) -> SimulatedKernels:
+        return SimulatedKernels()
+
+    def __getitem__(self, options: Any) -> SimulatedBuilder:
+        return self
 
 
-def forbid_compiling() -> None:
-    """Stops compilers from running. Call it once the engine is imported, so that its order of imports is kept."""
-    with contextlib.suppress(Exception):  # a FlashInfer that is broken is for the engine to find
-        build = Name("flashinfer.jit.core:JitSpec.build_and_load", optional=True)
-        build.replace(returning(SimulatedKernels()))
+class SimulatedCompiled:
+    """What torch.compile returns, compiling ahead of time included. It calls the function as it is."""
+
+    save_compiled_function = disable_guard_check = nothing
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __get__(self, owner: Any, kind: Any = None) -> Any:
+        return self if owner is None else functools.partial(self, owner)
+
+    def aot_compile(self, example: Any) -> SimulatedCompiled:
+        return SimulatedCompiled(getattr(self._function, "__func__", self._function))
+
+
+def install() -> None:
+    torch.compile = _uncompiled
+    for module, builders in BUILDERS.items():
+        when_imported(module, functools.partial(_patch_builders, builders))
     sys.addaudithook(_stop_compiler)
+
+
+def _uncompiled(model: Any = None, **_: Any) -> Any:
+    if model is None:
+        return _uncompiled
+    return model if isinstance(model, torch.nn.Module) else SimulatedCompiled(model)
+
+
+def _patch_builders(builders: tuple[str, ...], module: Any) -> None:
+    for builder in builders:
+        Name(f"{module.__name__}:{builder}", optional=True).replace(SimulatedBuilder())
 
 
 def _stop_compiler(event: str, details: tuple[Any, ...]) -> None:

@@ -18,10 +18,14 @@ PR_SET_PDEATHSIG, PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS = 1, 22, 38
 
 SECCOMP_MODE_FILTER = 2
 LOAD, JUMP_IF_EQUAL, JUMP_IF_AT_LEAST, RETURN = 0x20, 0x15, 0x35, 0x06
-NUMBER_OFFSET, ARCHITECTURE_OFFSET, FIRST_ARGUMENT_OFFSET = 0, 4, 16
+NUMBER_OFFSET, ARCHITECTURE_OFFSET, FIRST_ARGUMENT_OFFSET, THIRD_ARGUMENT_OFFSET = 0, 4, 16, 32
 ALLOW, FAIL_WITH = 0x7FFF0000, 0x00050000
 FIRST_X32_CALL = 0x40000000
 IO_URING_SETUP = 425
+# A Unix socket may lead to a resolver or a proxy, and a filter sees only an address's length. So the run's own sockets
+# have paths of a length that no service's has. An address adds two bytes, and some callers count the final zero.
+SOCKET_PATH_LENGTH = 105
+OWN_ADDRESS_LENGTHS = (SOCKET_PATH_LENGTH + 2, SOCKET_PATH_LENGTH + 3)
 
 LANDLOCK_CREATE_RULESET, LANDLOCK_ADD_RULE, LANDLOCK_RESTRICT_SELF = 444, 445, 446
 LANDLOCK_ASK_VERSION = LANDLOCK_PATH_BENEATH = 1
@@ -59,7 +63,7 @@ def leave_network() -> bool:
 
 
 def filter_system_calls() -> bool:
-    """Refuses network sockets and all connections, and keeps descendants in this process group.
+    """Refuses network sockets and connections to others' sockets, and keeps descendants in this process group.
 
     It needs no privilege, so it holds in a container that forbids namespaces.
     """
@@ -76,7 +80,6 @@ def filter_system_calls() -> bool:
 def _filter(calls: SystemCalls) -> list[tuple[int, int, int, int]]:
     """Returns a BPF program. An instruction is (operation, skip if true, skip if false, operand)."""
     errors = {
-        calls.connect: errno.ENETUNREACH,  # a Unix socket may lead to a resolver or a proxy
         IO_URING_SETUP: errno.ENOSYS,  # a ring opens sockets without a system call
         calls.setpgid: 0,
         calls.setsid: 0,
@@ -93,6 +96,12 @@ def _filter(calls: SystemCalls) -> list[tuple[int, int, int, int]]:
         program += [(JUMP_IF_EQUAL, 0, 1, number), (RETURN, 0, 0, FAIL_WITH | error)]
     return [
         *program,
+        (JUMP_IF_EQUAL, 0, 5, calls.connect),
+        (LOAD, 0, 0, THIRD_ARGUMENT_OFFSET),
+        (JUMP_IF_EQUAL, 2, 0, OWN_ADDRESS_LENGTHS[0]),
+        (JUMP_IF_EQUAL, 1, 0, OWN_ADDRESS_LENGTHS[1]),
+        (RETURN, 0, 0, FAIL_WITH | errno.ENETUNREACH),
+        (RETURN, 0, 0, ALLOW),
         (JUMP_IF_EQUAL, 0, 3, calls.socket),
         (LOAD, 0, 0, FIRST_ARGUMENT_OFFSET),
         (JUMP_IF_EQUAL, 1, 0, socket.AF_UNIX),

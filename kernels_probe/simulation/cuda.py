@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 from typing import Any
 
 import torch
 
+from kernels_probe.simulation import dlpack
 from kernels_probe.simulation.gpus import MIB, gpus
 from kernels_probe.simulation.patching import nothing, returning
 
 WITHOUT_EFFECT = (
-    "init", "_lazy_init", "_lazy_call", "set_device", "set_device_index", "set_stream", "synchronize", "empty_cache",
+    "init", "_lazy_init", "_lazy_call", "set_stream", "synchronize", "empty_cache",
     "empty_host_cache", "ipc_collect", "manual_seed", "manual_seed_all", "set_rng_state", "set_rng_state_all",
     "set_per_process_memory_fraction", "reset_accumulated_memory_stats", "set_sync_debug_mode",
     "_set_allocator_settings",
 )  # fmt: skip
+
+_stream_numbers = itertools.count()
 
 
 class SimulatedProperties:
@@ -44,7 +48,11 @@ class SimulatedScope:
     snapshot = returning([])
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        self.device = torch.device("cuda", 0)
+        pass
+
+    @property
+    def device(self) -> Any:
+        return torch.device("cuda", gpus.current)
 
     def __enter__(self) -> SimulatedScope:
         return self
@@ -60,14 +68,25 @@ class SimulatedEvent(SimulatedScope):
 
 
 class SimulatedStream(SimulatedScope):
-    cuda_stream = native_handle = stream_id = device_index = priority = 0
+    device_index = priority = 0
     wait_event = wait_stream = synchronize = nothing
     query = returning(True)
     is_capturing = returning(False)
     priority_range = staticmethod(returning((0, -1)))
 
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.cuda_stream = self.native_handle = self.stream_id = next(_stream_numbers)
+
     def record_event(self, event: Any = None) -> Any:
         return event or SimulatedEvent()
+
+
+class SimulatedGraph:
+    """Captures nothing. The code that is captured runs as any other, and a replay leaves the outputs as they are."""
+
+    __init__ = capture_begin = capture_end = register_generator_state = instantiate = replay = reset = nothing
+    raw_cuda_graph = raw_cuda_graph_exec = returning(1)
+    pool = returning(SimulatedScope.id)
 
 
 class SimulatedGenerator(torch.Generator):  # type: ignore[misc]
@@ -87,7 +106,7 @@ def install() -> None:
     importlib.import_module("torch._dynamo")  # its import needs the real Stream and Event classes
     # Each gets a function of its own: Dynamo refuses one function under two of torch's names.
     answers = {**{name: returning(None) for name in WITHOUT_EFFECT}, **_devices(), **_streams(), **_memory()}
-    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, getattr(torch, "accelerator", None)):
+    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs, getattr(torch, "accelerator", None)):
         for name, answer in answers.items():
             if hasattr(module, name):
                 setattr(module, name, answer)
@@ -95,6 +114,8 @@ def install() -> None:
     torch.cuda.default_generators = (SimulatedGenerator(),)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = nothing
     torch._C._cuda_getCurrentRawStream = returning(0)
+    torch.Tensor.record_stream = nothing
+    dlpack.install()
 
 
 def _devices() -> dict[str, Any]:
@@ -102,18 +123,24 @@ def _devices() -> dict[str, Any]:
         "is_available": returning(True),
         "device_count": lambda: gpus.count,
         "_device_count_nvml": lambda: gpus.count,
-        "current_device": returning(0),
-        "current_device_index": returning(0),
+        "current_device": lambda: gpus.current,
+        "current_device_index": lambda: gpus.current,
+        "set_device": _set_device,
+        "set_device_index": lambda device: _set_device(device),
         "current_accelerator": returning(torch.device("cuda")),
         "get_device_properties": SimulatedProperties,
         "get_device_name": lambda device=None: gpus.name,
         "get_device_capability": lambda device=None: gpus.capability,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or gpus.capability >= (8, 0),
-        "can_device_access_peer": returning(True),
+        "can_device_access_peer": returning(False),  # so engines leave out their own all-reduce, which needs peers
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "device": SimulatedScope,
         "device_index": SimulatedScope,
     }
+
+
+def _set_device(device: Any) -> None:
+    gpus.current = device if isinstance(device, int) else torch.device(device).index or 0
 
 
 def _streams() -> dict[str, Any]:
@@ -127,6 +154,8 @@ def _streams() -> dict[str, Any]:
         "default_stream": returning(stream),
         "current_blas_handle": returning(0),
         "is_current_stream_capturing": returning(False),
+        "CUDAGraph": SimulatedGraph,
+        "graph": SimulatedScope,
         "graph_pool_handle": returning(SimulatedScope.id),
     }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
 MODULE = "llmdoctor_startup"
@@ -16,8 +16,8 @@ class Launch:
     """One command to start."""
 
     program: list[str]
-    arguments: list[str]
-    skip_profile: bool = False  # set for a second try, after the profile pass crashed the first
+    arguments: list[str] = field(default_factory=list)
+    requests: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # for a server: routes and their bodies
     load: dict[str, Any] | None = None  # what to load, for an engine that is a library and has no command
 
 

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import linecache
 import os
 import re
+import signal
 import sys
 import traceback
 from types import CodeType
 from typing import Any, NamedTuple
 
 from kernels_probe.simulation.driver import MODULE as DRIVER_MODULE
+from kernels_probe.simulation.journal import progress
 
 OWN_PACKAGES = ("kernels_probe", DRIVER_MODULE)
 IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "_frozen_importlib_external")
 POINTS_TO_ANOTHER = re.compile(r"see (the )?(root cause|traceback|logs?) above|above exception", re.IGNORECASE)
+MISSING_SYMBOL_STATUS = 127  # the loader ends a process that calls into the empty driver library
 MAX_CHAIN_LENGTH = 20
 MAX_MESSAGE_LENGTH = 4000
 
@@ -142,11 +146,11 @@ def most_telling(error: BaseException) -> BaseException:
     return error
 
 
-def describe(error: BaseException, engine: str | None) -> dict[str, Any]:
+def describe(error: BaseException) -> dict[str, Any]:
     """Returns the answer's "error" field."""
     link = most_telling(error)
     frames = foreign_frames(link)
-    in_engine = [frame for frame in frames or foreign_frames(error) if frame.package == engine]
+    in_engine = [frame for frame in frames or foreign_frames(error) if frame.package == progress.engine]
     return {
         "type": type(link).__name__,
         "message": message_of(link)[:MAX_MESSAGE_LENGTH],
@@ -158,5 +162,21 @@ def describe(error: BaseException, engine: str | None) -> dict[str, Any]:
     }
 
 
+def how_it_ended(exit_code: int) -> str:
+    """Words a process's end. A negative code is a signal."""
+    if exit_code < 0:
+        return f"crashed ({signal.strsignal(-exit_code)})"
+    if exit_code == MISSING_SYMBOL_STATUS:
+        return "ended in native code that needs a real GPU driver"
+    return f"exited with status {exit_code}"
+
+
 def log(error: BaseException) -> None:
     traceback.print_exception(type(error), error, error.__traceback__)
+
+
+def callers_read_invented_values() -> bool:
+    """Says whether the nearest callers outside the simulation and Triton were given a made-up value."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    outside = (each for each in frames if not each.f_globals.get("__name__", "").startswith((*OWN_PACKAGES, "triton.")))
+    return any(frame.f_code in progress.readers_of_invented_values for frame in itertools.islice(outside, 2))

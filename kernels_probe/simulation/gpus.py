@@ -26,6 +26,8 @@ class SimulatedGpus:
     usable_bytes: int = 0
     allocated_bytes: int = 0
     peak_bytes: int = 0
+    mapped_bytes: int = 0  # taken from the driver, past torch's allocator
+    current: int = 0  # the index of the one that this process uses
 
     def become(self, described: list[dict[str, Any]]) -> None:
         self.count = len(described)
@@ -40,7 +42,7 @@ class SimulatedGpus:
 
     @property
     def free_bytes(self) -> int:
-        return self.usable_bytes - self.allocated_bytes
+        return self.usable_bytes - self.allocated_bytes - self.mapped_bytes
 
     @property
     def multiprocessors(self) -> int:

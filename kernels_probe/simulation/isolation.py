@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kernels_probe.simulation import confinement, driver_library, sockets
+from kernels_probe.simulation import confinement, driver_library, loopback
 from kernels_probe.simulation.journal import CannotTell
 
 CACHES = (
@@ -24,6 +24,7 @@ SWITCHES = {
     "FLASHINFER_NO_DOWNLOAD": "1",
     "PYTHONDONTWRITEBYTECODE": "1",
     "CUDA_VISIBLE_DEVICES": "",
+    "no_proxy": "*",  # an engine may send a request to itself
     # A pool of threads does not survive a fork.
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -40,8 +41,9 @@ def isolate(scratch: Path) -> None:
     if not (in_namespace or filtered):
         raise CannotTell("The engine was not started: neither a namespace nor seccomp can keep it off the network.")
     confinement.write_only_in([str(scratch), *ALSO_WRITABLE])
-    sockets.install()
     _redirect_caches(scratch)
+    loopback.install()
+    loopback.keep_in(tempfile.gettempdir())
     driver_library.install(scratch / "lib")
 
 

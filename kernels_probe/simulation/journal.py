@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 from dataclasses import dataclass, field
-from types import CodeType
-from typing import IO, Any
+from types import CodeType, FrameType
+from typing import Any
 
 STAGES = {
     "imports": "importing the engine",
@@ -17,8 +18,13 @@ STAGES = {
     "weights": "loading meta weights",
     "profile": "running the profile pass",
     "cache": "sizing the cache",
+    "graphs": "warming up and capturing CUDA graphs",
     "server": "setting up the server",
+    "request": "answering the first request",
 }
+# In these stages no tensor or kernel is involved, so the simulation has little chance to matter.
+BEFORE_DEVICES = ("arguments", "configuration", "tokenizer")
+FORWARD_PASSES = ("profile", "graphs", "request")
 
 
 class Started(BaseException):
@@ -36,12 +42,17 @@ class CannotTell(BaseException):
 class Progress:
     """What this process knows of its own run, for laying blame."""
 
+    engine: str | None = None  # its top-level package
     stage: str = "imports"
+    first_frame: FrameType | None = None  # of a process that the engine started
+    children: list[Any] = field(default_factory=list)  # the processes that the engine started from this one
     stages_that_wanted_network: set[str] = field(default_factory=set)
     readers_of_invented_values: set[CodeType] = field(default_factory=set)
     errors_seen_without_simulation: list[BaseException] = field(default_factory=list)
     certain_errors: list[BaseException] = field(default_factory=list)  # the deploy's, whatever their words
-    pipe: IO[bytes] | None = None
+    has_guessed: bool = False  # in this stage, a stand-in gave a value or a shape that a real GPU might not
+    avoided_short_cuts: list[str] = field(default_factory=list)
+    pipe: int | None = None
 
 
 progress = Progress()
@@ -49,19 +60,27 @@ progress = Progress()
 
 def send(kind: str, **fields: Any) -> None:
     if progress.pipe:
-        progress.pipe.write(json.dumps({"kind": kind, **fields}, default=str).encode() + b"\n")
-        progress.pipe.flush()
+        os.write(progress.pipe, json.dumps({"kind": kind, **fields}, default=str).encode() + b"\n")
 
 
 def enter(stage: str) -> None:
     """Says that the run is now in one of STAGES."""
-    progress.stage = stage
+    if stage != progress.stage:
+        progress.stage, progress.has_guessed = stage, False
     send("stage", stage=stage)
 
 
 def note(**facts: Any) -> None:
     """Sets fields of the answer. Lists are merged with what was noted before."""
     send("facts", facts=facts)
+
+
+def takes_short_cut(name: str) -> bool:
+    """Says whether the run may depart from the engine's own way. If it then fails, it is tried again without that."""
+    if name in progress.avoided_short_cuts:
+        return False
+    note(short_cuts=[name])
+    return True
 
 
 def note_rank(stage: int, **figures: int | None) -> None:

@@ -57,10 +57,19 @@ def move(tensor: Any, place: str, dtype: Any = None, copy: bool = False) -> Any:
         return tensor
     if source == "meta" and place != "meta":
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+    if (source, place) == ("cuda", "cpu") and _is_result_of_kernel(tensor):
+        tensor = settle(with_values(without_values(tensor)), "cpu", invented=True)
     too_large = not keeps_values(tensor) if place == "cuda" else _is_large_picture(tensor, dtype)
     if tensor.is_meta or place == "meta" or too_large:
         return settle(torch.empty_like(tensor, dtype=dtype, device="meta"), place)
     return settle(tensor.to(dtype or tensor.dtype, copy=True), place, is_invented(tensor))
+
+
+def _is_result_of_kernel(tensor: Any) -> bool:
+    """Finds a kernel's integers. Zero is a safe index on the GPU, but a sampler that counts zero tokens never replies."""
+    record = record_of(tensor)
+    is_small = keeps_values(tensor) and not tensor.is_floating_point()
+    return bool(record and is_small and (record.is_result or tensor.is_meta))
 
 
 def _is_large_picture(tensor: Any, dtype: Any) -> bool:

@@ -1,37 +1,18 @@
-"""Answers NVML's C functions from Python, which serves every copy of pynvml, however it is vendored."""
+"""What NVML says of the simulated GPUs."""
 
 from __future__ import annotations
 
 import ctypes
-import re
 from collections.abc import Callable
 from typing import Any
 
 from kernels_probe.simulation.gpus import gpus
-from kernels_probe.simulation.patching import nothing, wrap
+from kernels_probe.simulation.patching import nothing, returning
 
 SUCCESS, INVALID_ARGUMENT, NOT_SUPPORTED = 0, 2, 3
 P2P_STATUS_OK = 0
 
-
-def install() -> None:
-    wrap(ctypes.CDLL, "__getitem__", _look_up)
-
-
-def _look_up(real: Callable[..., Any], library: ctypes.CDLL, name: str) -> Any:
-    if "libnvidia-ml" not in str(library._name) or not name.startswith("nvml"):
-        return real(library, name)
-    if name == "nvmlErrorString":
-        return lambda code: b"not answered by the simulated NVML"
-    answer = ANSWERS.get(re.sub(r"_v\d$", "", name))
-
-    def call(*arguments: Any) -> int:
-        if answer is None:
-            return NOT_SUPPORTED
-        referents = [getattr(argument, "_obj", argument) for argument in arguments]  # undoes ctypes.byref
-        return answer(*referents) or SUCCESS
-
-    return call
+not_supported = returning(NOT_SUPPORTED)
 
 
 def _count(count: Any) -> None:
@@ -74,7 +55,8 @@ def _peer_status(first: Any, second: Any, kind: Any, status: Any) -> None:
     status.value = P2P_STATUS_OK
 
 
-ANSWERS: dict[str, Callable[..., int | None]] = {
+ANSWERS: dict[str, Callable[..., Any]] = {
+    "nvmlErrorString": returning(b"not answered by the simulated NVML"),
     "nvmlInit": nothing,
     "nvmlInitWithFlags": nothing,
     "nvmlShutdown": nothing,

@@ -1,9 +1,14 @@
-"""Finds and replaces names in other people's code. A name that a release lacks means "cannot tell"."""
+"""Replaces names in other people's code. A name that is needed, and that a release lacks, means "cannot tell"."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import importlib.abc
+import importlib.util
+import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +48,17 @@ class Name:
         if found := self._locate():
             wrap(*found, wrapper)
 
+    def observe(self, note: Callable[..., None]) -> None:
+        """Calls `note` with each call's result and arguments. What it cannot read there is only a figure less."""
+
+        def observed(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            result = real(*args, **kwargs)
+            with contextlib.suppress(Exception):
+                note(result, *args)
+            return result
+
+        self.wrap(observed)
+
     def _locate(self) -> tuple[Any, str] | None:
         for spelling in self.spellings:
             module, _, path = spelling.partition(":")
@@ -64,7 +80,8 @@ def wrap(owner: Any, attribute: str, wrapper: Callable[..., Any]) -> None:
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(real, *args, **kwargs)
 
-    setattr(owner, attribute, wrapped)
+    is_static = isinstance(inspect.getattr_static(owner, attribute, None), (staticmethod, classmethod))
+    setattr(owner, attribute, staticmethod(wrapped) if is_static and isinstance(owner, type) else wrapped)
 
 
 def import_if_present(module: str) -> Any:
@@ -75,3 +92,39 @@ def import_if_present(module: str) -> Any:
         if f"{module}.".startswith(f"{error.name}."):
             return None
         raise
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self.waiting: dict[str, list[Callable[[Any], None]]] = {}
+        self._searching: set[str] = set()
+
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
+        if fullname not in self.waiting or fullname in self._searching:
+            return None
+        self._searching.add(fullname)
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._searching.remove(fullname)
+        if spec and spec.loader:
+            wrap(spec.loader, "exec_module", self._execute)
+        return spec
+
+    def _execute(self, real: Callable[[Any], None], module: Any) -> None:
+        real(module)
+        for patch in self.waiting.pop(module.__name__, []):
+            patch(module)
+
+
+_after_import = _AfterImport()
+
+
+def when_imported(module: str, patch: Callable[[Any], None]) -> None:
+    """Patches a module once the engine imports it. That keeps the engine's order of imports, and costs no time."""
+    if module in sys.modules:
+        patch(sys.modules[module])
+        return
+    if _after_import not in sys.meta_path:
+        sys.meta_path.insert(0, _after_import)
+    _after_import.waiting.setdefault(module, []).append(patch)

@@ -2,47 +2,42 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from kernels_probe.simulation import blame, confinement, errors, journal
-from kernels_probe.simulation.journal import CannotTell, Started
+from kernels_probe.simulation.journal import CannotTell, Started, progress
 
 
 class Remote:
     """A function that lives in a forked process, such as a later pipeline stage. A failure there ends the run."""
 
-    def __init__(self, prepare: Callable[[], Callable[..., Any]], engine: str) -> None:
-        """Forks, and waits while `prepare` makes the function, so that only one process works at a time."""
+    def __init__(self, prepare: Callable[[], Callable[..., Any]]) -> None:
         self._pipe, far_end = multiprocessing.Pipe()
 
         def serve() -> None:
             function = prepare()
-            far_end.send(None)
             while True:
                 args, kwargs = far_end.recv()
                 far_end.send(function(*args, **kwargs))
 
-        fork(serve, engine)
+        fork(serve)
         far_end.close()
-        self._receive()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: Any, **kwargs: Any) -> None:
         self._pipe.send((args, kwargs))
-        return self._receive()
 
-    def _receive(self) -> Any:
+    def result(self) -> Any:
         try:
             return self._pipe.recv()
         except (EOFError, ConnectionError):
-            os._exit(1)  # it has reported its own end, or else it crashed
+            raise CannotTell("The process of a later pipeline stage crashed.") from None
 
 
-def fork(work: Callable[[], None], engine: str | None) -> int:
+def fork(work: Callable[[], None]) -> int:
     """Runs `work` in a child that dies with this process. If it raises, that ends the run."""
     sys.stdout.flush()
     sys.stderr.flush()
@@ -50,23 +45,19 @@ def fork(work: Callable[[], None], engine: str | None) -> int:
         return child
     try:
         confinement.die_with_parent()
+        progress.children = []
         work()
     except BaseException as error:
-        finish(error, engine)
+        finish(error)
     finally:
         os._exit(0)
 
 
-@contextlib.contextmanager
-def ending_on_error(engine: str) -> Iterator[None]:
-    """Ends the run at an error, before the engine can catch it and raise a vaguer one."""
-    try:
-        yield
-    except BaseException as error:
-        finish(error, engine)
+def how_it_died(wait_status: int) -> str:
+    return errors.how_it_ended(os.waitstatus_to_exitcode(wait_status))
 
 
-def finish(error: BaseException, engine: str | None) -> NoReturn:
+def finish(error: BaseException) -> NoReturn:
     """Reports the end of the run and exits, without the engine's clean-up, which may fail or wait."""
     try:
         if isinstance(error, Started):
@@ -74,7 +65,7 @@ def finish(error: BaseException, engine: str | None) -> NoReturn:
         else:
             if not isinstance(error, CannotTell) or error.__cause__:
                 errors.log(error)
-            journal.send("end", **blame.ending(error, engine))
+            journal.send("end", **blame.ending(error))
     except Exception as failure:
         errors.log(failure)
     finally:

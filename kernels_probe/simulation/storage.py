@@ -21,14 +21,15 @@ _addresses = itertools.count(1 << 44, 1 << 38)
 class Record:
     """The simulated state of one storage. It gives the GPU's memory back when the storage dies."""
 
-    __slots__ = ("_address", "blank", "counted_bytes", "invented", "place")
+    __slots__ = ("_address", "blank", "counted_bytes", "invented", "is_result", "place")
 
-    def __init__(self, place: str, counted_bytes: int = 0, invented: bool = False) -> None:
+    def __init__(self, place: str, counted_bytes: int = 0, invented: bool = False, address: int = 0) -> None:
         self.place = place
         self.counted_bytes = counted_bytes
         self.invented = invented  # it holds values, and they are made up
         self.blank = False  # it was made empty, and nothing has written to it
-        self._address = 0
+        self.is_result = False  # it was made empty for a kernel to fill
+        self._address = address
         if counted_bytes:
             gpus.allocate(counted_bytes)
 
@@ -64,6 +65,7 @@ def never_filled(model: Any) -> list[str]:
 
 def note_invented_value_read() -> None:
     """Remembers the function that was given a made-up value, and its caller, which may act on its result."""
+    progress.has_guessed = True
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_globals.get("__name__", "").startswith(NOT_READERS):
         frame = frame.f_back

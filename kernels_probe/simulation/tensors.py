@@ -5,6 +5,7 @@ Plain meta tensors are used, because torch's FakeTensorMode loses the Parameter 
 
 from __future__ import annotations
 
+import functools
 import re
 import threading
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.utils import _device
 
 from kernels_probe.simulation import kernels, meta_weights, shapes
+from kernels_probe.simulation.gpus import gpus
 from kernels_probe.simulation.meta_weights import convert, place_of, settle, tensors_in
 from kernels_probe.simulation.patching import wrap
 from kernels_probe.simulation.storage import note_invented_value_read, record_of
@@ -23,7 +25,6 @@ Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
 Options = dict[str, Any]
 
-DEVICES = {"cuda": torch.device("cuda", 0), "cpu": torch.device("cpu"), "meta": torch.device("meta")}
 FACTORIES = _device._device_constructors()
 FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 AFTER_EXAMPLE = {
@@ -234,6 +235,11 @@ def _set_data(tensor: Any, data: Any) -> None:
         torch._C._swap_tensor_impl(tensor, data.detach())  # torch will not assign across the two kinds
 
 
+@functools.cache
+def _device_at(place: str, index: int) -> Any:
+    return torch.device(place, index if place == "cuda" else None)
+
+
 def _address(tensor: Any) -> int:
     record = record_of(tensor) if tensor.is_meta else None
     return int(record.address + tensor.storage_offset() * tensor.element_size() if record else tensor.data_ptr())
@@ -247,11 +253,11 @@ def _is_nan(tensor: Any) -> Any:
 
 
 METHODS: dict[Function, Function] = {
-    Tensor.device.__get__: lambda tensor: DEVICES[place_of(tensor)],
+    Tensor.device.__get__: lambda tensor: _device_at(place_of(tensor), gpus.current),
     Tensor.is_cuda.__get__: lambda tensor: place_of(tensor) == "cuda",
     Tensor.is_cpu.__get__: lambda tensor: place_of(tensor) == "cpu",
     Tensor.is_meta.__get__: lambda tensor: place_of(tensor) == "meta",
-    Tensor.get_device: lambda tensor: 0 if place_of(tensor) == "cuda" else -1,
+    Tensor.get_device: lambda tensor: gpus.current if place_of(tensor) == "cuda" else -1,
     Tensor.data.__set__: _set_data,
     Tensor.data_ptr: _address,
     Tensor.isnan: _is_nan,
@@ -264,5 +270,4 @@ METHODS: dict[Function, Function] = {
     Tensor.cpu: lambda tensor, *_, **__: meta_weights.move(tensor, "cpu"),
     Tensor.pin_memory: lambda tensor, *_, **__: tensor,
     Tensor.is_pinned: lambda tensor, *_, **__: place_of(tensor) == "cpu",
-    Tensor.record_stream: lambda tensor, stream: None,
 }

@@ -14,7 +14,6 @@ from typing import Any
 from kernels_probe.channel import Job, step
 from kernels_probe.simulation import journal, processes
 
-MISSING_SYMBOL_STATUS = 127  # the loader ends a process that calls into the empty driver library
 RANK_FIGURES = ("weights_bytes", "activation_bytes", "kv_bytes_per_token", "kv_bytes", "kv_capacity_bytes")
 
 
@@ -27,27 +26,55 @@ class Run:
     ranks: dict[int, dict[str, Any]] = field(default_factory=dict)
     ending: dict[str, Any] = field(default_factory=dict)
     pid: int | None = None
+    is_stopped: bool = False
+    compiled: dict[str, int] = field(default_factory=dict)  # the shared memory of Triton kernels, by key
+    shared_files: list[str] = field(default_factory=list)
 
     def take(self, entry: dict[str, Any]) -> None:
         kind = entry.pop("kind")
-        if kind == "stage" and (entry["stage"] != self.stage or self.stage == "imports"):
-            self.stage = entry["stage"]
-            step(journal.STAGES[self.stage])
+        if kind == "stage":
+            self._enter(entry["stage"])
         elif kind == "facts":
-            for name, value in entry["facts"].items():
-                earlier = self.facts.get(name, [])
-                self.facts[name] = list(dict.fromkeys([*earlier, *value])) if isinstance(value, list) else value
+            self._note(entry["facts"])
         elif kind == "rank":
             blank = {"stage": entry["stage"], **dict.fromkeys(RANK_FIGURES)}
             self.ranks.setdefault(entry["stage"], blank).update(entry["figures"])
+        elif kind == "compiled":
+            self.compiled[entry["key"]] = entry["shared_bytes"]
+            step(f"compiled {entry['name']}")
+        elif kind == "created":
+            self.shared_files.append(entry["path"])
         elif kind == "forked":
             self.pid = entry["pid"]
         elif kind == "end":
-            self.ending = entry
+            self._end(entry)
+
+    def _enter(self, stage: str) -> None:
+        if self.stage != "request" and (stage != self.stage or stage == "imports"):
+            self.stage = stage
+            step(journal.STAGES[stage])
+
+    def _note(self, facts: dict[str, Any]) -> None:
+        for name, value in facts.items():
+            earlier = self.facts.get(name, [])
+            self.facts[name] = list(dict.fromkeys([*earlier, *value])) if isinstance(value, list) else value
+
+    def _end(self, ending: dict[str, Any]) -> None:
+        self.ending = ending
+        if ending["outcome"] == "refused" and self.stage != "request":
+            self.stage = ending["stage"]  # that of the process which failed
+
+    def stop(self) -> None:
+        assert self.pid
+        self.is_stopped = True
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, signal.SIGKILL)
 
     def break_off(self, how: str) -> None:
-        reason = f"The dry run {how} while {journal.STAGES[self.stage]}."
-        self.ending = self.ending or {"outcome": "unknown", "reason": reason, "broke_off": True}
+        self.ending = self.ending or {"outcome": "unknown", "reason": f"The dry run {how}."}
+        for path in self.shared_files:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 class Watched:
@@ -61,10 +88,10 @@ class Watched:
         def begin() -> None:
             os.close(self._requests)
             os.dup2(2, 1)  # what an engine prints must not break into an event
-            journal.progress.pipe = os.fdopen(entry_writer, "wb")
+            journal.progress.pipe = entry_writer
             work(os.fdopen(request_reader, "rb"))
 
-        self._pid = processes.fork(begin, engine=None)
+        self._pid = processes.fork(begin)
         self.alive = True
         os.close(request_reader)
         os.close(entry_writer)
@@ -76,15 +103,17 @@ class Watched:
         run = Run()
         while entry := self._next_entry(patience):
             if entry["kind"] == "exited":
-                run.break_off(_how_it_died(entry["status"]))
+                run.break_off(processes.how_it_died(entry["status"]))
                 return run
             if entry["kind"] == "silence":
                 run.break_off(f"made no progress for {patience:g} s")
             elif not run.ending:
                 run.take(entry)
-            if run.ending and not self._stop(run):
-                break
-        run.break_off(_how_it_died(self.close()))
+            if run.ending and not run.pid:
+                break  # it ended before any fork, so no word of an exit will come
+            if run.ending and not run.is_stopped:
+                run.stop()
+        run.break_off(processes.how_it_died(self.close()))
         return run
 
     def close(self) -> int:
@@ -94,14 +123,6 @@ class Watched:
         os.close(self._requests)
         os.close(self._entries)
         return os.waitpid(self._pid, 0)[1]
-
-    def _stop(self, run: Run) -> bool:
-        """Kills the run's process. Returns False if there is none, so that no word of its exit will come."""
-        pid, run.pid = run.pid, None
-        if pid:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        return pid is not None
 
     def _next_entry(self, patience: float) -> dict[str, Any] | None:
         while b"\n" not in self._unread:
@@ -114,11 +135,3 @@ class Watched:
         line, _, self._unread = self._unread.partition(b"\n")
         entry: dict[str, Any] = json.loads(line)
         return entry
-
-
-def _how_it_died(status: int) -> str:
-    if os.WIFSIGNALED(status):
-        return f"crashed ({signal.strsignal(os.WTERMSIG(status))})"
-    if os.WEXITSTATUS(status) == MISSING_SYMBOL_STATUS:
-        return "ended in native code that needs a real GPU driver"
-    return f"exited with status {os.WEXITSTATUS(status)}"

@@ -23,7 +23,8 @@ def requirements(deploy: TransformersDeploy, choices: Choices) -> Iterator[Requi
     minimums = {found.package: found.specifier for found in deploy.stack.transformers_requires}
     yield Requirement("torch", minimums.get("torch", ""), "running the model")
     yield from needed_by_transformers(deploy.stack)
-    if uses_hub_kernels(deploy):  # even on the CPU, where it fetches none
+    is_of_unknown_release = deploy.is_installed and not deploy.installed.version
+    if uses_hub_kernels(deploy) and not is_of_unknown_release:  # even on the CPU, where it fetches none
         yield Requirement("kernels", minimums.get("kernels", ""), "any load without USE_HUB_KERNELS=0")
     if quantization or choices.placement.gpus_needed > 1:
         yield Requirement("accelerate", "", "quantized weights" if quantization else "several GPUs")

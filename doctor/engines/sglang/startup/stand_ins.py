@@ -1,47 +1,103 @@
-"""Stands in for the parts of SGLang that need a compiler, a real GPU, other ranks or whole files."""
+"""Imports what runs share, and stands in for helpers of SGLang's that need a compiler, other ranks or whole files."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import math
-import multiprocessing
-import os
-import tempfile
+import sys
+from collections.abc import Callable
 from typing import Any
 
-from kernels_probe.simulation.gpus import MIB, gpus
-from kernels_probe.simulation.patching import Name, nothing, operator_stand_ins, returning
+from kernels_probe.simulation import journal
+from kernels_probe.simulation.gpus import gpus
+from kernels_probe.simulation.journal import CannotTell
+from kernels_probe.simulation.patching import Name, import_if_present, nothing, operator_stand_ins, returning
 
-from . import names
+from . import public
+
+_SRT = "sglang.srt"
+_COMMUNICATORS = f"{_SRT}.distributed.device_communicators"
+EVERY_START_IMPORTS = (f"{_SRT}.entrypoints.http_server",)
+MOST_STARTS_IMPORT = (f"{_SRT}.managers.tp_worker", f"{_SRT}.models.registry")
+
+RUN_RECIPE = Name("sglang.cli.serve:run_guide", optional=True)
+RUN_DIFFUSION = Name("sglang.cli.serve:_run_diffusion", optional=True)
+COMPILE_KERNEL = Name("sglang.kernels.jit.utils.compile.loader:load_jit", "sglang.jit_kernel.utils:load_jit", optional=True)
+NGRAM_CORPUS = Name(f"{_SRT}.speculative.cpp_ngram.ngram_corpus:NgramCorpus.__init__", optional=True)
+PLACE_EXPERTS = Name(f"{_SRT}.model_executor.model_runner:ModelRunner.maybe_init_expert_location_metadata", optional=True)
+EXPERT_MAP_ELEMENTS = 1 << 25
+# DeepGEMM's native code asks the GPU for these.
+PACK_SCALES = "deep_gemm::get_mn_major_tma_aligned_packed_ue8m0_tensor"
+COUNT_MULTIPROCESSORS = "deep_gemm::get_num_sms"
+
+RANKS_OF_NODE = Name(f"{_SRT}.entrypoints.engine:_calculate_rank_ranges", optional=True)
+# These would wait for the other ranks.
+SAME_NODE = Name(f"{_SRT}.distributed.parallel_state:in_the_same_node_as", optional=True)
+MESSAGE_QUEUE = Name(f"{_COMMUNICATORS}.shm_broadcast:MessageQueue.create_from_process_group", optional=True)
 
 
-class SimulatedCommunicator:
-    """A communicator that is turned off, so SGLang falls back to torch's collectives."""
-
-    available, disabled = False, True
-    __init__ = nothing
-    should_custom_ar = returning(False)
-    change_state = returning(contextlib.nullcontext())
-
-
-def patch() -> None:
+def load() -> None:
     from kernels_probe.simulation.compilers import SimulatedKernels  # it imports torch
 
-    names.replace_everywhere(names.COMPILE_KERNEL, returning(SimulatedKernels()))
-    names.replace_everywhere(names.ASK_GPU_MEMORY, lambda: gpus.total_bytes // MIB)  # it would run nvidia-smi
-    names.replace_everywhere(names.SAME_NODE, lambda group, source_rank=0: [True] * group.size())
-    names.replace_everywhere(names.NCCL, SimulatedCommunicator)
-    names.CHOOSE_FAST_ALL_REDUCE.replace(returning(SimulatedCommunicator))
-    names.NGRAM_CORPUS.replace(nothing)  # its class comes from compiled code
-    names.MESSAGE_QUEUE.replace(staticmethod(nothing))
-    names.BROADCAST.replace(lambda data, *_, **__: data)
-    operator_stand_ins.update(dict.fromkeys(names.SET_UP_DEEP_GEMM, nothing))
-    operator_stand_ins[names.COUNT_MULTIPROCESSORS] = lambda: gpus.multiprocessors
-    operator_stand_ins[names.PACK_SCALES] = _packed_scales
-    _leave_out_warm_ups()
-    _read_headers_only()
-    _leave_sockets_unconnected()
-    _leave_nothing_in_shared_memory()
+    _replace_everywhere(COMPILE_KERNEL, returning(SimulatedKernels()))
+    for module in EVERY_START_IMPORTS:
+        import_if_present(module)
+    for module in MOST_STARTS_IMPORT:
+        with contextlib.suppress(Exception):  # a run that needs it meets the error again
+            importlib.import_module(module)
+    RUN_RECIPE.replace(functools.partial(_stop, "With no flags, SGLang starts a command from its cookbook instead."))
+    RUN_DIFFUSION.replace(functools.partial(_stop, "The dry run does not cover SGLang's diffusion server."))
+    NGRAM_CORPUS.replace(nothing)  # its class comes from compiled code
+    PLACE_EXPERTS.wrap(_place_experts)
+    operator_stand_ins[COUNT_MULTIPROCESSORS] = lambda: gpus.multiprocessors
+    operator_stand_ins[PACK_SCALES] = _packed_scales
+
+
+def offer_first_ranks() -> None:
+    if real := RANKS_OF_NODE.get():
+        _replace_everywhere(RANKS_OF_NODE, functools.partial(_first_ranks, real))
+
+
+def _first_ranks(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The short cut for several GPUs: only the first rank of each pipeline stage runs."""
+    from kernels_probe.simulation.distributed import world  # it imports torch
+
+    stages, ranks, *sizes = real(*args, **kwargs)
+    nodes = getattr(public.flags, "nnodes", 1)
+    if len(ranks) * nodes == 1:
+        return stages, ranks, *sizes
+    if not journal.takes_short_cut("ranks"):
+        if nodes > 1:
+            raise CannotTell("With a process for each rank, a dry run has no other machines.")
+        return stages, ranks, *sizes
+    ranks_per_stage = len(stages) * len(ranks) * nodes // public.stages()
+    world.running = range(0, public.stages() * ranks_per_stage, ranks_per_stage)
+    _replace_everywhere(SAME_NODE, lambda group, source_rank=0: [True] * group.size())
+    MESSAGE_QUEUE.replace(staticmethod(nothing))
+    return range(public.stages()), range(1), *sizes
+
+
+def _replace_everywhere(name: Name, stand_in: Any) -> None:
+    """Also replaces the copies that SGLang's modules have imported."""
+    real = name.get()
+    for module_name, module in list(sys.modules.items()) if real else ():
+        if module_name.partition(".")[0] == public.SERVER.package:
+            vars(module).update({key: stand_in for key, value in vars(module).items() if value is real})
+
+
+def _stop(reason: str, *_: Any, **__: Any) -> None:
+    raise CannotTell(reason)
+
+
+def _place_experts(real: Callable[..., None], *args: Any) -> None:
+    """Keeps the values of the maps of experts, by which the loader places their weights."""
+    from kernels_probe.simulation import meta_weights  # it imports torch
+
+    usual, meta_weights.REAL_ELEMENTS = meta_weights.REAL_ELEMENTS, EXPERT_MAP_ELEMENTS
+    real(*args)
+    meta_weights.REAL_ELEMENTS = usual
 
 
 def _packed_scales(scales: Any, *_: Any) -> Any:
@@ -49,39 +105,3 @@ def _packed_scales(scales: Any, *_: Any) -> Any:
     *batch, rows, columns = scales.shape
     packed = scales.int().new_empty((*batch, math.ceil(columns / 4), math.ceil(rows / 4) * 4))
     return packed.transpose(-1, -2)[..., :rows, :]
-
-
-def _leave_out_warm_ups() -> None:
-    for warm_up in names.WARM_UPS:
-        with contextlib.suppress(Exception):  # SGLang too does without a model whose module fails to import
-            warm_up.replace(nothing)
-
-
-def _read_headers_only() -> None:
-    """Drops the options with which the readers would prefetch or copy whole files."""
-    read = names.READ_SAFETENSORS.get()
-
-    def read_plainly(files: list[str], *_: Any, **__: Any) -> Any:
-        return read(files)
-
-    names.READ_SAFETENSORS.replace(read_plainly)
-    names.READ_SAFETENSORS_IN_THREADS.replace(read_plainly)
-
-
-def _leave_sockets_unconnected() -> None:
-    """Stops ZeroMQ from opening sockets in native code, which the dry run forbids."""
-    Name("zmq:Socket.bind").replace(nothing)
-    Name("zmq:Socket.connect").replace(nothing)
-    Name("zmq:Socket.bind_to_random_port").replace(returning(1))
-
-
-def _leave_nothing_in_shared_memory() -> None:
-    """Keeps files out of /dev/shm. A run is killed at its end, so SGLang's own clean-up never comes."""
-    shared_path = names.SHARED_FILE.get()
-
-    def scratch_path(name: str) -> str:
-        return os.path.join(tempfile.gettempdir(), os.path.basename(shared_path(name)))
-
-    names.replace_everywhere(names.SHARED_FILE, scratch_path)
-    multiprocessing.set_start_method("fork", force=True)  # under "spawn", each lock keeps a file
-    Name("multiprocessing:set_start_method").replace(nothing)

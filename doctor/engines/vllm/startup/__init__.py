@@ -1,44 +1,32 @@
-"""Drives vLLM's own start-up in a dry run. It is loaded by path in the target interpreter, without the doctor."""
+"""Drives vLLM in a dry run. It is loaded by path in the target interpreter, without the doctor.
+
+`public.py` is all that a run needs. The other modules use private names, and a release that lacks one loses only the
+time or the figure that it gives.
+"""
 
 from __future__ import annotations
 
 import os
-import runpy
-import sys
 
 from kernels_probe.simulation.driver import Launch
-from kernels_probe.simulation.journal import CannotTell
 
-from . import front_end, names, stand_ins, worker
+from . import figures, first_ranks, public, stand_ins
 
-PACKAGE = names.PACKAGE
+PACKAGE = public.SERVER.package
 
 
 def variables(scratch: str) -> dict[str, str]:
     folders = ("VLLM_CACHE_ROOT", "VLLM_CONFIG_ROOT", "VLLM_ASSETS_CACHE", "VLLM_RPC_BASE_PATH")
-    return {
-        **dict.fromkeys(folders, os.path.join(scratch, PACKAGE)),
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-    }
+    return {**dict.fromkeys(folders, os.path.join(scratch, PACKAGE)), **public.VARIABLES}
 
 
 def load() -> None:
     os.makedirs(os.environ["VLLM_CACHE_ROOT"], exist_ok=True)
-    front_end.patch()
-    stand_ins.patch()
-    worker.patch()
-    names.preload()
+    public.SERVER.load()
+    stand_ins.load()
+    figures.watch()
 
 
 def start(launch: Launch) -> None:
-    if launch.skip_profile:
-        worker.skip_profile_pass()
-    if "-m" in launch.program:
-        module = launch.program[-1]
-        sys.argv = [module, *launch.arguments]
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(module, run_name="__main__")
-    else:
-        names.MAIN.get()()
-    raise CannotTell("The command ended without starting an HTTP server.")
+    first_ranks.offer()
+    public.SERVER.start(launch)

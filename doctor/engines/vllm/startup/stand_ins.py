@@ -1,82 +1,63 @@
-"""Stands in for the parts of vLLM that need other ranks, the network or a compiled kernel's result."""
+"""Imports what runs share, and stands in for helpers of vLLM's that need the network or a kernel's result."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from kernels_probe.simulation import storage
-from kernels_probe.simulation.patching import Name, nothing, operator_stand_ins, returning
+from kernels_probe.simulation.patching import Name, import_if_present, operator_stand_ins, returning
 
-from . import names
-
-
-class SimulatedNccl:
-    """A communicator whose collectives leave their output as it is."""
-
-    available, disabled = True, False
-
-    def __init__(self, group: Any, *_: Any, **__: Any) -> None:
-        self.rank, self.world_size = group.rank(), group.size()
-
-    def all_reduce(self, in_tensor: Any, out_tensor: Any = None, *_: Any, **__: Any) -> Any:
-        return in_tensor.clone() if out_tensor is None else out_tensor
-
-    all_gather = all_gatherv = reduce_scatter = reduce_scatterv = broadcast = send = recv = nothing
-    group_start = group_end = destroy = nothing
-
-
-class SimulatedFastAllReduce:
-    """An all-reduce that is turned off, so vLLM falls back to NCCL."""
-
-    disabled = True
-    __init__ = custom_all_gather = custom_reduce_scatter = nothing
-    should_custom_ar = should_use_symm_mem = returning(False)
+KERNEL_SERVER_REACHABLE = Name("vllm.utils.flashinfer:has_nvidia_artifactory", optional=True)
+IS_HUB_BLOB = Name("vllm.transformers_utils.config:_is_hub_cache_blob", optional=True)
+HUB_CACHE = "huggingface_hub.constants:HF_HUB_CACHE"
+VIEW_OF_HOST_MEMORY = "_C::get_cuda_view_from_cpu_tensor"
+ARRANGE_SCALES = (
+    Name("vllm.utils.deep_gemm:transform_sf_into_required_layout", optional=True),
+    Name("vllm.model_executor.layers.quantization.utils.fp8_utils:transform_sf_into_required_layout", optional=True),
+)
+EVERY_START_IMPORTS = ("vllm.entrypoints.cli.serve", "vllm.v1.worker.gpu_worker")
+MOST_STARTS_IMPORT = (
+    "vllm.entrypoints.cli.benchmark.main",
+    "vllm.entrypoints.cli.run_batch",
+    "vllm.entrypoints.cli.openai",
+    "vllm.v1.engine.async_llm",
+    "vllm.v1.worker.gpu_model_runner",
+    "vllm.v1.worker.gpu.model_runner",
+)
 
 
-def patch() -> None:
-    names.SAME_NODE.replace(lambda group, source_rank=0: [True] * group.size())
-    names.IS_HUB_BLOB.wrap(_is_hub_blob)
-    names.MESSAGE_QUEUE.replace(staticmethod(nothing))
-    names.REDUCE_BY_SENDING.replace(_all_reduce)
-    names.KERNEL_SERVER_REACHABLE.replace(returning(True))  # so that kernels are chosen as on a machine that is online
-    for operator, results in names.LIKE_FIRST_ARGUMENT.items():
-        operator_stand_ins[operator] = functools.partial(_like_first_argument, results)
-    for arrange in names.ARRANGE_SCALES:
-        arrange.replace(functools.partial(_like_first_argument, 1))
-    operator_stand_ins[names.VIEW_OF_HOST_MEMORY] = _view_from_gpu
-
-
-def patch_communicators() -> None:
-    """Replaces the communicators. Call it only for several ranks: one never imports them, or meets their faults."""
-    names.NCCL.replace(SimulatedNccl)
-    for all_reduce in names.FAST_ALL_REDUCES:
-        all_reduce.replace(SimulatedFastAllReduce)
+def load() -> None:
+    for module in EVERY_START_IMPORTS:
+        import_if_present(module)
+    for module in MOST_STARTS_IMPORT:
+        with contextlib.suppress(Exception):  # a run that needs it meets the error again
+            importlib.import_module(module)
+    IS_HUB_BLOB.wrap(_is_hub_blob)
+    KERNEL_SERVER_REACHABLE.replace(returning(True))  # so that kernels are chosen as on a machine that is online
+    for arrange in ARRANGE_SCALES:
+        arrange.replace(_like_first_argument)
+    operator_stand_ins[VIEW_OF_HOST_MEMORY] = _view_from_gpu
 
 
 def _is_hub_blob(real: Callable[..., bool], snapshot: Path, *files: Path) -> bool:
     """Lets vLLM follow a link out of a model's folder within the Hub's cache, which the dry run has moved."""
-    staged, repository = Path(Name(names.HUB_CACHE).get()).resolve(), snapshot.parent.parent
+    staged, repository = Path(Name(HUB_CACHE).get()).resolve(), snapshot.parent.parent
     if repository.parent == staged:
         return True
     if (staged / repository.name).resolve() != repository:
         return real(snapshot, *files)
-    with mock.patch(names.HUB_CACHE.replace(":", "."), str(repository.parent)):  # the user's own cache
+    with mock.patch(HUB_CACHE.replace(":", "."), str(repository.parent)):  # the user's own cache
         return real(snapshot, *files)
 
 
-def _all_reduce(tensor: Any, group: Any, *_: Any) -> Any:
-    Name("torch.distributed:all_reduce").get()(tensor, group=group)
-    return tensor
-
-
-def _like_first_argument(results: int, *args: Any, **kwargs: Any) -> Any:
+def _like_first_argument(*args: Any, **kwargs: Any) -> Any:
     first = next(value for value in (*args, *kwargs.values()) if hasattr(value, "shape"))
-    result = first.new_empty(first.shape)
-    return result if results == 1 else (result,) * results
+    return first.new_empty(first.shape)
 
 
 def _view_from_gpu(on_host: Any) -> Any:

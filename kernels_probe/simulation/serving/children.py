@@ -1,0 +1,86 @@
+"""Makes every process that an engine starts a fork, which shares the simulation, and reports an error that ends one."""
+
+from __future__ import annotations
+
+import io
+import multiprocessing
+import multiprocessing.context
+import multiprocessing.process
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from multiprocessing import resource_tracker, shared_memory
+from typing import Any
+
+from kernels_probe.simulation import journal, processes
+from kernels_probe.simulation.journal import progress
+from kernels_probe.simulation.patching import nothing, wrap
+
+SHARED_MEMORY = "/dev/shm/"
+
+
+def install() -> None:
+    contexts: dict[str, Any] = vars(multiprocessing.context)["_concrete_contexts"]
+    for context in contexts.values():
+        context.__class__ = multiprocessing.context.ForkContext
+    wrap(multiprocessing.process.BaseProcess, "start", _start)
+    wrap(subprocess, "run", _run_module_in_fork)
+    _keep_shared_memory_in_scratch()
+
+
+def _start(real: Callable[..., None], process: Any) -> None:
+    wrap(process, "run", _run)
+    real(process)
+    del process.run
+    progress.children.append(process)
+    if progress.stage in journal.BEFORE_DEVICES:
+        progress.stage = "server"  # the rest of the start-up is the child's
+
+
+def _run(real: Callable[[], None]) -> None:
+    progress.stage, progress.children = "devices", []
+    progress.first_frame = sys._getframe()
+    try:
+        real()
+    except SystemExit:
+        raise
+    except BaseException as error:
+        processes.finish(error)
+
+
+def _run_module_in_fork(real: Callable[..., Any], args: Any, *more: Any, **options: Any) -> Any:
+    """Runs `python -m` of the engine's own in a fork. A new interpreter would find no GPU, and would hide its error."""
+    is_module = isinstance(args, list) and args[:2] == [sys.executable, "-m"]
+    if not (is_module and args[2].partition(".")[0] == progress.engine):
+        return real(args, *more, **options)
+
+    def run() -> None:
+        sys.argv = args[2:]
+        sys.stdin = io.TextIOWrapper(io.BytesIO(options.get("input") or b""))
+        runpy.run_module(args[2], run_name="__main__")
+
+    if status := os.waitpid(processes.fork(run), 0)[1]:
+        raise journal.CannotTell(f"The engine's process {args[2]} {processes.how_it_died(status)}.")
+    return subprocess.CompletedProcess(args, 0, b"", b"")
+
+
+def _keep_shared_memory_in_scratch() -> None:
+    """Leaves nothing in /dev/shm. A run is killed at its end, so the engine's own clean-up never comes."""
+
+    def path_of(name: str) -> str:
+        return os.path.join(tempfile.gettempdir(), name.lstrip("/"))
+
+    native = vars(shared_memory)["_posixshmem"]
+    native.shm_open = lambda name, flags, mode=0o600: os.open(path_of(name), flags, mode)
+    native.shm_unlink = lambda name: os.unlink(path_of(name))
+    resource_tracker.register = resource_tracker.unregister = nothing
+    sys.addaudithook(_note_shared_file)
+
+
+def _note_shared_file(event: str, details: tuple[Any, ...]) -> None:
+    is_shared = event == "open" and str(details[0]).startswith(SHARED_MEMORY)
+    if is_shared and details[2] & os.O_CREAT and not os.path.exists(details[0]):
+        journal.send("created", path=str(details[0]))
