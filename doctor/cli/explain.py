@@ -6,28 +6,46 @@ from typing import Annotated, Any
 import typer
 
 from doctor.cli.options import Json, with_options
-from doctor.config.settings import SETTINGS
+from doctor.config.settings import SETTINGS, flag_of
 from doctor.errors import UsageError
 
+# What --reproduce may be told in the place of what the log says.
+OVERRIDES = (
+    SETTINGS["model_id"],
+    SETTINGS["gpu"]._replace(is_fleet=False, help="Reproduce on these GPUs, and not the log's."),
+    SETTINGS["python"],
+    SETTINGS["image"]._replace(once=False, help="Reproduce in this image. One that the log names is never run."),
+    SETTINGS["timeout"],
+)
 
-@with_options([SETTINGS["format"], SETTINGS["output"]])
-def explain(log: Annotated[str, typer.Argument(metavar="LOG", hidden=True)], json: Json = False, **shown: Any) -> None:
+Log = Annotated[str, typer.Argument(metavar="LOG", hidden=True)]
+Reproduce = Annotated[bool, typer.Option("--reproduce", help="Dry-run the log's deploy, and compare the errors.")]
+
+
+@with_options([*OVERRIDES, SETTINGS["format"], SETTINGS["output"]])
+def explain(log: Log, reproduce: Reproduce = False, json: Json = False, **given: Any) -> None:
     """Find the first real cause in a crash log.
 
     LOG is a log or a pasted bug report, or - for standard input.
 
-    Where no message proves the cause, it reasons from the innermost error, and says how sure it is.
+    Where no message proves the cause, it gives suspects, and a check that rebuilds the deploy from the log.
 
     Exit status: 1 a failure, 0 a healthy start, 3 it cannot tell.
     """
     from doctor.cli.output import Output
+    from doctor.cli.progress import progress_on_stderr
     from doctor.pipeline import explaining
 
-    destination, is_piped = Output.choose(shown["format"], json, shown["output"], inputs=[log]), log == "-"
+    overrides = {each.name: str(given[each.name]) for each in OVERRIDES if given[each.name] is not None}
+    if overrides and not reproduce:
+        raise UsageError(f"{flag_of(next(iter(overrides)))} needs --reproduce.")
+    destination, is_piped = Output.choose(given["format"], json, given["output"], inputs=[log]), log == "-"
     try:
-        with open(sys.stdin.fileno() if is_piped else log, "rb") as stream:
-            report = explaining.explain(stream, "standard input" if is_piped else log)
+        stream = open(sys.stdin.fileno() if is_piped else log, "rb")  # noqa: SIM115
     except OSError as error:
         raise UsageError(f"{log} cannot be read: {error.strerror}.") from error
+    with stream, progress_on_stderr() as progress:
+        name = "standard input" if is_piped else log
+        report = explaining.explain(stream, name, overrides if reproduce else None, progress)
     destination.deliver(report)
     sys.exit(report.exit_code)

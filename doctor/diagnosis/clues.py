@@ -12,7 +12,8 @@ from doctor.diagnosis.messages import Message, bare, readings
 from doctor.diagnosis.passages import AHEAD, Passage
 from doctor.diagnosis.phrases import letters_of, log_pattern
 from doctor.diagnosis.signatures import Match, matches
-from doctor.diagnosis.tables import Known, Milestone, Symptom, engine_logs, knowledge
+from doctor.diagnosis.tables import Known, Milestone, Signature, Symptom, engine_logs, knowledge
+from doctor.diagnosis.wrappers import reason_start
 
 SHOWN = 300
 UNKNOWN_SHOWN = 600  # an error of no known kind has only its own words to explain it
@@ -25,8 +26,8 @@ _NOT_A_MESSAGE = re.compile(
 )
 # A user's prompt may hold any text at all. Each engine's logs.toml adds to this and the next.
 _REQUEST = r"\bprompt: ['\"]"
-# One client's mistake, or the noise of an orderly exit.
-_HARMLESS = "maximum context length|ClientDisconnect|(Cancelled|RequestValidation|Template|BadRequest)Error"
+_CLIENT_ERROR = "maximum context length|ClientDisconnect|(RequestValidation|Template|BadRequest)Error"
+_LEAVING = re.compile("CancelledError")  # the noise of an orderly exit
 
 
 @functools.cache
@@ -35,8 +36,9 @@ def _requests() -> re.Pattern[str]:
 
 
 @functools.cache
-def _harmless() -> re.Pattern[str]:
-    return re.compile("|".join([_HARMLESS, *(each for logs in engine_logs().values() for each in logs.client_errors)]))
+def _client_errors() -> re.Pattern[str]:
+    own = (each for logs in engine_logs().values() for each in logs.client_errors)
+    return re.compile("|".join([_CLIENT_ERROR, *own]))
 
 
 @dataclass(frozen=True)
@@ -105,13 +107,19 @@ def _clues(passage: Passage, row: int, messages: list[Message], line_start: str)
         yield Clue(line, text, level, error or quoted(text), match.known, match.subject, match.rank, keeps_logging)
         if level > Level.WARNING and (reason := _reason(match, passage.rows[row])):
             yield _unknown(quoted(reason), line, keeps_logging=False)
-    elif error and not _harmless().search(f"{passage.rows[row]} {error.words}"):
+    elif error and not _is_harmless(error, passage.rows[row]):
         # With neither a level nor the form of an error, a complaint counts only among the last words of a log.
         is_in_passing = (error.form, error.level) == (ErrorForm.STATED, Level.PLAIN) and row + LAST_ROWS < len(
             passage.rows
         )
         keeps_logging |= is_in_passing
         yield _unknown(error, line, keeps_logging, row_text=passage.rows[row])
+
+
+def _is_harmless(error: Error, row: str) -> bool:
+    """Tells one client's mistake from the same error at start-up, which ends the program."""
+    said = f"{row} {error.words}"
+    return bool(_LEAVING.search(said) or (_client_errors().search(said) and not error.traceback.ended_the_program))
 
 
 def _unknown(error: Error, line: int, keeps_logging: bool, row_text: str = "") -> Clue:
@@ -130,11 +138,23 @@ def _reason(match: Match, row: str) -> str | None:
 
 def _match(message: Message, opens_exception: bool) -> Match | None:
     """Finds a match that touches the row itself, or that explains an exception there whose message runs on."""
-    for match in matches(message.text):
+    for match in _innermost_first(message.text):
         may_follow = opens_exception and not (isinstance(match.known, Symptom) and match.known.outer)
         if match.end > message.start and (may_follow or match.start < message.end):
             return match
     return None
+
+
+def _innermost_first(text: str) -> list[Match]:
+    """Orders the matches as the table does, except that a cause in a wrapper gives way to one in its reason."""
+    found = list(matches(text))
+    causes = [each for each in found if isinstance(each.known, Signature)]
+    if len({each.known.id for each in causes}) < 2:
+        return found
+    message = bare(text)
+    reason = text.find(message) + reason_start(message)
+    inner = [each for each in causes if each.end > reason]
+    return [*inner, *(each for each in found if each not in inner)]
 
 
 def _milestone(message: Message) -> Milestone | None:

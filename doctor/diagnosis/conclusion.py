@@ -43,7 +43,7 @@ class _Seen:
     inference: Inference | None  # from the errors of no known kind
 
 
-def conclude(clues: list[Clue], version_of: VersionOf) -> Conclusion:
+def conclude(clues: list[Clue], version_of: VersionOf, may_be_split: bool) -> Conclusion:
     counted = _demote_survived(clues)
     proofs = [(clue, clue.known) for clue in counted if isinstance(clue.known, Signature)]
     errors = [clue for clue in counted if clue.level > Level.WARNING]
@@ -52,7 +52,7 @@ def conclude(clues: list[Clue], version_of: VersionOf) -> Conclusion:
         proofs=proofs,
         severe=[(clue, known) for clue, known in proofs if known.cause.startswith(SEVERE_WARNINGS)],
         symptoms=[(clue, clue.known) for clue in errors if isinstance(clue.known, Symptom)],
-        inference=infer(unknown) if unknown else None,
+        inference=infer(unknown, may_be_split) if unknown else None,
     )
     found = _from_proof(seen) or _from_symptom(seen, version_of) or _from_inference(seen)
     return found or _from_what_is_left(clues, seen)
@@ -163,7 +163,7 @@ def _ranked(seen: str, causes: list[str], shown: list[Clue], severe: list[Proof]
             cause=cause,
             summary=f"Suspect {table[cause].says}: {seen}",
             evidence=_evidence([*shown, warned[cause]] if cause in warned else shown),
-            fix=Fix(table[cause].fix),
+            fix=Fix(table[cause].confirm),
         )
         for cause in dict.fromkeys([*sorted(warned, key=lambda cause: warned[cause].line), *causes])
     )

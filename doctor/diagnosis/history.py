@@ -13,6 +13,7 @@ from doctor.diagnosis.phrases import letters_of
 from doctor.diagnosis.tables import Circumstance, Signature
 
 UNKNOWN_KEPT = 12  # different errors of each form and level
+OUTLIVED_KEPT = 48
 STAGE_AFTER = {"connecting": "devices", "loading": "loading", "loaded": "warmup"}
 
 _FAILED_IMPORT = re.compile(r"ImportError|ModuleNotFoundError|cannot open shared object|undefined symbol")
@@ -29,6 +30,7 @@ class History:
     _stopping: bool = False
     _restarted: bool = False
     _first: dict[object, Clue] = field(default_factory=dict)  # few clues of each kind, so memory is bounded
+    _outlived: dict[object, Clue] = field(default_factory=dict)  # the errors that a successful request followed
     _unknown: Counter[object] = field(default_factory=Counter)
 
     def note(self, event: Clue | Reached) -> None:
@@ -48,6 +50,14 @@ class History:
         """Lists the clues in the log's order. There are none for a server that started and seems to work still."""
         clues = list(self._first.values())
         return clues if self.died or not self.started or any(map(_is_trouble, clues)) else []
+
+    def outlived(self) -> list[Clue]:
+        """Lists the errors that count after all if the server fails too often, though it answered after each."""
+        return [replace(clue, survived=False) for clue in self._outlived.values()]
+
+    @property
+    def outlived_an_exception(self) -> bool:
+        return any(clue.error.form == ErrorForm.RAISED for clue in self._outlived.values())
 
     def _note_normal_record(self) -> None:
         """Notes that an ordinary record follows every clue so far, as it follows the last of a run of errors."""
@@ -89,7 +99,13 @@ class History:
         else:
             self.started, self.stage = True, "serving"
             self._stopping &= milestone == "served"
+            self._outlived = self._with_outlived() if milestone == "served" else {}
             self._keep_only([])
+
+    def _with_outlived(self) -> dict[object, Clue]:
+        errors = {key: clue for key, clue in self._first.items() if clue.level > Level.WARNING}
+        new = {key: clue for key, clue in errors.items() if key not in self._outlived}
+        return self._outlived | new if len(self._outlived) < OUTLIVED_KEPT else self._outlived
 
     def _begin_again(self) -> None:
         """Forgets a run that was stopped in good order, which says nothing for the next one in the same log."""

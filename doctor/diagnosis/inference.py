@@ -1,11 +1,13 @@
 """Reasons from an error that no signature knows to its likely causes."""
 
+import re
 from dataclasses import dataclass
 
 from doctor.diagnosis.clues import Clue
 from doctor.diagnosis.errors import ErrorForm
 from doctor.diagnosis.subjects import Classification, classify, opening, stage_of, subjects
 from doctor.diagnosis.tracebacks import Frame, is_importing
+from doctor.diagnosis.wrappers import unwrapped
 from doctor.facts import Fix
 from doctor.facts.report import Confidence
 from doctor.facts.runs import Failure
@@ -15,6 +17,8 @@ SUSPECTS_SHOWN = 3
 # They raise errors on behalf of whoever called them.
 HELPER_PACKAGES = ("torch", "numpy", "pydantic", "pydantic_core", "typing_extensions")
 CUT_SHORT = "Get the rest of the log first: it ends before the exception."
+
+_NATIVE_PLACE = re.compile(r"[\w./-]{1,200}\.(?:c|cc|cpp|cu|cuh|h|m|go|rs):\d+")
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,12 @@ class _Examined:
     classified: list[Classification]
 
 
-def infer(errors: list[Clue]) -> Inference:
+def infer(errors: list[Clue], may_be_split: bool) -> Inference:
     """Ranks the likely causes of errors in the log's order, where a chain of exceptions has its innermost first."""
     innermost = max(errors, key=_weight)
-    chain = [_examine(clue) for clue in _chain_from(innermost, errors)]
-    earlier = [_examine(clue) for clue in reversed(errors[: errors.index(innermost)]) if not clue.survived]
+    chain = [_examine(clue, may_be_split) for clue in _chain_from(innermost, errors)]
+    before = reversed(errors[: errors.index(innermost)])
+    earlier = [_examine(clue, may_be_split) for clue in before if not clue.survived]
     specific = (each for each in (*chain, *earlier) if each.classified[0].is_specific)
     decisive = chain[0] if chain[0].classified[0].by_place else next(specific, chain[0])
     best_of_each = {each.subject.cause: each for each in reversed(decisive.classified[1:]) if each.by_words}
@@ -70,15 +75,15 @@ def _chain_from(innermost: Clue, errors: list[Clue]) -> list[Clue]:
     return chain
 
 
-def _examine(clue: Clue) -> _Examined:
+def _examine(clue: Clue, may_be_split: bool) -> _Examined:
     frames = clue.error.traceback.frames()
     responsible = [frame for frame in frames if not frame.is_standard and frame.package not in HELPER_PACKAGES]
     shown = list(dict.fromkeys([*frames[-1:], *responsible[-1:]]))
     stage = "imports" if is_importing(frames) else stage_of([str(frame) for frame in frames]) or clue.stage
     if clue.error.form == ErrorForm.ANSWER or (clue.stage, stage) == ("serving", "warmup"):
         stage = "serving"
-    places = [str(frame) for frame in shown]
-    return _Examined(clue, shown, stage, classify(clue.error.words, places, stage))
+    places = [str(frame) for frame in shown] or _NATIVE_PLACE.findall(clue.error.words)
+    return _Examined(clue, shown, stage, classify(clue.error.words, places, stage, may_be_split))
 
 
 def _confidence(examined: _Examined) -> Confidence:
@@ -99,13 +104,14 @@ def _grounds(classification: Classification) -> tuple[str, ...]:
 
 def _failure(innermost: _Examined, decisive: _Examined) -> Failure:
     subject, words = decisive.classified[0].subject, decisive.clue.error.words
+    error = opening(unwrapped(decisive.clue.text)) if words else "the traceback is cut short"
     package = next((frame.package for frame in reversed(innermost.frames) if frame.package), None)
     evidence = dict.fromkeys([innermost.clue.evidence, *_location(innermost), decisive.clue.evidence])
     return Failure(
         cause=subject.cause,
-        summary=f"Suspect {subject.says}: {opening(decisive.clue.text) if words else 'the traceback is cut short'}",
+        summary=f"Suspect {subject.says}: {error}",
         evidence=tuple(evidence),
-        fix=Fix(subject.fix if words else f"{CUT_SHORT} {subject.fix}"),
+        fix=Fix(subject.confirm if words else f"{CUT_SHORT} {subject.confirm}"),
         subject=package if subject.cause == "engine.packages" else None,
     )
 
@@ -113,7 +119,7 @@ def _failure(innermost: _Examined, decisive: _Examined) -> Failure:
 def _other_suspect(classification: Classification, examined: _Examined) -> Failure:
     subject = classification.subject
     evidence = (examined.clue.evidence,)
-    return Failure(cause=subject.cause, summary=f"Suspect {subject.says}", evidence=evidence, fix=Fix(subject.fix))
+    return Failure(cause=subject.cause, summary=f"Suspect {subject.says}", evidence=evidence, fix=Fix(subject.confirm))
 
 
 def _location(examined: _Examined) -> list[str]:

@@ -1,6 +1,7 @@
 """Reads a crash log or a pasted bug report, and says what went wrong first."""
 
-from typing import Literal, TextIO
+from collections.abc import Iterable
+from typing import Literal
 
 from msgspec.structs import asdict, replace
 
@@ -9,10 +10,14 @@ from doctor.diagnosis.clues import Clue, read_row
 from doctor.diagnosis.conclusion import Conclusion, conclude
 from doctor.diagnosis.history import History
 from doctor.diagnosis.messages import without_prefix
-from doctor.diagnosis.passages import passages
-from doctor.diagnosis.prefilter import notable_rows
+from doctor.diagnosis.passages import ROW_LIMIT, Passage, passages
+from doctor.diagnosis.prefilter import Index, notable_rows
+from doctor.diagnosis.ranking import ranked
+from doctor.diagnosis.settings import LoggedDeploy, Setting, logged_deploy, may_be_split
 from doctor.diagnosis.tables import Circumstance
+from doctor.diagnosis.traffic import Traffic
 from doctor.facts import Fix
+from doctor.facts.report import Requests
 from doctor.facts.runs import Failure
 
 OPENING = 500_000  # characters in which to look for settings and hardware: servers print them as they start
@@ -26,23 +31,30 @@ class LogReading(Conclusion, frozen=True, kw_only=True):
     outcome: Outcome
     failure: Failure | None = None  # the cause, or the first of the suspects
     stage: str | None = None  # the last that the server reached
+    requests: Requests = Requests()
     hardware: dict[str, str] = {}
-    command: str = "llmdoctor check"
+    deploy: LoggedDeploy = LoggedDeploy()
+    likely_settings: tuple[Setting, ...] = ()  # those that may have a part in the failure, the likeliest first
     opening: str = ""  # which may name the machine and its user
 
 
-def read_log(stream: TextIO) -> LogReading:
-    """Diagnoses a log. Open the stream with `newline=""`, or each redraw of a progress bar counts as a line."""
-    history, opening = History(), ""
-    for passage in passages(stream):
+def read_log(text: Iterable[str]) -> LogReading:
+    """Diagnoses a log. Open a file with `newline=""`, or each redraw of a progress bar counts as a line."""
+    history, traffic, opening = History(), Traffic(), ""
+    for passage in passages(text):
         if len(opening) < OPENING:
-            opening += "".join(f"{without_prefix(passage.rows[row])}\n" for row in passage.fresh)
-        for row in notable_rows(passage):
+            opening += _as_lines(passage)
+        index = Index(passage)
+        traffic.count(index)
+        for row in notable_rows(passage, index):
             for event in read_row(passage, row):
                 history.note(event)
     clues = history.clues()
+    if not history.died and traffic.is_failing(tracebacks_count=history.outlived_an_exception):
+        clues = [*history.outlived(), *clues]
     described = "\n".join([opening, *(clue.text for clue in clues)])
-    found = conclude(clues, lambda engine: mentions.least_version(engine, described))
+    deploy = logged_deploy(described)
+    found = conclude(clues, lambda engine: mentions.least_version(engine, described), may_be_split(deploy, described))
     outcome: Outcome = "healthy" if history.started and not clues else "unknown"
     if failure := found.cause or next(iter(found.suspects), None):
         outcome = "cause" if found.cause else "symptom"
@@ -51,10 +63,27 @@ def read_log(stream: TextIO) -> LogReading:
         failure=_with_circumstances(history.circumstances, failure) if failure else None,
         **asdict(found),
         stage=history.stage,
+        requests=traffic.requests,
         hardware=mentions.hardware(described),
+        deploy=deploy,
+        likely_settings=_likely_settings(deploy, found, clues) if failure else (),
         opening=opening,
-        command=mentions.check_command(described),
     )
+
+
+def _as_lines(passage: Passage) -> str:
+    """Gives a passage's own text, with the long lines that were cut into rows joined again."""
+    rows = (passage.rows[row] for row in passage.fresh)
+    return "".join(without_prefix(row) + ("" if len(row) == ROW_LIMIT else "\n") for row in rows)
+
+
+def _likely_settings(deploy: LoggedDeploy, found: Conclusion, clues: list[Clue]) -> tuple[Setting, ...]:
+    failures = [found.cause] if found.cause else found.suspects
+    shown = [clue for clue in clues if clue.evidence in failures[0].evidence]
+    # The outer frames are the same for every failure.
+    places = [str(frame) for clue in shown for frame in clue.error.traceback.frames()[-3:]]
+    said = [words for clue in shown for words in (clue.text, clue.error.traceback.last_statement())]
+    return tuple(ranked(deploy, "\n".join([*said, *places]), [each.cause for each in failures]))
 
 
 def _with_circumstances(circumstances: dict[Circumstance, Clue], failure: Failure) -> Failure:

@@ -1,7 +1,6 @@
-"""The engine, settings and hardware that a log mentions, and the command that would check them."""
+"""The engine, hardware and settings that a log mentions in passing."""
 
 import re
-import shlex
 from collections.abc import Iterator
 
 from doctor.config.settings import SETTINGS, flag_of
@@ -23,7 +22,7 @@ _VALID = {
     "gpu_memory_utilization": r"0?\.\d+",
 }
 _UNSET = ("none", "null", "auto", "some")
-_TRUSTED = re.compile(r"""(?<!pass )--trust-remote-code\b|(?<!`)trust_remote_code['"]?(?:=|: | = )[Tt]rue(?!`)""")
+_LISTED_GPU = re.compile(r"(?:\| +|\b(?:Device|GPU) )(\d{1,2}):? +(?:NVIDIA|Tesla|Quadro|GeForce|AMD) ")
 
 HARDWARE = {
     "GPU": (
@@ -34,7 +33,7 @@ HARDWARE = {
         r"\b((?:NVIDIA|Tesla|Quadro) [\w .-]{1,50}) with CUDA capability",
         r"\b((?:(?:RTX|GTX) ?A?\d{3,4}(?: Ti)?|(?i:Titan RTX)|[AHVB][12]00|A10G|L40S?|Tesla [A-Z]\d+)(?: \d\d ?GB)?)\b",
     ),
-    "GPU memory": (r"\d+MiB / +(\d+MiB)", r"total capac\w+ of ([\d.]+ GiB)"),
+    "GPU memory": (r"\d+MiB / +(\d+MiB)", r"total capac\w+ of (\d+\.\d+ GiB)", r"\b[AV][18]00\b.{0,12}?(\d\d ?GB)"),
     "compute capability": (r"(?:has|,) compute capability (\d+\.\d)", r"with CUDA capability (sm_\d+)"),
     "gfx target": (r"(?:GPU arch ?: |Device \d+: AMD .{1,50}, |amdhsa--)(gfx[\da-f]{3,4})\b",),
     "ROCm": (r"ROCM used to build PyTorch\s{0,40}: (\d+\.\d+)",),
@@ -50,34 +49,54 @@ HARDWARE = {
 
 
 def engine(text: str) -> str | None:
-    ranked = sorted(engine_logs().items(), key=lambda item: (item[1].lends_kernels, not item[1].embeds_another))
-    return next((name for name, logs in ranked if re.search(logs.mentions, text)), None)
+    return next(
+        (name for name in sorted(engine_logs(), key=_rank) if re.search(engine_logs()[name].mentions, text)), None
+    )
+
+
+def _rank(name: str) -> tuple[bool, bool, bool]:
+    """Puts last the engines that others are built on, since their logs mention those too."""
+    logs = engine_logs()[name]
+    return engine_named(name).command_line.is_optional, logs.lends_kernels, not logs.embeds_another
+
+
+def version(name: str, text: str) -> str | None:
+    return _first(text, engine_logs()[name].version)
+
+
+def image(text: str) -> str | None:
+    """Finds an engine's own image, without the registry that may mirror it."""
+    return _first(text, *(rf"\b((?:{logs.image}):[\w.-]{{0,60}}\w)" for logs in engine_logs().values()))
 
 
 def least_version(name: str, text: str) -> tuple[int, ...] | None:
     """Gives an engine's version, or the least that it can be. It is None when the log gives no sign."""
     logs = engine_logs()[name]
-    hinted = (release(version) for version, sign in logs.signs_of_release.items() if re.search(sign, text))
-    return release(_first(text, logs.version)) or max(hinted, default=None)
+    hinted = (release(since) for since, sign in logs.signs_of_release.items() if re.search(sign, text))
+    return release(version(name, text)) or max(hinted, default=None)
 
 
 def hardware(text: str) -> dict[str, str]:
-    images = "|".join([r"nvcr\.io/nvidia/[a-z-]{1,60}", *(logs.image for logs in engine_logs().values())])
-    sought = HARDWARE | {"image": (rf"\b((?:{images}):[\w.-]{{0,60}}\w)",)}
-    found = {name: value for name, patterns in sought.items() if (value := _first(text, *patterns))}
+    found = {name: _first(text, *patterns) for name, patterns in HARDWARE.items()}
+    listed = len(set(_LISTED_GPU.findall(text)))
+    found["GPUs"] = str(listed) if listed else None
+    found["image"] = image(text) or _first(text, r"\b(nvcr\.io/nvidia/[a-z-]{1,60}:[\w.-]{0,60}\w)")
     if name := engine(text):
-        found["engine"] = f"{name} {_first(text, engine_logs()[name].version) or ''}".strip()
-    return found
+        found["engine"] = f"{name} {version(name, text) or ''}".strip()
+    return {name: value for name, value in found.items() if value}
 
 
-def check_command(text: str) -> str:
-    serving = engine(text)
-    candidates = {name: logs for name, logs in engine_logs().items() if serving in (None, name)}
-    words = ["llmdoctor", "check", *(["--engine", serving] if serving else [])]
-    for setting in _VALID:
-        if value := _setting(text, setting, candidates):
-            words += [flag_of(setting), value]
-    return shlex.join([*words, *(["--trust-remote-code"] if _TRUSTED.search(text) else [])])
+def settings(text: str, serving: str | None) -> tuple[str | None, dict[str, str]]:
+    """Gives the model, and the other common settings by their flags: the engine's, or llmdoctor's for a library."""
+    line = engine_named(serving).command_line if serving else None
+    is_library = line is None or line.is_optional
+    candidates = {name: logs for name, logs in engine_logs().items() if is_library or serving == name}
+    values = {setting: value for setting in _VALID if (value := _setting(text, setting, candidates))}
+    model = values.pop("model_id", None)
+    if line is None or is_library:
+        return model, {flag_of(setting): value for setting, value in values.items()}
+    flags = ((line.settings[setting], value) for setting, value in values.items() if setting in line.settings)
+    return model, {next(iter(flag.spellings), str(flag.variable)): value for flag, value in flags}
 
 
 def _names(setting: str, engines: dict[str, EngineLogs]) -> list[str]:
@@ -99,7 +118,7 @@ def _patterns(setting: str, names: list[str], engines: dict[str, EngineLogs]) ->
     if setting == "model_id":
         # A bare `model = ...` is source code, and `model: ...` is prose.
         yield from (rf"""\b{name}['"]?(?:: |=| = )['"]{_VALUE}""" for name in names)
-        yield from (rf"(?:{logs.before_model}) '?{_VALUE}" for logs in engines.values())
+        yield from (rf"""(?:{logs.before_model})(?: |(?=['"]))['"]?{_VALUE}""" for logs in engines.values())
     else:
         yield from (rf"""\b{name}['"]?(?:: | *= *)(?:Some\(\s*)?['"]?(?:torch\.)?{_VALUE}""" for name in names)
 

@@ -1,9 +1,8 @@
 """Cuts a stream of any size into passages of short, plain rows."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TextIO
 
 ROW_LIMIT = 1000  # longer lines are cut, which bounds the work of every regular expression
 BLOCK = 256 * ROW_LIMIT
@@ -26,11 +25,11 @@ class Passage:
     fresh: range  # the other rows are context, and belong to the passages before and after
 
 
-def passages(stream: TextIO) -> Iterator[Passage]:
+def passages(pieces: Iterable[str]) -> Iterator[Passage]:
     rows: list[str] = []
     numbers: list[int] = []
     line, start = 1, 0
-    for block in _blocks(stream):
+    for block in _blocks(pieces):
         new_rows, new_numbers = _rows(_plain(block).removesuffix("\n"), line)
         line += block.count("\n")
         rows, numbers = rows + new_rows, numbers + new_numbers
@@ -41,15 +40,16 @@ def passages(stream: TextIO) -> Iterator[Passage]:
     yield Passage(rows, numbers, range(start, len(rows)))
 
 
-def _blocks(stream: TextIO) -> Iterator[str]:
+def _blocks(pieces: Iterable[str]) -> Iterator[str]:
     """Yields blocks of whole lines, unless one is longer than a block."""
     rest = ""
-    while text := stream.read(BLOCK):
-        text = rest + text
-        cut = text.rfind("\n") + 1 or (len(text) if len(text) >= BLOCK else 0)
-        if cut:
-            yield text[:cut]
-        rest = text[cut:]
+    for piece in pieces:
+        for start in range(0, len(piece), BLOCK):
+            rest += piece[start : start + BLOCK]
+            if len(rest) >= BLOCK:
+                cut = rest.rfind("\n") + 1 or len(rest)
+                yield rest[:cut]
+                rest = rest[cut:]
     if rest:
         yield rest
 

@@ -1,6 +1,7 @@
 """Picks the few rows of a passage that deserve a close look, using only operations that run at the speed of C."""
 
 import functools
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -18,8 +19,7 @@ ERRORS_KEPT = 24  # at each end of a passage that is full of different ones
 FRAME = r'\.py", line \d'
 
 
-def notable_rows(passage: Passage) -> list[int]:
-    index = _Index(passage)
+def notable_rows(passage: Passage, index: "Index") -> list[int]:
     notable = {row for words in _rare() for row in _ends(index.rows_for(words), ERRORS_KEPT)}
     for phrases in (RAISED_PHRASES, STATED_PHRASES):
         notable.update(_ends(index.without_floods(index.rows_with(map(log_pattern, phrases))), ERRORS_KEPT))
@@ -30,7 +30,7 @@ def notable_rows(passage: Passage) -> list[int]:
     return sorted(notable)
 
 
-class _Index:
+class Index:
     """Finds phrases in a passage's fresh rows, however they were wrapped."""
 
     def __init__(self, passage: Passage) -> None:
@@ -55,6 +55,15 @@ class _Index:
         """Finds a pattern's rows. Where its phrase is as common as the "error" of "Error 804", all of it must match."""
         rows = self.without_floods(self.rows_with([words])) if self._may_hold(words) else []
         return rows if len(rows) <= 2 * REPEATS_KEPT else [row for row in rows if self._matches(words, row)]
+
+    def places(self, wanted: Iterable[LogPattern]) -> Iterator[int]:
+        """Yields the place in the fresh rows' text of every match, floods included. Case counts, which is faster."""
+        for words in filter(self._may_hold, wanted):
+            yield from (found.start() for found in re.finditer(words.source, self._fresh_text))
+
+    @functools.cached_property
+    def _fresh_text(self) -> str:
+        return "\n".join(self._rows[self._fresh.start : self._fresh.stop])
 
     def last_match(self, wanted: Iterable[LogPattern], rows: range) -> int | None:
         last = None
@@ -94,7 +103,7 @@ class _Index:
         return self._starts[row - self._first]
 
 
-def _ends_of_tracebacks(index: _Index, passage: Passage) -> Iterator[int]:
+def _ends_of_tracebacks(index: Index, passage: Passage) -> Iterator[int]:
     """Yields the row of each exception, whose class may have any name, or else the last frame that the log has."""
     frames = index.rows_with([log_pattern(FRAME)], with_context=True)
     last_frames = [row for row, following in pairwise([*frames, -1]) if not 0 < following - row <= 3]
@@ -103,9 +112,9 @@ def _ends_of_tracebacks(index: _Index, passage: Passage) -> Iterator[int]:
             yield row
 
 
-def _last_answers(index: _Index, rows: range) -> Iterator[int]:
-    """Yields the last successful request, and the last of each other kind after it. A busy server logs them all."""
-    for name in ANSWERS:
+def _last_answers(index: Index, rows: range) -> Iterator[int]:
+    """Yields the last successful request, the last failed one, and a refusal after them. A server logs them all."""
+    for name in ("failed", "served", "refused"):
         row = index.last_match(map(log_pattern, knowledge().milestone[name]), rows)
         if row is not None:
             yield row

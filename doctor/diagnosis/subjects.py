@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from doctor.data import table
+from doctor.diagnosis.wrappers import unwrapped
 from doctor.facts import Fact
 
 SUMMARY_LENGTH = 160
@@ -21,10 +22,12 @@ class Subject(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cause: str
     says: str
     fix: str
+    confirm: str
     stages: tuple[str, ...] = ()
     about: str | None = None
     within: str | None = None
     broad: bool = False
+    needs_split: bool = False
 
 
 class StartupStage(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -35,6 +38,7 @@ class StartupStage(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
 class _Table(Fact, frozen=True, forbid_unknown_fields=True):
     subject: tuple[Subject, ...]
     stage: dict[str, StartupStage]
+    settings: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -60,12 +64,15 @@ def subjects() -> _Table:
     return table("subjects", _Table)
 
 
-def classify(words: str, places: Sequence[str], stage: str | None) -> list[Classification]:
+def classify(words: str, places: Sequence[str], stage: str | None, may_be_split: bool = False) -> list[Classification]:
     """Lists the subjects that fit, the best first. The last of the table fits any error."""
     words = _ASIDES.sub(" ", f"{words} ")
-    # A message opens with what went wrong. Its advice, which follows, may name anything.
-    by_opening = _fitting(_first_sentence(words), places, stage)
-    return by_opening if by_opening[0].is_specific else _fitting(words, places, stage)
+    # A message opens with what went wrong, inside its wrappers. Its advice, which follows, may name anything.
+    for part in (unwrapped(_first_sentence(words)), _first_sentence(words), words):
+        fitting = [each for each in _fitting(part, places, stage) if may_be_split or not each.subject.needs_split]
+        if fitting[0].is_specific:
+            break
+    return fitting
 
 
 def stage_of(places: Sequence[str]) -> str | None:

@@ -67,7 +67,7 @@ Known = Signature | Symptom | Circumstance
 
 class Suspect(Fact, frozen=True, forbid_unknown_fields=True):
     says: str
-    fix: str
+    confirm: str
 
 
 class Knowledge(Fact, frozen=True, forbid_unknown_fields=True):
@@ -83,7 +83,7 @@ class Knowledge(Fact, frozen=True, forbid_unknown_fields=True):
 
 
 class EngineLogs(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """An engine's logs.toml. Its strings are regular expressions, but for `setting_names`."""
+    """An engine's logs.toml. Its strings are regular expressions, but for `setting_names` and `gpu_factors`."""
 
     mentions: str  # shows that a log is this engine's
     lends_kernels: bool = False  # so other engines' logs mention it too
@@ -92,6 +92,11 @@ class EngineLogs(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     signs_of_release: dict[str, str] = {}  # a release: what only it and later ones print
     before_model: str = "(?!)"  # what precedes the model's name, where no flag does
     image: str = "(?!)"  # its images, without a tag
+    changed_settings: str = "(?!)"  # what opens its dump of the settings that are not defaults, up to the bracket
+    all_settings: str = "(?!)"  # likewise, of a dump of them all
+    defaults: dict[str, str] = {}  # by flag or variable, where its options do not give the default
+    gpu_factors: tuple[str, ...] = ()  # the options that multiply the GPUs that it needs, beside the shards
+    one_rank: str = "(?!)"  # shows that it runs on one GPU
     requests: tuple[str, ...] = ()  # how it starts a line that quotes a client's prompt
     client_errors: tuple[str, ...] = ()  # its errors for one bad request, after which it serves on
     setting_names: dict[str, tuple[str, ...]] = {}  # what it calls a setting, beside its flags
@@ -148,6 +153,8 @@ def _validate(logs: EngineLogs, known: Knowledge) -> None:
     for source in sources:
         re.compile(log_pattern(source).source, re.I)
     for pattern in (logs.mentions, logs.version, logs.before_model, logs.image, *logs.signs_of_release.values()):
+        re.compile(pattern)
+    for pattern in (logs.changed_settings, logs.all_settings, logs.one_rank, *logs.defaults.values()):
         re.compile(pattern)
     for pattern in (*logs.requests, *logs.client_errors, *(entry.unless or "" for entry in own)):
         re.compile(f"(?:{pattern})")  # as one alternative among others

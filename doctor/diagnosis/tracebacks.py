@@ -9,6 +9,7 @@ from doctor.diagnosis.messages import bare, without_prefix
 from doctor.diagnosis.passages import AHEAD, BEHIND
 
 HEADING = "Traceback (most recent"
+CHAINING = ("During handling of the above exception", "The above exception was the direct cause")
 SOURCE_ROWS = 8  # the most that lie between a frame and the next, or the exception
 
 # As Python, IPython and rich print them.
@@ -21,7 +22,6 @@ _TYPE = re.compile(
     r"(?:[a-z_]\w{0,60}\.){0,8}(?:_?[A-Z][a-z]\w{1,60}|(?<=\.)\w{1,60}(?=: ))(?:\(\w{1,60}\))?(?:: |:?$)"
 )
 _WORKER_ID = re.compile(r"\bpid=\d+|\[rank ?\d+\]")
-_CHAINED = re.compile("During handling of the above exception|The above exception was the direct cause")
 _INSTALLED = re.compile(r".*(?:site|dist)-packages/")
 _STANDARD = re.compile(r".*/[Ll]ib/(?:python[\d.]+/)?(?!.*-packages/)|(?=<)")
 _PROGRAM = re.compile(r"(?:^|/)(?:__main__|main|cli|\w*server)\.py$")
@@ -57,7 +57,13 @@ class Traceback:
     @property
     def is_chained(self) -> bool:
         """Says that it was raised while the traceback before it was handled."""
-        return bool(_CHAINED.search(self.preamble))
+        return any(words in self.preamble for words in CHAINING)
+
+    @property
+    def ended_the_program(self) -> bool:
+        """Says that nothing caught it: its outermost frame is a program's entry point."""
+        outermost = next(filter(None, map(FRAME.search, self.rows)), None)
+        return bool(outermost and outermost["function"] in ("<module>", "main", "_run_module_as_main"))
 
     def frames(self) -> list[Frame]:
         """Lists them from the outermost."""

@@ -51,6 +51,7 @@ class Fix(Fact, frozen=True):
     command: str | None = None
     tried: tuple[str, ...] = ()  # flags of the engine that each pass the static checks, the nearest first
     starts: bool = False  # the engine started with `command` in a dry run
+    only_confirms: bool = False  # the cause is a suspect, and this is how to find out
     topic: Literal["container-gpus", "make-room"] | None = None  # where a deploy file has a way of its own to do it
 
 

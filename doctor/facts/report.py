@@ -188,12 +188,32 @@ class ReportSet(Judgement, frozen=True, kw_only=True):
         return f"<ReportSet {self.verdict}, of {len(self.reports)}>"
 
 
+class Requests(Fact, frozen=True, kw_only=True):
+    """How a server answered since it last became ready."""
+
+    served: int = 0
+    failed: int = 0  # with a status of 5xx
+    tracebacks: int = 0  # for which no status was logged
+
+
+class Reproduction(Fact, frozen=True, kw_only=True):
+    """What came of checking the deploy that was rebuilt from a log."""
+
+    outcome: Literal["same-error", "same-check", "other-error", "no-error", "unknown"]
+    summary: str
+    command: str  # the check that was run
+
+
 class LogFacts(Fact, frozen=True, kw_only=True):
     outcome: Literal["cause", "symptom", "healthy", "unknown"]
     confidence: Confidence | None = None  # in the root cause
     hardware: dict[str, str] = {}
     misleading: tuple[str, ...] = ()
     command: str  # the check that would confirm it
+    settings: tuple[str, ...] = ()  # those that are not defaults and may have a part in it, the likeliest first
+    left_out: tuple[str, ...] = ()  # the flags and variables of the log that the command does not copy
+    requests: Requests = Requests()
+    reproduction: Reproduction | None = None
 
 
 class Explanation(Judgement, frozen=True, kw_only=True):

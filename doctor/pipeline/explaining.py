@@ -1,58 +1,96 @@
 """A crash log's cause, as the same kind of report that a check gives."""
 
-import codecs
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from doctor.diagnosis.containers import Unreadable, text_of
 from doctor.diagnosis.log import LogReading, read_log
+from doctor.diagnosis.settings import Setting
 from doctor.diagnosis.subjects import subjects
 from doctor.diagnosis.tables import broken_logs
 from doctor.engines.registry import broken_engines
 from doctor.errors import UsageError
 from doctor.facts import Finding, Fix, passed, unanswered, warned
-from doctor.facts.report import Explanation, LogFacts, Verdict
+from doctor.facts.base import counted
+from doctor.facts.report import Explanation, LogFacts, Requests, Verdict
+from doctor.pipeline.rebuilding import rebuilt
+from doctor.progress import Progress
 from doctor.report.documents import stamp
 from doctor.report.redaction.redact import redacted
+from doctor.report.redaction.secrets import is_secret
 
 VERDICTS: dict[str, Verdict] = {"cause": "fail", "symptom": "fail", "healthy": "pass", "unknown": "incomplete"}
-# Text in any other form would be read as noise, and get a misleading "cannot tell".
-NOT_TEXT = {
-    codecs.BOM_UTF16_LE: "is in UTF-16. Save it as UTF-8",
-    codecs.BOM_UTF16_BE: "is in UTF-16. Save it as UTF-8",
-    b"\x1f\x8b": "is compressed. Pass it through zcat",
-}
+ONLY_THE_LOG = "Only the log was read, not the machine."
+SETTINGS_SHOWN = 5
+LONGEST_VALUE = 60
 
 
-def explain(log: io.BufferedReader, name: str) -> Explanation:
-    if problem := NOT_TEXT.get(log.peek(2)[:2]):
-        raise UsageError(f"{name} {problem}.")
-    reading = read_log(io.TextIOWrapper(log, encoding="utf-8-sig", errors="replace", newline=""))
-    report = Explanation(
+def explain(
+    log: io.BufferedReader, name: str, reproduce_with: Mapping[str, str] | None = None, progress: Progress | None = None
+) -> Explanation:
+    """Explains a log. With `reproduce_with`, the caller's own settings or none, it also checks the log's deploy."""
+    try:
+        reading = read_log(text_of(log))
+    except Unreadable as problem:
+        raise UsageError(f"{name} {problem}.") from problem
+    report = _report(reading, name)
+    if reproduce_with is not None and reading.outcome != "healthy":
+        report = _reproduced(report, reading, reproduce_with, progress or Progress())
+    return redacted(report, context=reading.opening)
+
+
+def _report(reading: LogReading, name: str) -> Explanation:
+    check = rebuilt(reading.deploy, reading.hardware)
+    settings = tuple(_shown(each) for each in reading.likely_settings if not is_secret(each.name, "a1" * 4))
+    return Explanation(
         **stamp(),
         kind="explain",
         verdict=VERDICTS[reading.outcome],
         depth_requested="static",
         depth_reached="static",
         root_cause=reading.failure.cause if reading.failure else None,
-        findings=tuple(_findings(reading)),
-        not_checked=("Only the log was read, not the machine.", *_unknown_engines()),
+        findings=tuple(_findings(reading, settings)),
+        not_checked=(ONLY_THE_LOG, *_unknown_engines()),
         request={"log": name},
         facts=LogFacts(
             outcome=reading.outcome,
             confidence=reading.confidence,
             hardware=reading.hardware,
             misleading=reading.misleading,
-            command=reading.command,
+            command=check.as_check,
+            settings=settings,
+            left_out=check.left_out,
+            requests=reading.requests,
         ),
     )
-    return redacted(report, context=reading.opening)
+
+
+def _reproduced(report: Explanation, reading: LogReading, given: Mapping[str, str], progress: Progress) -> Explanation:
+    from doctor.pipeline.reproducing import reproduce
+
+    result, findings = reproduce(reading, given, progress)
+    report = replace(report, depth_requested="dry-run", facts=replace(report.facts, reproduction=result))
+    if result.outcome in ("same-error", "no-error"):
+        report = replace(report, depth_reached="dry-run")
+    if result.outcome != "same-error" or reading.failure is None:
+        return replace(report, findings=(*report.findings, *findings))
+    # The engine has refused in the log's words, so its check names the cause and the suspects are needless.
+    in_the_log = [each for each in reading.failure.evidence if each.startswith("Line ")]
+    first = replace(findings[0], evidence=(*in_the_log, *findings[0].evidence), caused_by=None)
+    facts = replace(report.facts, outcome="cause", confidence="high")
+    return replace(report, root_cause=first.id, findings=(first, *findings[1:]), facts=facts)
 
 
 def _unknown_engines() -> Iterator[str]:
     for name, problem in {**broken_engines(), **broken_logs()}.items():
         yield f"The messages of {name} could not be loaded: {problem}"
+
+
+def _shown(setting: Setting) -> str:
+    words = " ".join(setting.words)
+    return words if len(words) - len(setting.name) <= LONGEST_VALUE and words.isprintable() else setting.name
 
 
 def _how_sure(reading: LogReading) -> str:
@@ -62,11 +100,24 @@ def _how_sure(reading: LogReading) -> str:
     return f"Confidence: {reading.confidence}. No error proves a cause. {grounds}."
 
 
-def _findings(reading: LogReading) -> Iterator[Finding]:
-    if reading.failure:
-        yield replace(reading.failure, evidence=(*reading.failure.evidence, _how_sure(reading))).finding()
+def _errors_counted(requests: Requests) -> Iterator[str]:
+    if requests.failed:
+        yield f"{requests.failed:,} of {counted(requests.failed + requests.served, 'request')} got a server error"
+    if requests.tracebacks:
+        yield f"It logged {counted(requests.tracebacks, 'traceback')} and served {counted(requests.served, 'request')}"
+
+
+def _findings(reading: LogReading, settings: tuple[str, ...]) -> Iterator[Finding]:
+    counts = list(_errors_counted(reading.requests))
+    if failure := reading.failure:
+        is_suspect = reading.outcome == "symptom"
+        ranking = f"Settings that are not defaults, the likeliest first: {', '.join(settings[:SETTINGS_SHOWN])}"
+        evidence = (*failure.evidence, *counts, *([ranking] if settings and is_suspect else []), _how_sure(reading))
+        yield replace(failure, evidence=evidence, fix=replace(failure.fix, only_confirms=is_suspect)).finding()
         for suspect in reading.suspects[1:]:
-            yield warned(suspect.summary, fix=suspect.fix, id=suspect.cause)
+            yield warned(suspect.summary, fix=replace(suspect.fix, only_confirms=True), id=suspect.cause)
+    elif reading.outcome == "healthy" and counts:
+        yield passed("The server started, and few of its latest requests fail", *counts, id="warmup.run")
     elif reading.outcome == "healthy":
         yield passed("The server started, and no error follows", id="warmup.run")
     elif reading.innermost:

@@ -67,7 +67,7 @@ def said(reading):
         ("triton.runtime.errors.OutOfResources: shared memory, 131072 needed", "gpu.kernels", "back end"),
         ("KeyError: 'layers.3.mlp.up_proj.weight_scale'", "quant.checkpoint", "checkpoint"),
         ("KeyError: 'layers.3.mlp.up_proj.weight'", "model.files", "publisher"),
-        ("NotImplementedError: Prefix caching does not work for this model", "engine.flags", "turn that feature off"),
+        ("NotImplementedError: Prefix caching does not work for this model", "engine.flags", "turned off"),
         ("Error: this needs more system memory than there is", "memory.ram", "limit"),
     ],
 )
@@ -232,7 +232,7 @@ def test_a_log_that_ends_in_an_error_is_never_healthy(ending, quoted, carrier):
 @pytest.mark.parametrize(
     "ending",
     [
-        answer(500) * 50 + answer(200),
+        answer(500) * 2 + answer(200),
         answer(503, "GET /health") * 50 + answer(200, "GET /health"),
         traceback("ValueError: At most one image is allowed") + answer(400),
         textwrap.indent(
@@ -253,6 +253,82 @@ def test_a_log_that_ends_in_an_error_is_never_healthy(ending, quoted, carrier):
 )
 def test_harmless_errors_and_a_clean_shutdown_stay_healthy(ending):
     assert read(START + READY + ending).outcome == "healthy"
+
+
+@pytest.mark.parametrize("before", [0, 20_000])
+@pytest.mark.parametrize(
+    ("errors", "cause", "counts"),
+    [
+        (answer(500) * 200, "warmup.run", (200, 0)),
+        (traceback("torch.OutOfMemoryError: CUDA out of memory.") * 200, "memory.vram", (0, 200)),
+        ((traceback("KeyError: 'a'") + CHAINED + traceback("OSError: Too many open files") + answer(500)) * 200, "warmup.run", (200, 0)),
+    ],
+    ids=["replies", "tracebacks", "chains"],
+)  # fmt: skip
+def test_one_success_does_not_make_up_for_many_errors(before, errors, cause, counts):
+    reading = read(START + READY + answer(200) * before + errors + answer(200))
+    assert (reading.failure.cause, reading.requests.served) == (cause, before + 1)
+    assert (reading.requests.failed, reading.requests.tracebacks) == counts
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [
+        answer(500) * 50 + answer(200) * 2000,
+        (answer(200) * 100 + answer(500)) * 20 + answer(200),
+        (traceback("ValueError: At most one image is allowed") + answer(400)) * 50 + answer(200),
+        traceback("ValueError: The maximum context length is 9") * 50 + answer(200),
+        answer(500) * 50 + STOPPING + START + READY + answer(200),
+    ],
+    ids=["recovered", "rare", "refused", "the client's", "restarted"],
+)
+def test_errors_that_are_past_or_rare_or_the_clients_leave_it_healthy(traffic):
+    assert read(START + READY + traffic).outcome == "healthy"
+
+
+def test_the_count_of_errors_is_in_the_report_even_of_a_healthy_server():
+    done = cli("explain", "-", input=READY + answer(500) * 2 + answer(200) * 98)
+    assert (done.returncode, "2 of 100 requests got a server error" in done.stdout) == (0, True)
+
+
+def test_a_clients_kind_of_error_counts_when_it_ends_the_program():
+    error = "jinja2.TemplateError: this role is not known"
+    assert read(READY + traceback(error, "acme/routes.py chat")).outcome == "healthy"
+    assert read(traceback(error, "acme/cli.py main", "acme/a.py f")).failure.cause == "engine.flags"
+
+
+@pytest.mark.parametrize(
+    ("chain", "cause", "reason"),
+    [
+        ("Error: loading the quantized model failed: reading failed: too many open files", "warmup.run", "too many open files"),
+        ('Error: Start(Tokenizer("the address is already in use"))', "engine.flags", "the address is already in use"),
+        ('level=ERROR msg="the download failed" error="open blob: read-only file system"', "warmup.run", "open blob: read-only file system"),
+    ],
+)  # fmt: skip
+def test_a_chain_of_errors_on_one_line_is_judged_by_its_innermost(chain, cause, reason):
+    failure = read(f"{chain}\n").failure
+    assert (failure.cause, failure.summary.partition(": ")[2]) == (cause, reason)
+
+
+def test_a_known_wrapper_gives_way_to_its_known_reason():
+    assert read("error: failed to open GGUF file: Cannot allocate memory\n").failure.cause == "memory.ram"
+
+
+@pytest.mark.parametrize(("shards", "cause"), [(2, "parallel.shape"), (1, "model.files")])
+def test_a_weight_of_the_wrong_size_blames_a_split_only_if_there_may_be_one(shards, cause):
+    error = traceback("AssertionError: torch.Size([8, 4]) is not torch.Size([6, 4])", "acme/a.py load_weights")
+    assert read(START.replace("size': 2", f"size': {shards}") + error).failure.cause == cause
+
+
+def test_a_native_assertion_is_filed_by_its_source_file():
+    assert read("/b/src/models/acme.cpp:7: GGML_ASSERT(a == b) failed\n").failure.cause == "model.architecture"
+    assert read("/b/src/other.cpp:7: GGML_ASSERT(a == b) failed\n").failure.cause == "warmup.run"
+
+
+def test_a_suspect_gets_a_way_to_confirm_it_and_a_known_cause_a_fix():
+    suspect, known = (cli("explain", "-", input=f"ValueError: {words}\n").stdout for words in ("odd fp8", "gated repo"))
+    assert ("To confirm: " in suspect, "Fix: " in suspect) == (True, False)
+    assert ("To confirm: " in known, "Fix: " in known) == (False, True)
 
 
 def test_a_start_that_is_still_under_way_is_no_failure():
@@ -333,6 +409,7 @@ def test_the_report_says_how_sure_it_is(log, code, confidence):
 def test_the_tables_name_only_checks_and_stages_that_exist():
     table, known = subjects(), knowledge()
     causes = {each.cause for each in (*table.subject, *known.signature)}
+    causes |= table.settings.keys()
     causes |= {cause for each in known.circumstance for cause in each.bears_on}
     assert causes <= set(get_args(CheckId))
     assert {stage for each in table.subject for stage in each.stages} - set(table.stage) == {"", "weights", "profile"}

@@ -18,6 +18,7 @@ class Transformers(Engine[Options, Behaviour]):
     aliases = ("hf",)
     command_line = TransformersCommandLine()
     releases = Releases(Behaviour, Path(__file__).with_name("releases.toml"))
+    logs = Path(__file__).with_name("logs.toml")
     installation = Installation(module="transformers", script="transformers")
     serving = Serving(lists_own_model=False)  # it lists its whole cache
     startup = Startup(

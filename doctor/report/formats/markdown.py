@@ -40,7 +40,10 @@ def _paragraphs(report: Judgement) -> Iterator[str]:
         yield from in_full(finding, report.root_cause)
     if isinstance(report, Explanation):
         yield bullets([f"Misleading: {message}" for message in report.facts.misleading])
-        yield f"To confirm it on that machine:\n\n{code_block(report.facts.command)}"
+        yield f"{wording.REBUILT}:\n\n{code_block(report.facts.command)}"
+        yield bullets(wording.about_the_command(report.facts))
+        if tried := report.facts.reproduction:
+            yield f"{escaped(tried.summary)}\n\n{code_block(tried.command)}"
         return
     if isinstance(report, Report) and (memory := report.memory):
         parts = ", ".join(f"{name} {size(amount)}" for name, amount in wording.memory_parts(memory).items())

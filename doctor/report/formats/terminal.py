@@ -43,6 +43,7 @@ class TerminalReport:
         self._banner(report.verdict, wording.headline(report), wording.overview(report))
         shown = self._problems(report)
         if isinstance(report, Explanation):
+            self._checklist([each for each in report.findings if each not in shown and each.evidence])
             self._log(report.facts)
             return
         assert isinstance(report, Report)
@@ -146,9 +147,15 @@ class TerminalReport:
             self._heading("Misleading")
             for message in facts.misleading:
                 self._line(Text("  - "), message, "dim")
-        if facts.outcome != "healthy":
-            self._heading("To confirm it on that machine")
-            self._command("  ", facts.command)
+        if facts.outcome == "healthy":
+            return
+        tried = facts.reproduction
+        self._heading("Reproduction" if tried else wording.REBUILT)
+        self._command("  ", tried.command if tried else facts.command)
+        if tried:
+            self._line(Text("  "), tried.summary, "bold")
+        for note in wording.about_the_command(facts):
+            self._line(Text("  "), note, "dim")
 
     def _command(self, indent: str, command: str) -> None:
         """Prints a command unwrapped, so that it can be pasted."""
@@ -186,7 +193,7 @@ class TerminalReport:
         if finding.source:
             self._line(Text("      At: ", "bold green"), str(finding.source))
         if finding.fix:
-            self._line(Text("      Fix: ", "bold green"), finding.fix.text)
+            self._line(Text(f"      {wording.label_of(finding.fix)}: ", "bold green"), finding.fix.text)
             for flags in finding.fix.tried:
                 self._line(Text("      Passes with: ", "green"), flags, "cyan")
             if finding.fix.starts:

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import astuple
 
-from doctor.facts import Finding
+from doctor.facts import Finding, Fix
 from doctor.facts.base import size
 from doctor.facts.machine import UNNAMED_CARD
 from doctor.facts.plan import MemoryBudget
-from doctor.facts.report import Explanation, Judgement, Report
+from doctor.facts.report import Explanation, Judgement, LogFacts, Report
 from doctor.facts.runs import Warmup
 from doctor.facts.source import Definition
 from doctor.facts.traits import names_of
@@ -30,6 +30,7 @@ SERVER_HEADLINES = {
     "incomplete": "The server was not judged",
 }
 STARTS_WITH = "The engine starts in a dry run with this command:"
+REBUILT = "To check the deploy that the log shows"
 BY_RULES = {"pass": "No fault found", "warn": "Only warnings", "fail": "The rules refuse it"}
 PROVEN_AT = {
     "static": "The static checks passed",
@@ -158,11 +159,21 @@ def warmup_figures(warmup: Warmup) -> str:
     return ", ".join(str(figure) for figure in figures if figure)
 
 
+def label_of(fix: Fix) -> str:
+    return "To confirm" if fix.only_confirms else "Fix"
+
+
+def about_the_command(facts: LogFacts) -> list[str]:
+    left_out = f"Not copied, since a log may not name code, files, hosts or secrets: {', '.join(facts.left_out)}."
+    on_the_machine = "On the machine that failed, leave out --gpu and --driver to judge that machine too."
+    return [*([left_out] if facts.left_out else []), *([on_the_machine] if " --gpu " in facts.command else [])]
+
+
 def details(finding: Finding) -> list[str]:
     fix = finding.fix
     tried = [f"Passes with: {flags}" for flags in fix.tried] if fix else []
     proof = [STARTS_WITH] if fix and fix.starts else []
-    return [*finding.evidence, *([f"Fix: {fix.text}"] if fix else []), *tried, *proof]
+    return [*finding.evidence, *([f"{label_of(fix)}: {fix.text}"] if fix else []), *tried, *proof]
 
 
 def _deploy(report: Report) -> list[str]:

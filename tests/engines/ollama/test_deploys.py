@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 
 import doctor
-from doctor.diagnosis import mentions
 from doctor.diagnosis.log import read_log
 from doctor.errors import UsageError
 from doctor.facts import GIB
 from doctor.facts.request import Container
 from doctor.launch.entrypoint import ImageStart
 from doctor.pipeline.image_start import read_in_image
+from doctor.pipeline.rebuilding import rebuilt
 from doctor.pipeline.request import make_request
 from doctor.workloads.workload import Workload
 from tests.engines.ollama.helpers import build, rules
@@ -136,7 +136,8 @@ def test_a_file_can_name_neither_any_registry_nor_any_file(tmp_path, registry, m
     ],
 )  # fmt: skip
 def test_its_logs_are_explained(line, cause):
-    Path("log").write_text(log := f"$ ollama run llama3.2:3b\n{line}\n")
+    Path("log").write_text(f"$ ollama run llama3.2:3b\n{line}\n")
     with open("log", newline="") as file:
-        assert read_log(file).failure.cause == cause
-    assert mentions.check_command(log) == "llmdoctor check --engine ollama --model-id llama3.2:3b"
+        reading = read_log(file)
+    assert reading.failure.cause == cause
+    assert rebuilt(reading.deploy, {}).as_check == "llmdoctor check --engine ollama --model-id llama3.2:3b"
