@@ -41,6 +41,7 @@ _COMPLAINT = re.compile(
       | \S:\ (?:permission\ denied|(?:command\ )?not\ found|no\ such\ file\ or\ directory|exec\ format\ error
                |operation\ not\ permitted)\W{0,2}$
       | (?<![\w'"/-])(?<!\b0\ )(?:failed|fault|crashed|died|timeout|timed\ out|is\ not\ supported)(?:[ .!]|:\ \D|$)
+      | \bnot\ found\ in\ \$?PATH\b
       | \bHW\ Exception\b | \bGPU\ hang\b | \bcode=(?:exited|killed|dumped),\ status=(?!(?:0|2/INT|15|130|143)\b)\d
       | \bexit\ (?:code|status):?\ (?!0|130|143)\d""",
     re.X | re.I,

@@ -5,7 +5,7 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 
 from doctor.diagnosis.errors import RAISED_PHRASES, STATED_PHRASES
 from doctor.diagnosis.passages import AHEAD, CONTEXT, Passage
@@ -24,6 +24,8 @@ def notable_rows(passage: Passage, index: "Index") -> list[int]:
     for phrases in (RAISED_PHRASES, STATED_PHRASES):
         notable.update(_ends(index.without_floods(index.rows_with(map(log_pattern, phrases))), ERRORS_KEPT))
     notable.update(_ends_of_tracebacks(index, passage))
+    # One failed request stands for those that successes follow, which are counted apart.
+    notable.update(map(index.row_of_place, islice(index.places(map(log_pattern, knowledge().milestone["failed"])), 1)))
     bounds = [passage.fresh.start - 1, *sorted(notable), passage.fresh.stop]
     for before, after in pairwise(bounds):
         notable.update(_last_answers(index, range(before + 1, after)))
@@ -60,6 +62,9 @@ class Index:
         """Yields the place in the fresh rows' text of every match, floods included. Case counts, which is faster."""
         for words in filter(self._may_hold, wanted):
             yield from (found.start() for found in re.finditer(words.source, self._fresh_text))
+
+    def row_of_place(self, place: int) -> int:
+        return self._fresh.start + self._fresh_text.count("\n", 0, place)
 
     @functools.cached_property
     def _fresh_text(self) -> str:
@@ -113,8 +118,8 @@ def _ends_of_tracebacks(index: Index, passage: Passage) -> Iterator[int]:
 
 
 def _last_answers(index: Index, rows: range) -> Iterator[int]:
-    """Yields the last successful request, the last failed one, and a refusal after them. A server logs them all."""
-    for name in ("failed", "served", "refused"):
+    """Yields the last successful request, and the last of each other kind after it. A busy server logs them all."""
+    for name in ANSWERS:
         row = index.last_match(map(log_pattern, knowledge().milestone[name]), rows)
         if row is not None:
             yield row

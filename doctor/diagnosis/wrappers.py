@@ -8,7 +8,7 @@ _WRAPPER = re.compile(
         (?: .{{0,200}}?\berr(?:or)?="       # Go's records
           | (?:\w{{1,40}}\(){{1,4}}"        # Rust's nested variants
           | [^:.]{{0,80}}?\b(?:{_FAILURE})\b[^:]{{0,120}}:\ +
-        )(?=\S+\ \S)""",
+        )(?=[^\s/]\S*\ \S)""",
     re.X | re.I,
 )
 
@@ -22,6 +22,6 @@ def reason_start(message: str) -> int:
 
 
 def unwrapped(message: str) -> str:
-    start = reason_start(message)
-    is_quoted = message.count('"', 0, start) % 2
-    return message[start:].rstrip('")') if is_quoted else message[start:]
+    reason = message[reason_start(message) :]
+    closes_a_quote = reason.count('"') % 2
+    return re.sub(r'"\)*$', "", reason) if closes_a_quote else reason

@@ -21,7 +21,7 @@ from doctor.report.redaction.secrets import is_secret
 REACHES_OUT = re.compile(
     r"trust|remote|plugin|middleware|cls|class|module|library|insecure|host|addr|url|endpoint|rpc|^--config$", re.I
 )
-NUMBERS = re.compile(r"-?\d[\d.,]{0,40}[kKmMgG]?|(?i:true|false|on|off|auto|none)")
+NUMBERS = re.compile(r"-?\d+(\.\d+)?(,\d+(\.\d+)?)*[kKmMgG]?|(?i:true|false|on|off|auto|none)")
 # With no dot, slash or colon, a word names no module, file or host.
 WORD = re.compile(r"[A-Za-z\d][\w,+-]{0,60}")
 TAKES_A_CHOICE = re.compile(

@@ -58,6 +58,8 @@ def said(reading):
         ("PermissionError: [Errno 13] Permission denied: '/.cache'", "warmup.run", "writable"),
         ("OSError: [Errno 24] Too many open files", "warmup.run", "ulimit"),
         ("exec /usr/bin/python3: exec format error", "engine.packages", "architecture"),
+        ('"acme": executable file not found in $PATH', "engine.packages", "PATH"),
+        ("ValueError: Unrecognized configuration class Acme for this kind of AutoModel", "model.architecture", "card"),
         ("ssl.SSLCertVerificationError: certificate verify failed", "model.access", "certificates"),
         ("AssertionError: got <Response [502]> from itself", "warmup.run", "no_proxy"),
         ("torch.distributed.DistStoreError: waited for 3 of 8 ranks", "cluster.network", "GLOO_SOCKET_IFNAME"),
@@ -97,6 +99,11 @@ def test_the_same_words_are_filed_by_where_they_were_raised(frames, cause):
     reading = read(START + traceback("acme.Oddity: something odd", *frames) + DIED)
     assert reading.failure.cause == cause
     assert f"Raised at {frames[-1].split()[0]}:7" in said(reading)
+
+
+def test_a_missing_distribution_is_named_though_a_sentence_stands_for_its_name():
+    log = "PackageNotFoundError: No package metadata was found for The 'acme>=1' distribution\n"
+    assert read(log).failure.subject == "acme"
 
 
 def test_a_package_that_breaks_on_import_is_named():
@@ -286,6 +293,12 @@ def test_errors_that_are_past_or_rare_or_the_clients_leave_it_healthy(traffic):
     assert read(START + READY + traffic).outcome == "healthy"
 
 
+def test_failed_requests_count_where_no_word_marks_them():
+    failed, served = (f'[GIN] 2026/03/04 | {status} | 1s | ::1 | POST "/api/chat"\n' for status in (500, 200))
+    reading = read((failed + served) * 20)
+    assert (reading.outcome, reading.requests.failed) == ("symptom", 20)
+
+
 def test_the_count_of_errors_is_in_the_report_even_of_a_healthy_server():
     done = cli("explain", "-", input=READY + answer(500) * 2 + answer(200) * 98)
     assert (done.returncode, "2 of 100 requests got a server error" in done.stdout) == (0, True)
@@ -356,6 +369,7 @@ def test_a_known_message_is_found_amid_thousands_of_different_errors():
     [
         ("llama_model_load: error loading model: missing tensor 'blk.9.a.weight'", "^Upgrade", "Download"),
         ("llama_model_load: failed to open GGUF file 'a.gguf'", "^Download", "Upgrade"),
+        ("gguf_init: invalid magic characters: 'abcd'", "^Get the model in the format", "truncated"),
         ("ValueError: a size = 96 is not divisible by weight quantization block_n = 128.", "blocks", "heads"),
         ("AssertionError: N must be divisible by block_n", "without 4-bit", "parallel"),
         ("ValueError: attention heads (52) must be divisible by tensor parallel size (3).", "divides", "blocks"),

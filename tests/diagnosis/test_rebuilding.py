@@ -91,6 +91,7 @@ def test_the_deploy_is_rebuilt(log, check):
         """--speculative-config '{"model":"planted.Proposer"}'""",
         """--hf-overrides '{"auto_map":{"AutoModel":"planted"}}'""",
         "--compilation-config.backend planted.compile",
+        """--kv-transfer-config '{"kv_ip":"192.0.2.1"}'""",
         "--dtype '$(planted)'",
     ],
 )
@@ -113,6 +114,22 @@ def test_nothing_that_names_code_a_file_a_host_or_a_secret_is_copied(words):
 def test_nor_is_such_a_variable_model_or_image(log):
     command = explained(log + ODD).facts.command
     assert "planted" not in command and "INSECURE" not in command
+
+
+@pytest.mark.parametrize(
+    "dump",
+    [
+        "non-default args: {'model': , 'a': [{1: {2}}], 'port': 1e999, 'b': <X.Y: 1>, 'tensor_parallel_size': 'many'}",
+        "non-default args: {'model': [], 'speculative_config': " + "[" * 3000,
+        "vllm args: Namespace(model=7, max_model_len=(1, b'a'), dtype=torch.half, config={(1, 2): 3}, x='",
+        "vllm serve a/b --max-model-len --hf-overrides '" + '{"a":' * 300 + "1" + "}" * 300 + "' -tp 0 -pp",
+        "server_args=ServerArgs(model_path=True, tp_size=-1, A=1, _=2)",
+    ],
+    ids=range(5),
+)
+def test_a_garbled_dump_spoils_no_explanation(dump):
+    report = explained(f"GPU 0: NVIDIA L4\n{dump}\nRuntimeError: CUDA out of memory.\n")
+    assert (report.root_cause, report.facts.command[:25]) == ("memory.vram", "llmdoctor check --engine ")
 
 
 def test_settings_are_ranked_by_the_error_and_then_by_the_suspect():
