@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from doctor.facts import Facts, Finding, Fix, passed, skipped, unanswered
+from doctor.facts.base import size
 from doctor.facts.dry_run import DryRun
 from doctor.plugin import check
 
@@ -16,8 +17,9 @@ WARM_UP = Fix("Run the check on the machine that will serve, at --depth warmup, 
 def check_engine_starts(facts: Facts) -> Iterator[Finding]:
     """Does the engine itself accept this deploy?
 
-    Runs the installed engine's own start-up on simulated GPUs, with no network and with weights that have no values. A
-    refusal is filed under the check that owns it. A start withdraws the written rules that said otherwise.
+    Runs the installed engine's own command on simulated GPUs, up to its first request, with no network and with weights
+    that have no values. A refusal is filed under the check that owns it. A start withdraws the written rules that said
+    otherwise.
     """
     run, engine = facts.dry_run, facts.plan.engine
     if run is None:
@@ -25,12 +27,22 @@ def check_engine_starts(facts: Facts) -> Iterator[Finding]:
     if run.failure:
         yield run.failure.finding()
     elif run.starts:
-        yield passed(f"{engine} starts in a dry run{_choices(run)}", subject=SUBJECT)
+        yield passed(
+            f"{engine} starts{' and replies' if run.replied else ''} in a dry run{_choices(run)}", subject=SUBJECT
+        )
         yield from _unfilled(run, engine)
     elif facts.request.requires_dry_run:
-        yield unanswered("The dry run cannot tell", run.reason or "", fix=WARM_UP, subject=SUBJECT)
+        yield unanswered("The dry run cannot tell", *_how_far(run, engine), fix=WARM_UP, subject=SUBJECT)
     else:
-        yield skipped("The dry run cannot tell", run.reason or "", subject=SUBJECT)
+        yield skipped("The dry run cannot tell", *_how_far(run, engine), subject=SUBJECT)
+
+
+def _how_far(run: DryRun, engine: str) -> Iterator[str]:
+    yield run.reason or ""
+    if weights := max((rank.weights_bytes or 0 for rank in run.ranks), default=0):
+        yield f"By then {engine} had accepted the command and loaded {size(weights)} on a GPU{_choices(run)}."
+    elif run.dtype:
+        yield f"By then {engine} had accepted the command and the model's config{_choices(run)}."
 
 
 def _choices(run: DryRun) -> str:

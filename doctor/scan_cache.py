@@ -51,15 +51,26 @@ def text_identity(text: str) -> str:
 
 def remembered(question: tuple[object, ...], inputs: Sequence[str | None], schema: type[T], work: Callable[[], T]) -> T:
     """Caches `work`, which must depend only on `question` and on the files or texts whose identities are `inputs`."""
-    if os.environ.get(SWITCH) or sys.platform == "win32" or None in inputs or not (code := _code_identity()):
-        return work()
-    key = _digest(repr((code, question, *inputs)).encode())
+    key = _key(question, inputs)
     with contextlib.suppress(OSError, ValueError, msgspec.DecodeError):
-        return msgspec.msgpack.decode(_read(key), type=schema)
+        if key:
+            return msgspec.msgpack.decode(_read(key), type=schema)
     answer = work()
-    with contextlib.suppress(OSError, ValueError, OverflowError):  # not every name or number can be encoded
-        _write(key, msgspec.msgpack.encode(answer))
+    keep(question, inputs, answer)
     return answer
+
+
+def keep(question: tuple[object, ...], inputs: Sequence[str | None], answer: object) -> None:
+    """Replaces what is remembered, for an answer that grows."""
+    if key := _key(question, inputs):
+        with contextlib.suppress(OSError, ValueError, OverflowError):  # not every name or number can be encoded
+            _write(key, msgspec.msgpack.encode(answer))
+
+
+def _key(question: tuple[object, ...], inputs: Sequence[str | None]) -> bytes | None:
+    if os.environ.get(SWITCH) or sys.platform == "win32" or None in inputs or not (code := _code_identity()):
+        return None
+    return _digest(repr((code, question, *inputs)).encode())
 
 
 @functools.cache

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import functools
 import os
-import re
 import sys
 from typing import Any
 
 from kernels_probe.channel import Job, emit, step
-from kernels_probe.simulation import fork_server
+from kernels_probe.simulation import fork_server, retries
 from kernels_probe.simulation.journal import STAGES
 from kernels_probe.simulation.watching import Run, Watched
 
 STALL_SECONDS = 300
 UNLOADED_WEIGHTS_SHOWN = 5
-OF_GRAPHS = re.compile("graph|compil", re.IGNORECASE)
 
 # The fork server that was last started, by the scratch folder in which it keeps its caches.
 _fork_servers: dict[str, Watched] = {}
+_compiled: dict[str, int] = {}  # the shared memory of Triton kernels, by key
 
 
 def run(job: Job) -> None:
@@ -27,40 +26,34 @@ def run(job: Job) -> None:
         emit("answer", **_answer(Run(ending={"outcome": "unknown", "reason": reason})))
         return
     result = _start(job)
-    while suspects := _short_cuts_in_doubt(result):
-        step(f"trying again with all the {' and '.join(suspects)}")
-        job = {**job, "avoids": [*job.get("avoids", []), *suspects], "compiled": job.get("compiled", {}) | result.compiled}
-        result = _start(job)
+    while retry := retries.next_job(job, result):
+        step(retry.words)
+        job, earlier, result = retry.job, result, _start(retry.job)
+        if earlier.outcome == result.outcome == "unknown" and earlier.is_further_than(result.stage):
+            result = earlier
+            break
     if _control_clears_simulation(job, result):
         result.ending.update(outcome="refused", reason=None)
-    if result.stage == "request" and result.ending["outcome"] == "unknown":
-        result.take({"kind": "facts", "facts": {"gaps": [f"The first request got no reply. {result.ending['reason']}"]}})
+    if result.stage == "request" and result.outcome == "unknown":
+        result.note({"gaps": [f"The first request got no reply. {result.ending['reason']}"]})
         result.ending = {"outcome": "starts"}
+    result.note(
+        {
+            "gaps": [
+                f"It started without its {part}, which need a real GPU or network."
+                for part in job.get("leaves_out", [])
+            ]
+        }
+    )
     emit("answer", **_answer(result))
 
 
-def _short_cuts_in_doubt(result: Run) -> list[str]:
-    """Returns those that the run took, and that may be why it did not start."""
-    taken, ending = result.facts.get("short_cuts", []), result.ending
-    if ending["outcome"] == "starts":
-        return ["experts"] if "experts" in taken and result.facts.get("unloaded_weights") else []
-    error = ending.get("error") or {}
-    is_refused = ending["outcome"] == "refused"
-    if ending.get("needs_what_is_lacking") or (is_refused and result.stage == "request"):
-        return []
-    reached = list(STAGES)[: list(STAGES).index(result.stage) + 1]
-    # An engine may check its settings again, after a short cut has changed them.
-    is_about_settings = error.get("type") == "ValidationError" and "devices" in reached
-    may_matter = {
-        "experts": True,
-        "graphs": "graphs" in reached or is_about_settings or bool(OF_GRAPHS.search(error.get("message", ""))),
-        "ranks": "devices" in reached and (is_about_settings or not is_refused),
-    }
-    return [name for name in may_matter if name in taken and may_matter[name]][:1]
-
-
 def _start(job: Job) -> Run:
-    return _fork_server(job).run(job, job.get("patience", STALL_SECONDS))
+    result = _fork_server(job).run(
+        {**job, "compiled": job.get("compiled", {}) | _compiled}, job.get("patience", STALL_SECONDS)
+    )
+    _compiled.update(result.compiled)
+    return result
 
 
 def _fork_server(job: Job) -> Watched:
@@ -97,22 +90,21 @@ def _import_fails_plainly(job: Job, failed: Run) -> bool:
 def _plain_command_gets_further(job: Job, failed: Run) -> bool:
     step("starting the plain command as a control")
     control = _start(job)
-    order = list(STAGES)
     # An engine goes back from "weights" to "model" to prepare its kernels, so neither is further than the other.
-    further = order.index(control.stage) > max(order.index(failed.stage), order.index("weights"))
-    return further or control.ending["outcome"] == "starts"
+    is_further = control.is_further_than(failed.stage) and control.is_further_than("weights")
+    return is_further or control.outcome == "starts"
 
 
 def _answer(result: Run) -> dict[str, Any]:
-    facts = result.facts
+    facts, reason = result.facts, result.ending.get("reason")
     return {
         "outcome": result.ending["outcome"],
         "stage": result.stage,
         "error": result.ending.get("error"),
-        "reason": result.ending.get("reason"),
+        "reason": reason and f"{reason} It had got as far as {STAGES[result.stage]}.",
         "gaps": facts.get("gaps", []),
         "replied": facts.get("replied", False),
-        "compiled": result.compiled,
+        "compiled": _compiled,
         "short_cuts": facts.get("short_cuts", []),
         "dtype": facts.get("dtype"),
         "attention": facts.get("attention", []),

@@ -9,6 +9,8 @@ from doctor.facts.runs import Failure
 
 WORDS_SHOWN = 1500
 OUT_OF_MEMORY = Fix("Quantize the model, split it across more GPUs, or use larger ones.")
+CORRECT_COMMAND = Fix("Correct the command as the engine's message says.")
+MEND_TEMPLATE = Fix("See which messages the chat template takes, or give the server another.", only_confirms=True)
 REINSTALL = "Reinstall it in a release that the engine asks for. `pip check` lists those that clash."
 
 
@@ -21,6 +23,7 @@ class EngineError(Fact, frozen=True, kw_only=True):
     engine_place: str | None = None  # the engine's own last frame
     missing_module: str | None = None  # or one that broke while it was imported
     out_of_memory: bool = False
+    of_template: bool = False  # the chat template raised it, so the server runs and refuses every chat
 
     @property
     def words(self) -> str:
@@ -34,12 +37,16 @@ def failure_of(error: EngineError, stage: str, engine: str) -> Failure:
         return Failure(cause="memory.vram", summary=summary, evidence=evidence, fix=OUT_OF_MEMORY)
     if error.missing_module:
         return _of_package(error, error.missing_module, engine, evidence)
+    if error.of_template:
+        summary = f"{engine} starts, and its chat template refuses every chat: {opening(error.message)}"
+        return Failure(cause="model.files", summary=summary, evidence=evidence[:1], fix=MEND_TEMPLATE)
     # A parser's complaint quotes the user's words, which may look like any message.
     if stage != "arguments" and (known := recognise(error.words)):
         return known.failure(*evidence)
     subject = classify(error.words, [error.place, error.engine_place or ""], stage)[0].subject
     summary = f"{engine} refuses to start: {opening(error.message if ' ' in error.message else error.words)}"
-    return Failure(cause=subject.cause, summary=summary, evidence=evidence, fix=Fix(subject.fix))
+    fix = CORRECT_COMMAND if stage == "arguments" else Fix(subject.confirm, only_confirms=True)
+    return Failure(cause=subject.cause, summary=summary, evidence=evidence, fix=fix)
 
 
 def _places(error: EngineError) -> list[str]:

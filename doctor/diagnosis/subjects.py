@@ -21,7 +21,6 @@ _FLAGS = re.I | re.S | re.M
 class Subject(Fact, frozen=True, kw_only=True, forbid_unknown_fields=True):
     cause: str
     says: str
-    fix: str
     confirm: str
     stages: tuple[str, ...] = ()
     about: str | None = None

@@ -166,6 +166,10 @@ class Engine(ABC, Generic[Options, Behaviour]):
         """Suggests ways to use the same GPUs when the model's heads do not divide across them."""
         return []
 
+    def expert_parallelism(self, plan: Plan) -> Changes:
+        """Gives the settings that deal out whole experts among the same GPUs, where each would otherwise be split."""
+        return {}
+
     def sized_for(self, context: int, sequences: int | None) -> Changes:
         """Gives the settings with which it serves that many sequences of that length, wholly on its GPUs."""
         return {"max_total_tokens": context, "batch_size": sequences}

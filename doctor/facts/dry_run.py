@@ -44,6 +44,7 @@ class DryRun(Fact, frozen=True, kw_only=True, rename={"key": "terms"}):
     stage: str | None = None  # the last that it entered
     failure: Failure | None = None  # why it refused
     reason: str | None = None  # why the outcome is unknown
+    replied: bool = False  # to its first request
     gaps: tuple[str, ...] = ()  # steps that were left out on the way
     dtype: str | None = None
     attention: tuple[str, ...] = ()  # the back ends, by the engine's own names
@@ -55,6 +56,10 @@ class DryRun(Fact, frozen=True, kw_only=True, rename={"key": "terms"}):
     @property
     def starts(self) -> bool:
         return self.outcome == "starts"
+
+    @property
+    def ended_on_devices(self) -> bool:
+        return self.stage not in (None, "imports", "arguments", "configuration", "tokenizer", "server", "request")
 
     @property
     def counted_memory(self) -> bool:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from doctor.config.settings import DEPLOY_SETTINGS, flag_of
 from doctor.facts.request import Launch, Request
-from doctor.launch.command_line import CommandLine
+from doctor.launch.command_line import CommandLine, Use
 from doctor.launch.flag import YAML_FILE
 from doctor.launch.parsing import parse
 
@@ -90,6 +90,15 @@ class CommandBuilder:
             unset = {name: None if value == "auto" else value for name, value in changes.items()}
             launch = replace(launch, arguments=tuple(self.with_changes(launch.arguments, unset)))
         return replace(request, **settings, options=request.options | options, launch=launch)
+
+    def without(self, dropped: Sequence[Use]) -> Request:
+        """Gives the request as if its command lacked these flags."""
+        request, launch, default = self.request, self.request.launch or Launch(), Request()
+        names = {use.name for use in dropped if use.name}
+        settings = {name: getattr(default, name) for name in names.intersection(Request.__struct_fields__)}
+        options = {name: value for name, value in request.options.items() if name not in names}
+        kept = tuple(word for use in self.line.uses(launch.arguments) if use not in dropped for word in use.words)
+        return replace(request, **settings, options=options, launch=replace(launch, arguments=kept))
 
     def server_arguments(self, inherited: Mapping[str, str] | None = None) -> list[str]:
         """Gives the launch command's arguments, with whatever else the request sets. Without one, they are built.

@@ -1,4 +1,4 @@
-"""When to ask the engine itself, about the request and about the first fix that is suggested for it."""
+"""When to ask the engine itself, about the request, about the cause of a refusal, and about the first fix."""
 
 from collections.abc import Hashable, Sequence
 
@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from doctor.engines.registry import command_builder_for, engine_named
 from doctor.facts import GIB, Facts, Finding, Request
 from doctor.pipeline.checking import fold, run_checks, with_plan
-from doctor.pipeline.fixes.search import fixes_for
+from doctor.pipeline.fixes.experiments import with_cause
+from doctor.pipeline.fixes.search import MEMORY, fixes_for, rules_foresee
 from doctor.pipeline.reconciling import WRITTEN, may_be_withdrawn
 from doctor.pipeline.session import Session
 from doctor.plugin import Check
@@ -26,6 +27,9 @@ def with_dry_runs(facts: Facts, findings: Sequence[Finding], target: Target, ses
     runner = session.worker(_worker_key(facts, target), lambda: DryRunner(target, session.progress))
     if _is_worth_asking(facts, findings, session.checks):
         facts = _asked(runner, facts.request, facts)
+    if _needs_experiment(facts, session.checks):
+        session.progress.step("finding the cause by changing one thing at a time")
+        return _with_cause(runner, facts)
     is_answering = facts.dry_run.outcome != "unknown" if facts.dry_run else facts.request.requires_dry_run
     for _ in range(MAX_FIXES_TRIED if is_answering else 0):
         untried = _first_fix_if_untried(facts, session.checks)
@@ -73,6 +77,21 @@ def _is_close_estimate(finding: Finding, facts: Facts) -> bool:
     if finding.id != "memory.vram" or finding.rule or budget is None:
         return False
     return budget.weights_bytes * (1 - WEIGHTS_DOUBT) <= budget.available_bytes
+
+
+def _needs_experiment(facts: Facts, checks: Sequence[Check]) -> bool:
+    """Leaves out a refusal whose cause is known already, for which the search for a fix has better candidates."""
+    run = facts.dry_run
+    if not (run and run.failure) or run.stage == "imports" or run.failure.cause in MEMORY:
+        return False
+    return not rules_foresee(run.failure.cause, facts, checks)
+
+
+def _with_cause(runner: DryRunner, facts: Facts) -> Facts:
+    unasked = replace(facts, dry_runs=())
+    failure = with_cause(facts, lambda request: runner.ask(with_plan(request, unasked)))
+    runs = tuple(replace(run, failure=failure) if run is facts.dry_run else run for run in facts.dry_runs)
+    return with_plan(facts.request, replace(facts, dry_runs=runs))
 
 
 def _asked(runner: DryRunner, request: Request, facts: Facts) -> Facts:

@@ -17,7 +17,7 @@ from kernels_probe.simulation.journal import BEFORE_DEVICES, FORWARD_PASSES, Can
 NO_NETWORK = re.compile(
     r"OfflineMode|offline mode|HF_HUB_OFFLINE|LocalEntryNotFound|outgoing traffic|gaierror|ConnectionError|"
     r"ConnectError|Network is unreachable|(couldn't|could not|failed to|error) (connect|download)|"
-    r"name resolution|Name or service not known",
+    r"name resolution|Name or service not known|TimeoutError|timed out",
     re.IGNORECASE,
 )
 NO_GPU = re.compile(
@@ -140,6 +140,8 @@ def _cause_in_simulation(chain: list[BaseException], engine: str | None) -> str 
         return "needs access to a file, and a dry run may write only in its scratch folder"
     if any(map(errors.is_wrong_call_of_stand_in, chain)):
         return "called a stand-in in a way that the dry run does not know"
+    if errors.POINTS_TO_ANOTHER.search(str(chain[-1])):
+        return "failed in a process that did not say why"
     if _is_drivers_own_import(chain[-1], engine):
         return "looked for a name that this release does not have"
     if any(map(_follows_invented_value, chain)):

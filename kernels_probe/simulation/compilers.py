@@ -1,4 +1,4 @@
-"""Keeps torch.compile, kernel libraries and programs such as nvcc from compiling. What they would build does nothing."""
+"""Keeps torch.compile, kernel libraries and programs such as nvcc from compiling. Their kernels do nothing."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ COMPILERS = {"ninja", "nvcc", "ptxas", "cmake", "make"}
 BUILDERS = {
     "flashinfer.jit.core": ("JitSpec.build_and_load",),
     "cutlass.cute": ("compile",),
+    "cutlass.cute.runtime": ("from_dlpack",),  # it only describes a tensor to the compiler
     "tvm_ffi.cpp": ("load", "load_inline"),
     "tilelang.jit": ("compile",),
 }

@@ -106,7 +106,13 @@ def install() -> None:
     importlib.import_module("torch._dynamo")  # its import needs the real Stream and Event classes
     # Each gets a function of its own: Dynamo refuses one function under two of torch's names.
     answers = {**{name: returning(None) for name in WITHOUT_EFFECT}, **_devices(), **_streams(), **_memory()}
-    for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs, getattr(torch, "accelerator", None)):
+    for module in (
+        torch.cuda,
+        torch.cuda.memory,
+        torch.cuda.random,
+        torch.cuda.graphs,
+        getattr(torch, "accelerator", None),
+    ):
         for name, answer in answers.items():
             if hasattr(module, name):
                 setattr(module, name, answer)

@@ -16,13 +16,21 @@ import torch.distributed as dist
 
 from kernels_probe.simulation import mail
 from kernels_probe.simulation.kernels import note_launch
-from kernels_probe.simulation.meta_weights import place_of, tensors_in
-from kernels_probe.simulation.patching import Name, nothing, returning, wrap
+from kernels_probe.simulation.meta_weights import place_of
+from kernels_probe.simulation.patching import Name, nothing, wrap
 
 # Importing its module also registers the "fake" back end.
 FAKE_STORE = Name("torch.testing._internal.distributed.fake_pg:FakeStore")
 SYMMETRIC_MEMORY = "torch.distributed._symmetric_memory"
-ON_GPUS_ONLY = ("reduce", "gather", "scatter", "reduce_scatter", "reduce_scatter_tensor", "all_to_all", "all_to_all_single")
+ON_GPUS_ONLY = (
+    "reduce",
+    "gather",
+    "scatter",
+    "reduce_scatter",
+    "reduce_scatter_tensor",
+    "all_to_all",
+    "all_to_all_single",
+)
 REDUCTIONS = {"SUM": torch.add, "PRODUCT": torch.mul, "MIN": torch.minimum, "MAX": torch.maximum}
 
 
@@ -81,8 +89,8 @@ def install() -> None:
     for name, effect in collectives.items():
         setattr(dist, name, _collective(effect))
     dist.send = dist.isend = _send
+    dist.irecv = _begin_receiving
     dist.recv = _receive
-    dist.irecv = lambda *args, **kwargs: SimulatedWork(functools.partial(_receive, *args, **kwargs))
     Name(f"{SYMMETRIC_MEMORY}:empty", optional=True).replace(torch.empty)
     Name(f"{SYMMETRIC_MEMORY}:rendezvous", optional=True).replace(SimulatedPeers)
 
@@ -187,11 +195,18 @@ def _send(tensor: Any, dst: int = 0, group: Any = None, tag: int = 0, group_dst:
     return SimulatedWork()
 
 
-def _receive(tensor: Any, src: int = 0, group: Any = None, tag: int = 0, group_src: int | None = None) -> int:
+def _begin_receiving(
+    tensor: Any, src: int = 0, group: Any = None, tag: int = 0, group_src: int | None = None
+) -> SimulatedWork:
     ranks = _ranks_of(group)
     rank = src if group_src is None else ranks[group_src]
-    if _peers(tensor, (rank,)):
-        tensor.copy_(mail.receive((world.address, ranks, rank, dist.get_rank(), tag)))
-    else:
-        note_launch(tensors_in([tensor]))
-    return rank
+    if not _peers(tensor, (rank,)):
+        note_launch([tensor])
+        return SimulatedWork()
+    arrival = mail.expect((world.address, ranks, rank, dist.get_rank(), tag))
+    return SimulatedWork(lambda: tensor.copy_(arrival()))
+
+
+def _receive(tensor: Any, src: int = 0, *args: Any, **kwargs: Any) -> int:
+    _begin_receiving(tensor, src, *args, **kwargs).wait()
+    return src

@@ -18,7 +18,9 @@ from kernels_probe.simulation.journal import progress
 
 OWN_PACKAGES = ("kernels_probe", DRIVER_MODULE)
 IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "_frozen_importlib_external")
-POINTS_TO_ANOTHER = re.compile(r"see (the )?(root cause|traceback|logs?) above|above exception", re.IGNORECASE)
+POINTS_TO_ANOTHER = re.compile(
+    r"see (the )?(root cause|traceback|logs?|error messages?) above|above exception|stack trace above", re.IGNORECASE
+)
 MISSING_SYMBOL_STATUS = 127  # the loader ends a process that calls into the empty driver library
 MAX_CHAIN_LENGTH = 20
 MAX_MESSAGE_LENGTH = 4000

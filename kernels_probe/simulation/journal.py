@@ -45,6 +45,7 @@ class Progress:
     engine: str | None = None  # its top-level package
     stage: str = "imports"
     first_frame: FrameType | None = None  # of a process that the engine started
+    logged_error: BaseException | None = None  # the last of this stage that was caught near to that frame
     children: list[Any] = field(default_factory=list)  # the processes that the engine started from this one
     stages_that_wanted_network: set[str] = field(default_factory=set)
     readers_of_invented_values: set[CodeType] = field(default_factory=set)
@@ -52,6 +53,7 @@ class Progress:
     certain_errors: list[BaseException] = field(default_factory=list)  # the deploy's, whatever their words
     has_guessed: bool = False  # in this stage, a stand-in gave a value or a shape that a real GPU might not
     avoided_short_cuts: list[str] = field(default_factory=list)
+    parts_left_out: list[str] = field(default_factory=list)
     pipe: int | None = None
 
 
@@ -66,7 +68,7 @@ def send(kind: str, **fields: Any) -> None:
 def enter(stage: str) -> None:
     """Says that the run is now in one of STAGES."""
     if stage != progress.stage:
-        progress.stage, progress.has_guessed = stage, False
+        progress.stage, progress.has_guessed, progress.logged_error = stage, False, None
     send("stage", stage=stage)
 
 
@@ -81,6 +83,12 @@ def takes_short_cut(name: str) -> bool:
         return False
     note(short_cuts=[name])
     return True
+
+
+def leaves_out(part: str) -> bool:
+    """Says whether to start without a part of the deploy, because an earlier run could not get through it."""
+    note(optional_parts=[part])
+    return part in progress.parts_left_out
 
 
 def note_rank(stage: int, **figures: int | None) -> None:

@@ -127,7 +127,7 @@ def _by_schema(schema: Any, args: Any, kwargs: Any, first: Any) -> Any:
 def _likely_result(first: Any, values: Any) -> Any:
     """Returns attention's result, which is as wide as its `values`, or else a guess like the first operand."""
     is_attention = isinstance(values, torch.Tensor)
-    progress.has_guessed = progress.has_guessed or (first.is_floating_point() and not is_attention)
+    progress.has_guessed = progress.has_guessed or not is_attention
     shape = (*first.shape[:-1], values.shape[-1]) if is_attention else first.shape
     dtype = torch.bfloat16 if is_attention and first.element_size() == 1 else first.dtype
     return attach(torch.empty(shape, dtype=dtype, device="meta"), Record("cuda"))

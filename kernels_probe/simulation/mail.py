@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import functools
 import hashlib
 import os
 import pickle
 import tempfile
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 POLL_SECONDS = 0.002
@@ -25,7 +26,15 @@ def send(channel: Hashable, value: Any) -> None:
 
 
 def receive(channel: Hashable) -> Any:
-    path = _next_path(channel, _received)
+    return expect(channel)()
+
+
+def expect(channel: Hashable) -> Callable[[], Any]:
+    """Claims the channel's next value, and returns a function that waits for it."""
+    return functools.partial(_read, _next_path(channel, _received))
+
+
+def _read(path: str) -> Any:
     while not os.path.exists(path):
         time.sleep(POLL_SECONDS)
     with open(path, "rb") as file:

@@ -66,7 +66,7 @@ def move(tensor: Any, place: str, dtype: Any = None, copy: bool = False) -> Any:
 
 
 def _is_result_of_kernel(tensor: Any) -> bool:
-    """Finds a kernel's integers. Zero is a safe index on the GPU, but a sampler that counts zero tokens never replies."""
+    """Finds a kernel's integers. Zero is a safe index on the GPU, but a count of zero tokens is never a reply."""
     record = record_of(tensor)
     is_small = keeps_values(tensor) and not tensor.is_floating_point()
     return bool(record and is_small and (record.is_result or tensor.is_meta))

@@ -115,7 +115,9 @@ def _compiled(run: Callable[..., Any], kernel: Any, args: Any, kwargs: dict[str,
 
 
 def _differs_between_cards(kernel: Any, tensors: list[Any]) -> bool:
-    return any(tensor.dtype.is_floating_point and tensor.element_size() == 1 for tensor in tensors) or _multiplies(kernel)
+    return any(tensor.dtype.is_floating_point and tensor.element_size() == 1 for tensor in tensors) or _multiplies(
+        kernel
+    )
 
 
 _multiplying: dict[int, bool] = {}
@@ -145,6 +147,7 @@ def _launch_first_that_fits(real: Callable[..., Any], tuner: Any, *args: Any, **
 
 
 def _launch_with(config: Any, tuner: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    tuner.best_config = config
     if config.pre_hook:
         config.pre_hook({**tuner.nargs, **kwargs, **config.all_kwargs()})
     return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
@@ -159,7 +162,7 @@ def _compile(real: Callable[..., Any], source: Any, target: Any = None, options:
             real(source, target=target, options=options, **kwargs)
         except _Lowered as lowered:
             compiling.shared_bytes[key] = lowered.args[0]
-            journal.send("compiled", key=key, shared_bytes=lowered.args[0], name=source.name)
+            journal.send("compiled", key=key, shared_bytes=lowered.args[0])
     return SimulatedKernel(compiling.shared_bytes.get(key, 0))
 
 

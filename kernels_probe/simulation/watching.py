@@ -30,18 +30,25 @@ class Run:
     compiled: dict[str, int] = field(default_factory=dict)  # the shared memory of Triton kernels, by key
     shared_files: list[str] = field(default_factory=list)
 
+    @property
+    def outcome(self) -> str:
+        return str(self.ending["outcome"])
+
+    def is_further_than(self, stage: str) -> bool:
+        order = list(journal.STAGES)
+        return order.index(self.stage) > order.index(stage)
+
     def take(self, entry: dict[str, Any]) -> None:
         kind = entry.pop("kind")
         if kind == "stage":
             self._enter(entry["stage"])
         elif kind == "facts":
-            self._note(entry["facts"])
+            self.note(entry["facts"])
         elif kind == "rank":
             blank = {"stage": entry["stage"], **dict.fromkeys(RANK_FIGURES)}
             self.ranks.setdefault(entry["stage"], blank).update(entry["figures"])
         elif kind == "compiled":
             self.compiled[entry["key"]] = entry["shared_bytes"]
-            step(f"compiled {entry['name']}")
         elif kind == "created":
             self.shared_files.append(entry["path"])
         elif kind == "forked":
@@ -54,7 +61,7 @@ class Run:
             self.stage = stage
             step(journal.STAGES[stage])
 
-    def _note(self, facts: dict[str, Any]) -> None:
+    def note(self, facts: dict[str, Any]) -> None:
         for name, value in facts.items():
             earlier = self.facts.get(name, [])
             self.facts[name] = list(dict.fromkeys([*earlier, *value])) if isinstance(value, list) else value

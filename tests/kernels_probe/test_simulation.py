@@ -12,54 +12,13 @@ from pathlib import Path
 import psutil
 import pytest
 
-import kernels_probe
-from doctor.process import Child
 from tests.support import checkpoints
+from tests.support.toy_driver.runs import GPU, MIB, DryRuns
 
 pytestmark = pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux")
 
 ROOT = Path(__file__).parents[2]
-MIB = 1 << 20
-GPU = {"name": "Toy GPU", "capability": [9, 0], "total_bytes": 4096 * MIB, "free_bytes": 4096 * MIB, "context_bytes": 0}
 MATRIX = ("F32", [64, 1024])
-
-
-class DryRuns:
-    """One child that takes one job after another."""
-
-    def __init__(self, scratch, env=None, launcher=()):
-        self.scratch, self.env, self.launcher, self.child = scratch, env, launcher, None
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        if self.child:
-            self.child.close()
-
-    def send(self, *arguments, **fields):
-        job = {
-            "job": "dry_run",
-            "driver": str(ROOT / "tests/support/toy_driver"),
-            "gpus": [GPU],
-            "program": ["toy"],
-            "arguments": list(map(str, arguments)),
-            "control_arguments": None,
-            "folder": str(self.scratch),
-            "scratch": str(self.scratch),
-            "trust_remote_code": False,
-        } | fields
-        if self.child:
-            self.child.send(job)
-        else:
-            main = str(Path(kernels_probe.__file__).with_name("__main__.py"))
-            self.child = Child([sys.executable, *self.launcher, main], job, self.env or os.environ)
-
-    def __call__(self, *arguments, **fields):
-        self.send(*arguments, **fields)
-        answers = [event for event in self.child.events(120) if event["event"] == "answer"]
-        assert len(answers) == 1, "\n".join(self.child.log)
-        return answers[0]
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +82,7 @@ def test_a_pickled_checkpoint_is_read_for_its_shapes(dry_run, tmp_path):
 
 @pytest.mark.parametrize("count", [1, 4])
 def test_each_job_sees_its_own_gpus_and_no_real_driver(dry_run, count):
-    assert dry_run("describe_gpus", gpus=[GPU] * count)["gaps"] == [f"({count}, 'Toy GPU') ({count}, (9, 0)) False"]
+    assert dry_run("describe_gpus", gpus=[GPU] * count)["gaps"] == [f"({count}, 'Toy GPU') ({count}, (9, 0)) 801"]
 
 
 def test_a_usage_error_keeps_the_parsers_words(dry_run):
@@ -195,10 +154,36 @@ def test_a_crash_or_a_hang_cannot_tell_and_the_next_job_runs(dry_run):
     assert dry_run("parse")["outcome"] == "starts"
 
 
-def test_the_profile_pass_never_decides_the_outcome(dry_run):
-    failed = dry_run("fail_in_profile_pass")
-    assert (failed["outcome"], len(failed["gaps"])) == ("starts", 1)
-    assert dry_run("crash", "profile")["outcome"] == "starts"
+def test_a_run_that_cannot_finish_says_how_far_it_got(dry_run):
+    assert dry_run("crash", "cache")["reason"].endswith("It had got as far as sizing the cache.")
+
+
+def test_a_step_that_may_be_skipped_leaves_a_gap(dry_run):
+    answer = dry_run("fail_in_a_step")
+    assert (answer["outcome"], len(answer["gaps"])) == ("starts", 1)
+
+
+def test_a_layer_whose_kernel_needs_a_gpu_is_passed_over(dry_run):
+    answer = dry_run("forward_pass", "a kernel")
+    assert answer["outcome"] == "starts"
+    assert "Kernel was passed over" in answer["gaps"][0] and answer["gaps"][1] == "(64, 1024)"
+
+
+@pytest.mark.parametrize(("fault", "outcome"), [("real shapes", "refused"), ("after a guess", "unknown")])
+def test_a_forward_pass_refuses_only_on_shapes_that_are_real(dry_run, fault, outcome):
+    assert dry_run("forward_pass", fault)["outcome"] == outcome
+
+
+@pytest.mark.parametrize(("mib", "said"), [(1024, "0 3072 4096"), (5000, "2 4096 4096")])
+def test_memory_from_the_driver_counts_against_the_gpu(dry_run, mib, said):
+    assert dry_run("map_memory", mib)["gaps"] == [said]
+
+
+@pytest.mark.parametrize(("strictness", "loaded"), [("lenient", "10"), ("strict", "128")])
+def test_most_experts_are_passed_over_unless_that_is_refused(dry_run, tmp_path, strictness, loaded):
+    file = checkpoint(tmp_path, **{f"mlp.experts.{number}.weight": MATRIX for number in range(128)})
+    answer = dry_run("load_experts", file, strictness)
+    assert (answer["outcome"], answer["gaps"]) == ("starts", [loaded])
 
 
 def test_a_later_pipeline_stage_reports_its_figures_and_its_refusal(dry_run):
@@ -269,6 +254,15 @@ def test_no_descendant_reaches_the_network(situation, protocol):
             server.listen()
         reached = succeeds(situation, f"echo > /dev/{protocol}/127.0.0.1/{server.getsockname()[1]}")
     assert reached == (situation == "not isolated")
+
+
+@pytest.mark.parametrize("situation", ["not isolated", "as is"])
+def test_no_descendant_reaches_a_services_socket(situation):
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as service:
+        service.bind(f"{folder}/service")
+        service.listen()
+        connect = f"import socket; socket.socket(socket.AF_UNIX).connect('{folder}/service')"
+        assert succeeds(situation, f'{sys.executable} -c "{connect}"') == (situation == "not isolated")
 
 
 def test_nothing_is_written_outside_the_scratch_folder(tmp_path):

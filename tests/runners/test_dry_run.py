@@ -151,13 +151,6 @@ def test_the_first_fix_is_tried_and_gives_way_if_it_is_refused(deploy, asked):
     assert fix.starts and fix.command.endswith("--tensor-parallel-size 2")
 
 
-def test_a_fix_for_what_the_rules_missed_is_offered_only_if_it_starts(deploy, asked):
-    error = {"type": "ValueError", "message": "This layer has no kernel for the dtype bfloat16."}
-    refusal = {"outcome": "refused", "stage": "model", "error": error}
-    assert root_finding(asked(deploy(), refusal, CANNOT_TELL)[0]).fix.command is None
-    assert root_finding(asked(deploy(), refusal, VLLM["plain"])[0]).fix.tried == ("--dtype float16",)
-
-
 @pytest.mark.parametrize(
     ("arguments", "cards", "asks"),
     [("{llama}", ("H100",), True), ("{small}", ("H100",), False), ("{llama} -tp 2", ("H100",), False)],
@@ -173,12 +166,20 @@ def test_when_a_warm_up_begins_with_a_dry_run(deploy, asked, arguments, cards, a
         ({"engine_version": "0.11.0"}, "the question is about 0.11.0"),
         ({"cards": ("H100", gpu("A100", 1)), "arguments": "{llama} -tp 2"}, "different generations"),
         ({"cards": (gpu("H100", capability=None),)}, "unknown"),
-        ({"arguments": "{llama} -tp 2 --nnodes 2"}, "several machines"),
     ],
 )
 def test_what_cannot_be_simulated_is_not_asked(deploy, changes, words):
     assert not list(obstacles(deploy()))
     assert words in " ".join(obstacles(deploy(**changes)))
+
+
+def test_one_machines_command_of_several_is_asked(deploy):
+    assert not list(obstacles(deploy("{llama} -tp 2 --nnodes 2")))
+
+
+def test_a_run_that_cannot_finish_says_what_it_had_settled(deploy):
+    answer = CANNOT_TELL | {"stage": "graphs", "dtype": "bfloat16", "ranks": [{"weights_bytes": 15 * GIB}]}
+    assert "accepted the command and loaded 15.00 GiB" in judge_facts(with_answer(deploy(), answer)).text("warmup.run")
 
 
 def test_a_replay_keeps_the_answer_only_for_the_same_terms(deploy, tmp_path):

@@ -36,6 +36,9 @@ VLLM = (
     Case("pipeline", "{llama} -pp 2", cards=TWO),
     Case("data-and-experts", "{mixtral} -dp 2 --enable-expert-parallel", cards=TWO),
     Case("turing", "{small}", cards=("T4",)),
+    Case("two-machines", "{llama} -tp 2 -pp 2 --nnodes 2 --node-rank 1 --headless --master-addr 10.0.0.1", cards=TWO),
+    Case("template", "{llama} --chat-template '{{{{ messages[0].content }}}}'"),
+    Case("template-that-refuses", """{llama} --chat-template '{{{{ raise_exception("Roles must alternate") }}}}'""", "model.files", "Roles must alternate"),
     Case("bad-choice", "{llama} --scheduling-policy lottery", "engine.flags", "lottery"),
     Case("no-such-template", "{llama} --chat-template /absent/chat.jinja", "engine.flags", "chat.jinja"),
     Case("draft-without-count", """{llama} --speculative-config '{{"method": "ngram"}}'""", "engine.flags", "num_speculative_tokens"),
@@ -44,6 +47,7 @@ VLLM = (
     Case("unknown-activation", "{unknown_activation}", "model.files", "wiggle"),
     Case("no-ray", "{llama} -tp 2 --distributed-executor-backend ray", "engine.packages", "ray", TWO),
 )  # fmt: skip
+FP8_ON_AMPERE = Case("fp8-cast-on-ampere", "{small} --kv-cache-dtype fp8 --attention-backend TRITON_ATTN", "dtype.supported", "fp8e4nv", ("A100",))  # fmt: skip
 FITTED_CONTEXT = Case("fitted-context", "{long_llama} --max-model-len -1", cards=("L4",))
 # On Hopper it takes sgl-fa3, which packaging/engines.sh leaves out.
 AMPERE = ("A100",)
@@ -54,6 +58,7 @@ SGLANG = (
     Case("adapter", "{llama} --enable-lora --lora-paths mine={adapter}", cards=AMPERE),
     Case("tensor-parallel", "{qwen} --tp-size 2", cards=AMPERE * 2),
     Case("experts", "{mixtral} --tp-size 2 --ep-size 2", cards=AMPERE * 2),
+    Case("pipeline", "{llama} --pp-size 2", cards=AMPERE * 2),
     Case("bad-choice", "{llama} --schedule-policy lottery", "engine.flags", "lottery", AMPERE),
     Case("lacks-a-weight", "{lacks_a_projection}", "model.files", "down_proj", AMPERE),
     Case("unknown-activation", "{unknown_activation}", "model.files", "wiggle", AMPERE),
@@ -65,8 +70,10 @@ RELEASES = ("vllm-0.11.0", "vllm-0.19.0", "vllm-0.28.0", "vllm-0.35.0", "vllm-0.
 
 def cases_of(release):
     cases = VLLM if release.startswith("vllm") else SGLANG
-    if release == "vllm-0.11.0":  # it installs Ray
-        return [case for case in cases if case.name != "no-ray"]
+    if release == "vllm-0.11.0":  # it installs Ray, and has no other way to several machines
+        return [case for case in cases if case.name not in ("no-ray", "two-machines")]
+    if release == "vllm-0.19.0":  # later releases refuse this before they compile
+        return (*cases, FP8_ON_AMPERE)
     if release == "vllm-0.28.0":  # its FlashInfer cannot be imported by Python 3.11, and several ranks import it
         broken = {"cause": "engine.packages", "words": "flashinfer"}
         return [case._replace(**broken) if case.cards == TWO and not case.cause else case for case in cases]

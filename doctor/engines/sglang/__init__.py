@@ -86,5 +86,8 @@ class Sglang(Engine[Options, Behaviour]):
     def across_machines(self, machines: int) -> Changes | None:
         return {"pipeline": machines, "nodes": machines}
 
+    def expert_parallelism(self, plan: Plan) -> Changes:
+        return {"expert_ways": plan.tensor_parallel}
+
     def other_splits(self, plan: Plan) -> list[Changes]:
         return [{"num_shard": 1, "pipeline": plan.gpus_needed}]

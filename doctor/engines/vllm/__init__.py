@@ -100,5 +100,8 @@ class Vllm(Engine[Options, Behaviour]):
     def across_machines(self, machines: int) -> Changes | None:
         return {"pipeline": machines, "executor": "ray"}
 
+    def expert_parallelism(self, plan: Plan) -> Changes:
+        return {"expert_parallel": True}
+
     def other_splits(self, plan: Plan) -> list[Changes]:
         return [{"num_shard": 1, "pipeline": plan.gpus_needed}]

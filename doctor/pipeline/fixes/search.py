@@ -35,9 +35,9 @@ def fixes_for(cause: str | None, facts: Facts, findings: list[Finding], checks: 
 
 def with_fixes(findings: list[Finding], cause: str | None, facts: Facts, checks: Sequence[Check]) -> list[Finding]:
     """Writes what was tried into the fix of the root cause: the engine's refusal, or else each finding of that id."""
-    if cause is None:
+    if cause is None or any(each.fix and each.fix.starts for each in _root_findings(findings, cause)):
         return findings
-    search, is_foreseen = _Search(facts, findings, checks), _rules_foresee(cause, facts, checks)
+    search, is_foreseen = _Search(facts, findings, checks), rules_foresee(cause, facts, checks)
     fixes = [changes for changes in search.fixes(cause) if is_foreseen or _starts(changes, facts)]
     masks = passing_masks(facts, search.is_sound) if is_foreseen else None
 
@@ -54,7 +54,7 @@ def _root_findings(findings: Sequence[Finding], cause: str) -> list[Finding]:
     return [each for each in causes if each.is_engines_refusal] or causes
 
 
-def _rules_foresee(cause: str, facts: Facts, checks: Sequence[Check]) -> bool:
+def rules_foresee(cause: str, facts: Facts, checks: Sequence[Check]) -> bool:
     """Tells whether the rules saw the engine's refusal coming. If not, only a dry run can vouch for a fix."""
     if not (facts.dry_run and facts.dry_run.failure):
         return True

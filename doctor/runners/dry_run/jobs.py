@@ -19,6 +19,7 @@ from doctor.models.staging import StagedHubCache, write_sparse_gguf
 from doctor.runners.loading import loading_job
 from doctor.runners.mounts import checkpoints_of
 from doctor.runners.server.command import program_of
+from doctor.runners.server.forms import first_requests
 from doctor.target import Target
 
 Job = dict[str, Any]
@@ -50,6 +51,8 @@ def _command(facts: Facts, key: DryRunKey) -> Job:
     builder, program = command_builder_for(plain), program_of(request)
     return {
         "program": program,
+        "requests": first_requests(),
+        "compiles_every_kernel": request.depth != "dry-run",
         "executable": facts.stack.engines[request.engine].program,
         # The child has another home folder.
         "arguments": [os.path.expanduser(word) if word == request.model_id else word for word in key.arguments],

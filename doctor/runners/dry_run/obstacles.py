@@ -40,8 +40,6 @@ def _of_the_engine(facts: Facts) -> Iterator[str]:
 
 def _of_the_gpus(facts: Facts) -> Iterator[str]:
     plan = facts.plan
-    if plan.spans_machines and not packed_gpus(facts):
-        yield "The deploy spans several machines."
     if len(plan.gpus) < max(plan.gpus_needed, 1):
         yield "The GPUs that the deploy needs are not there to be copied."
     if not all(gpu.capability and gpu.total_bytes for gpu in plan.gpus):

@@ -17,6 +17,7 @@ from doctor.models.source import AccessError
 from doctor.process import Child
 from doctor.progress import Progress
 from doctor.runners.containers import CannotRun, ContainerRunner, container_runner_for
+from doctor.runners.dry_run.compiled import CompiledKernels
 from doctor.runners.dry_run.false_refusals import without_false_refusal
 from doctor.runners.dry_run.jobs import Job, job_for, stage_gguf, stage_hub_files
 from doctor.runners.dry_run.key import key_of
@@ -25,8 +26,8 @@ from doctor.runners.mounts import Mount, uses_hosts_hub
 from doctor.runners.worker import DEFAULT_SECONDS, QUIET
 from doctor.target import Target
 
-# The child watches each of its own runs: the first, one without the profile pass, and a control.
-RUNS_IN_A_JOB = 3
+# The child watches each of its own runs: the first, one without each short cut, and a control.
+RUNS_IN_A_JOB = 5
 GRACE_SECONDS = 10
 
 
@@ -45,6 +46,7 @@ class DryRunner(contextlib.ExitStack):
         self._target, self._progress = target, progress
         self._child: Child | None = None
         self._inside: ContainerRunner | None = None
+        self._kernels: CompiledKernels | None = None
         self._scratch: Path | None = None
         self._gguf_files: list[str] = []
 
@@ -65,7 +67,9 @@ class DryRunner(contextlib.ExitStack):
         patience = facts.request.timeout or DEFAULT_SECONDS
         job = job_for(facts, key, startup, scratch) | {"patience": patience, "gguf_files": self._gguf_files}
         job |= {"folder": self._inside.folder} if self._inside else {}
-        run = self._answer(self._send(job, facts, startup), key, RUNS_IN_A_JOB * patience + GRACE_SECONDS)
+        kernels = self._kernels = self._kernels or CompiledKernels(facts)
+        child = self._send(job | {"compiled": kernels.shared_bytes}, facts, startup)
+        run = self._answer(child, key, kernels, RUNS_IN_A_JOB * patience + GRACE_SECONDS)
         return without_false_refusal(run, facts)
 
     def _stage(self, facts: Facts, startup: Startup) -> Path:
@@ -98,12 +102,13 @@ class DryRunner(contextlib.ExitStack):
             self._child = self.enter_context(Child.in_target(facts.stack.python, job, env))
         return self._child
 
-    def _answer(self, child: Child, key: DryRunKey, timeout: float) -> DryRun:
+    def _answer(self, child: Child, key: DryRunKey, kernels: CompiledKernels, timeout: float) -> DryRun:
         run, crash = None, None
         for event in child.events(timeout):
             if event["event"] == "step":
                 self._progress.step(f"dry run: {event['text']}")
             elif event["event"] == "answer":
+                kernels.add(event.pop("compiled", {}))
                 run = read_answer(event, key)
             elif event["event"] == "exception":
                 crash = "{type}: {message}".format(**event["chain"][0])

@@ -12,6 +12,7 @@ from kernels_probe.warmup.prompts import QUESTION, tone
 
 SAMPLE_RATE = 16000
 LOUDEST = 32767
+FIRST_TOKENS = 2  # one from the prefill, and one from a decode
 CHAT = "/v1/chat/completions"
 
 
@@ -85,3 +86,16 @@ FORMS = (
     Form("/pooling", _as_input, replies.pooled, "pooling"),
     Form("/v1/audio/transcriptions", lambda *_: {}, replies.transcript, "transcription"),
 )
+
+
+def first_requests() -> list[tuple[str, dict[str, Any]]]:
+    """Gives the routes and bodies that a dry run tries in turn. A template may insist on one shape of chat."""
+    question = {"role": "user", "content": QUESTION}
+    chats = (
+        [question],
+        [{"role": "system", "content": "Be brief."}, question],
+        [{"role": "user", "content": [{"type": "text", "text": QUESTION}]}],
+    )
+    others = (form for form in FORMS if form.path != CHAT and form.task != "transcription")
+    bodies = {form.path: form.fields(QUESTION, FIRST_TOKENS) for form in others}
+    return [*((CHAT, _said("", FIRST_TOKENS) | {"messages": chat}) for chat in chats), *bodies.items()]

@@ -16,7 +16,7 @@ from multiprocessing import resource_tracker, shared_memory
 from typing import Any
 
 from kernels_probe.simulation import journal, processes
-from kernels_probe.simulation.journal import progress
+from kernels_probe.simulation.journal import CannotTell, progress
 from kernels_probe.simulation.patching import nothing, wrap
 
 SHARED_MEMORY = "/dev/shm/"
@@ -28,6 +28,7 @@ def install() -> None:
         context.__class__ = multiprocessing.context.ForkContext
     wrap(multiprocessing.process.BaseProcess, "start", _start)
     wrap(subprocess, "run", _run_module_in_fork)
+    sys.addaudithook(_follow_signals)
     _keep_shared_memory_in_scratch()
 
 
@@ -41,14 +42,28 @@ def _start(real: Callable[..., None], process: Any) -> None:
 
 
 def _run(real: Callable[[], None]) -> None:
-    progress.stage, progress.children = "devices", []
+    progress.stage, progress.children, progress.logged_error = "devices", [], None
     progress.first_frame = sys._getframe()
     try:
         real()
-    except SystemExit:
-        raise
-    except BaseException as error:
+    except (Exception, CannotTell) as error:
         processes.finish(error)
+    finally:
+        _end_at_logged_error()
+
+
+def _end_at_logged_error() -> None:
+    if progress.logged_error:
+        processes.finish(progress.logged_error)
+
+
+def _follow_signals(event: str, details: tuple[Any, ...]) -> None:
+    if event != "os.kill" or not details[1]:
+        return
+    if details[0] == os.getppid():
+        _end_at_logged_error()
+    # A child that the engine stops while it cleans up is not the cause.
+    progress.children = [each for each in progress.children if each.pid != details[0] or not each.is_alive()]
 
 
 def _run_module_in_fork(real: Callable[..., Any], args: Any, *more: Any, **options: Any) -> Any:
@@ -63,7 +78,7 @@ def _run_module_in_fork(real: Callable[..., Any], args: Any, *more: Any, **optio
         runpy.run_module(args[2], run_name="__main__")
 
     if status := os.waitpid(processes.fork(run), 0)[1]:
-        raise journal.CannotTell(f"The engine's process {args[2]} {processes.how_it_died(status)}.")
+        raise CannotTell(f"The engine's process {args[2]} {processes.how_it_died(status)}.")
     return subprocess.CompletedProcess(args, 0, b"", b"")
 
 

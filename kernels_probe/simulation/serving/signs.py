@@ -10,11 +10,11 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kernels_probe.simulation import journal, processes
+from kernels_probe.simulation import journal
 from kernels_probe.simulation.journal import progress
 from kernels_probe.simulation.patching import nothing, when_imported, wrap
 
-# An error that is caught this near to the top of a process has undone all of that process's work.
+# An error that is caught this near to the top of a process may have undone all of that process's work.
 FRAMES_AT_THE_TOP = 4
 
 
@@ -39,7 +39,7 @@ def _is_enabled(real: Callable[..., bool], logger: logging.Logger, level: int) -
 def _handle(lines: Sequence[LogLine], real: Callable[..., None], logger: logging.Logger, record: Any) -> None:
     real(logger, record)
     if record.levelno >= logging.ERROR:
-        _end_at_fatal_error()
+        _keep_error()
     try:
         message = record.getMessage()
     except (TypeError, ValueError):  # the engine's own slip, which logging forgives too
@@ -51,14 +51,14 @@ def _handle(lines: Sequence[LogLine], real: Callable[..., None], logger: logging
                 journal.enter(line.stage)
 
 
-def _end_at_fatal_error() -> None:
-    """Ends the run with the error itself. The engine would only tell its parent that something went wrong."""
+def _keep_error() -> None:
+    """Keeps an error that may end this process. The engine would only tell its parent that something went wrong."""
     error = sys.exc_info()[1]
     if error is None or error.__traceback__ is None:
         return
     callers = [frame for frame, _ in traceback.walk_stack(error.__traceback__.tb_frame)]
     if progress.first_frame in callers[: FRAMES_AT_THE_TOP + 1]:
-        processes.finish(error)
+        progress.logged_error = error
 
 
 def _follow_ranks(distributed: Any) -> None:

@@ -21,6 +21,5 @@ def load():
 
 def start(launch):
     engine = sys.modules[PACKAGE]
-    engine.skip_profile = launch.skip_profile
     name, *arguments = launch.arguments
     getattr(engine, name)(*arguments)

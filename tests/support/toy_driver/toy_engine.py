@@ -14,8 +14,6 @@ from safetensors.torch import load_file
 
 from kernels_probe.simulation import blame, journal, processes, storage
 
-skip_profile = False
-
 
 def serve(checkpoint, rows="64"):
     journal.enter("model")
@@ -38,7 +36,7 @@ def describe_gpus():
     handle = pynvml.nvmlDeviceGetHandleByIndex(pynvml.nvmlDeviceGetCount() - 1)
     by_nvml = (pynvml.nvmlDeviceGetCount(), pynvml.nvmlDeviceGetName(handle))
     by_torch = (torch.cuda.device_count(), torch.cuda.get_device_capability())
-    journal.gap(f"{by_nvml} {by_torch} {hasattr(ctypes.CDLL('libcuda.so.1'), 'cuInit')}")
+    journal.gap(f"{by_nvml} {by_torch} {ctypes.CDLL('libcuda.so.1').cuLaunchKernel()}")
 
 
 def parse(*arguments):
@@ -101,8 +99,7 @@ def write_cache():
 
 def crash(stage):
     journal.enter(stage)
-    if not skip_profile:
-        os.kill(os.getpid(), signal.SIGSEGV)
+    os.kill(os.getpid(), signal.SIGSEGV)
 
 
 def hang():
@@ -110,8 +107,8 @@ def hang():
     time.sleep(60)
 
 
-def fail_in_profile_pass():
-    with blame.skippable("The profile pass"):
+def fail_in_a_step():
+    with blame.skippable("A step"):
         raise RuntimeError("no kernel")
 
 
@@ -121,4 +118,38 @@ def two_stages(fault=None):
         return object_to_setting if fault else os.getpid
 
     journal.note_rank(0, weights_bytes=1)
-    assert processes.Remote(second_stage, __name__)() != os.getpid()
+    remote = processes.Remote(second_stage)
+    remote.call()
+    assert remote.result() != os.getpid()
+
+
+def map_memory(mib):
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_ulonglong()
+    status = driver.cuMemCreate(ctypes.byref(handle), int(mib) << 20, None, 0)
+    taken = torch.cuda.mem_get_info()[0] >> 20
+    driver.cuMemRelease(handle)
+    journal.gap(f"{status} {taken} {torch.cuda.mem_get_info()[0] >> 20}")
+
+
+class Kernel(torch.nn.Module):
+    def forward(self, hidden):
+        raise RuntimeError("CUDA error: no device")
+
+
+def forward_pass(fault):
+    journal.enter("profile")
+    hidden = torch.empty(64, 1024, device="cuda")
+    if fault == "after a guess":
+        hidden = Kernel()(hidden)
+    if fault == "a kernel":
+        journal.gap(str(tuple(Kernel()(hidden).shape)))
+    elif hidden.shape[1] % 48:
+        raise ValueError("the width must be a multiple of 48")
+
+
+def load_experts(checkpoint, strictness="lenient"):
+    journal.enter("model")
+    loaded = len(load_file(checkpoint))
+    if strictness == "strict" and loaded < 128:
+        raise ValueError("experts are missing")
+    journal.gap(str(loaded))

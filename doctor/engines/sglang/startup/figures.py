@@ -15,8 +15,12 @@ _RUNNER = f"{_SRT}.model_executor.model_runner:ModelRunner"
 _LOADER = f"{_SRT}.model_loader.loader:DefaultModelLoader"
 LOAD_MODEL = Name(f"{_RUNNER}.load_model", optional=True)
 LOAD_WEIGHTS = Name(f"{_LOADER}.load_weights_only", optional=True)
-MEASURE_CACHE = Name(f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", optional=True)
-PLAN_CACHE = Name(f"{_SRT}.model_executor.pool_configurator:DefaultPoolConfigurator.calculate_pool_sizes", optional=True)
+MEASURE_CACHE = Name(
+    f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", optional=True
+)
+PLAN_CACHE = Name(
+    f"{_SRT}.model_executor.pool_configurator:DefaultPoolConfigurator.calculate_pool_sizes", optional=True
+)
 BUILD_ATTENTION = Name(f"{_SRT}.managers.scheduler:Scheduler.init_all_attention_backends", optional=True)
 ATTENTION_CHOICES = ("prefill_attention_backend_str", "decode_attention_backend_str")
 

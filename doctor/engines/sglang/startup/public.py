@@ -24,6 +24,8 @@ NEED_MORE_THAN_GPUS = ("use_ray", "encoder_only", "grpc_mode")
 # With these, a reader would prefetch or copy whole files.
 READ_WHOLE_FILES = ("weight_loader_disable_mmap", "weight_loader_prefetch_checkpoints")
 GRAPH_SIZES_FLAGS = ("cuda_graph_bs", "cuda_graph_bs_decode", "cuda_graph_bs_prefill", "piecewise_cuda_graph_tokens")
+WITHOUT_GRAPHS = ("disable_cuda_graph", "disable_piecewise_cuda_graph", "disable_prefill_cuda_graph")
+WITHOUT_CONNECTORS = {"disaggregation_mode": "null", "enable_hierarchical_cache": False, "enable_lmcache": False}
 GRAPH_SIZES = (1, 16)
 
 flags = Namespace()  # as the engine parsed them
@@ -46,6 +48,7 @@ def _adjust(parsed: Namespace) -> None:
     for name in vars(parsed).keys() & {"node_rank", *READ_WHOLE_FILES}:
         setattr(parsed, name, 0)
     _capture_few_graphs(parsed)
+    _leave_out_parts(parsed)
 
 
 def _require_what_can_be_simulated(parsed: Namespace) -> None:
@@ -67,6 +70,16 @@ def _capture_few_graphs(parsed: Namespace) -> None:
             setattr(parsed, name, list(GRAPH_SIZES))
 
 
+def _leave_out_parts(parsed: Namespace) -> None:
+    if journal.leaves_out("CUDA graphs"):
+        vars(parsed).update(dict.fromkeys(vars(parsed).keys() & WITHOUT_GRAPHS, True))
+    connectors = {
+        name: off for name, off in WITHOUT_CONNECTORS.items() if getattr(parsed, name, off) not in (off, None)
+    }
+    if connectors and journal.leaves_out("connectors"):
+        vars(parsed).update(connectors)
+
+
 def _note_weights() -> None:
     journal.note_rank(pipeline_stage(), weights_bytes=gpus.allocated_bytes)
 
@@ -75,6 +88,8 @@ LOG_LINES = (
     LogLine(r"^Load weight begin", "model"),
     LogLine(r"^Load weight end", "cache", _note_weights),
     LogLine(r"^Capture .*graph begin|^Capture .*CUDA graph begin", "graphs"),
-    LogLine(r"^max_total_num_tokens=.*context_len=(\d+)", "graphs", lambda tokens: journal.note(max_model_len=int(tokens))),
+    LogLine(
+        r"^max_total_num_tokens=.*context_len=(\d+)", "graphs", lambda tokens: journal.note(max_model_len=int(tokens))
+    ),
 )
 SERVER = Server("sglang", LOG_LINES, _adjust)

@@ -24,9 +24,13 @@ MOST_STARTS_IMPORT = (f"{_SRT}.managers.tp_worker", f"{_SRT}.models.registry")
 
 RUN_RECIPE = Name("sglang.cli.serve:run_guide", optional=True)
 RUN_DIFFUSION = Name("sglang.cli.serve:_run_diffusion", optional=True)
-COMPILE_KERNEL = Name("sglang.kernels.jit.utils.compile.loader:load_jit", "sglang.jit_kernel.utils:load_jit", optional=True)
+COMPILE_KERNEL = Name(
+    "sglang.kernels.jit.utils.compile.loader:load_jit", "sglang.jit_kernel.utils:load_jit", optional=True
+)
 NGRAM_CORPUS = Name(f"{_SRT}.speculative.cpp_ngram.ngram_corpus:NgramCorpus.__init__", optional=True)
-PLACE_EXPERTS = Name(f"{_SRT}.model_executor.model_runner:ModelRunner.maybe_init_expert_location_metadata", optional=True)
+PLACE_EXPERTS = Name(
+    f"{_SRT}.model_executor.model_runner:ModelRunner.maybe_init_expert_location_metadata", optional=True
+)
 EXPERT_MAP_ELEMENTS = 1 << 25
 # DeepGEMM's native code asks the GPU for these.
 PACK_SCALES = "deep_gemm::get_mn_major_tma_aligned_packed_ue8m0_tensor"

@@ -95,16 +95,21 @@ def _executor_class(replicas: int) -> type:
             super().__init__(config)
             self._later = later
 
-        def collective_rpc(self, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None, **how: Any) -> Any:
+        def collective_rpc(
+            self, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None, **how: Any
+        ) -> Any:
             for stage, remote in enumerate(self._later, start=1):
                 # Each worker takes itself for the first in a list that has one entry for each rank.
                 own = (args[0][stage * self._ranks_per_stage :],) if method == TAKES_A_PLAN_FOR_EACH_RANK else args
                 remote.call(method, args=own, kwargs=kwargs)
-            stages = [super().collective_rpc(method, args=args, kwargs=kwargs), *(each.result() for each in self._later)]
-            return _as_asked([results[0] for results in stages for _ in range(self._ranks_per_stage)], **how)
+            first = _finished(super().collective_rpc(method, args=args, kwargs=kwargs)[0])
+            results = [first, *(remote.result() for remote in self._later)]
+            return _as_asked([result for result in results for _ in range(self._ranks_per_stage)], **how)
 
         def execute_model(self, scheduler_output: Any, non_block: bool = False) -> Any:
-            return self.collective_rpc("execute_model", args=(scheduler_output,), non_block=non_block, single_value=True)
+            return self.collective_rpc(
+                "execute_model", args=(scheduler_output,), non_block=non_block, single_value=True
+            )
 
     return SimulatedExecutor
 
@@ -123,7 +128,13 @@ def _address_and_rank(rank: int) -> Callable[..., Any]:
 
 
 def _calls_of_rank(config: Any, rank: int) -> Any:
-    return type("SimulatedStage", (ONE_RANK.get(),), {ADDRESS_AND_RANK: _address_and_rank(rank)})(config).collective_rpc
+    stage = type("SimulatedStage", (ONE_RANK.get(),), {ADDRESS_AND_RANK: _address_and_rank(rank)})(config)
+    return lambda *args, **kwargs: _finished(stage.collective_rpc(*args, **kwargs)[0])
+
+
+def _finished(result: Any) -> Any:
+    """Waits for an output that is still on its way from the GPU."""
+    return result.get_output() if hasattr(result, "get_output") else result
 
 
 def _all_reduce(tensor: Any, group: Any, *_: Any) -> Any:

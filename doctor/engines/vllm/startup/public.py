@@ -18,7 +18,6 @@ VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_API_KEY": "",
-    "VLLM_USE_RUST_FRONTEND": "0",  # a native program cannot join the run's loopback
     "VLLM_SKIP_P2P_CHECK": "1",
 }
 FORMATS_FED_FROM_HEADERS = ("auto", "hf", "safetensors", "pt", "mistral", "dummy", "bitsandbytes", "sharded_state")
@@ -28,6 +27,7 @@ OTHER_SAFETENSORS_READERS = {
     "instanttensor": "instanttensor",
     "runai_streamer": "runai_model_streamer",
 }
+CONNECTORS = ("kv_transfer_config", "kv_events_config", "ec_transfer_config", "kv_offloading_size")
 GRAPH_SIZES_FLAGS = ("cudagraph_capture_sizes", "cuda_graph_sizes")
 OWN_COMPILING = re.compile(r"-O|-cc|--(compilation|optimization|.*capture.size|.*graph.sizes)")
 GRAPH_SIZES = (1, 16)
@@ -45,10 +45,12 @@ def pipeline_stage() -> int:
 def _adjust(parsed: Namespace) -> None:
     vars(flags).update(vars(parsed))
     parsed.api_key = None
+    os.environ.pop("VLLM_USE_RUST_FRONTEND", None)  # a native program cannot join the run's loopback
     parsed.download_dir = None  # the files are in the Hub's cache, and that folder is not ours to write in
     _read_headers_only(parsed)
     _be_first_node(parsed)
     _capture_few_graphs(parsed)
+    _leave_out_parts(parsed)
 
 
 def _read_headers_only(parsed: Namespace) -> None:
@@ -77,6 +79,13 @@ def _capture_few_graphs(parsed: Namespace) -> None:
     if flag:
         setattr(parsed, flag, list(GRAPH_SIZES))
     os.environ["TORCH_COMPILE_DISABLE"] = "1"  # nothing is compiled in any case, and this spares importing the compiler
+
+
+def _leave_out_parts(parsed: Namespace) -> None:
+    if not getattr(parsed, "enforce_eager", True) and journal.leaves_out("CUDA graphs"):
+        parsed.enforce_eager = True
+    if any(getattr(parsed, name, None) for name in CONNECTORS) and journal.leaves_out("connectors"):
+        vars(parsed).update(dict.fromkeys(vars(parsed).keys() & CONNECTORS))
 
 
 def _note_figure(name: str, gib: str) -> None:

@@ -1,0 +1,57 @@
+"""Decides whether a run that did not start is tried again: without a short cut, or without a part of the deploy."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kernels_probe.channel import Job
+from kernels_probe.simulation.watching import Run
+
+OF_GRAPHS = re.compile("graph|compil", re.IGNORECASE)
+
+
+class Retry(NamedTuple):
+    words: str
+    job: Job
+
+
+def next_job(job: Job, run: Run) -> Retry | None:
+    for step in {"starts": _after_start, "refused": _after_refusal, "unknown": _after_doubt}[run.outcome](run):
+        if step in run.facts.get("short_cuts", []):
+            return Retry(f"trying again with all the {step}", {**job, "avoids": [*job.get("avoids", []), step]})
+        if step in run.facts.get("optional_parts", []) and step not in job.get("leaves_out", []):
+            return Retry(f"trying again without {step}", {**job, "leaves_out": [*job.get("leaves_out", []), step]})
+    return None
+
+
+def _after_start(run: Run) -> Iterator[str]:
+    if run.facts.get("unloaded_weights"):
+        yield "experts"
+
+
+def _after_refusal(run: Run) -> Iterator[str]:
+    """Yields the short cuts that may have caused it."""
+    error = run.ending["error"]
+    if error.get("of_template"):
+        return
+    # An engine may check its settings again, after a short cut has changed them.
+    is_of_settings = error["type"] == "ValidationError" and run.is_further_than("tokenizer")
+    if not run.is_further_than("profile"):
+        yield "experts"
+    if is_of_settings or run.stage == "graphs" or OF_GRAPHS.search(error["message"]):
+        yield "graphs"
+    if is_of_settings:
+        yield "ranks"
+
+
+def _after_doubt(run: Run) -> Iterator[str]:
+    """Yields what may be in the way, with the cheapest try first."""
+    if not run.is_further_than("tokenizer"):
+        return
+    yield "connectors"
+    if run.stage in ("profile", "cache", "graphs"):
+        yield "CUDA graphs"
+    if run.stage != "request" and not run.ending.get("needs_what_is_lacking"):
+        yield from ("experts", "graphs", "ranks")
