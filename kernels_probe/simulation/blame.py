@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import errno
 import os
 import re
 import sys
-from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
-from kernels_probe.simulation import errors, journal
+from kernels_probe.simulation import errors
 from kernels_probe.simulation.journal import BEFORE_DEVICES, FORWARD_PASSES, CannotTell, progress
 
 NO_NETWORK = re.compile(
@@ -81,19 +79,6 @@ def judge(error: BaseException) -> Verdict:
     if _is_about_the_input(chain, engine):
         return Verdict("refused")
     return Verdict("unknown", doubt, control="command" if _control_can_settle(chain[-1], engine) else None)
-
-
-@contextlib.contextmanager
-def skippable(what: str) -> Iterator[None]:
-    """Turns a failure of a step into a gap, unless it is clearly the deploy's."""
-    try:
-        yield
-    except (Exception, CannotTell) as error:
-        if judge(error).outcome == "refused":
-            raise
-        errors.log(error)
-        detail = str(error).rstrip(".") if isinstance(error, CannotTell) else errors.in_one_line(error)
-        journal.gap(f"{what} did not finish without a GPU ({detail}).")
 
 
 def is_of_a_kernel(error: BaseException) -> bool:

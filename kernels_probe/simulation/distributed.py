@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -120,6 +120,10 @@ def _ranks_of(group: Any) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
 
 
+def _channel(group: Any, sender: int, receiver: int, tag: int | None = None) -> Hashable:
+    return world.address, (group or dist.group.WORLD).group_name, sender, receiver, tag
+
+
 def _peers(value: Any, ranks: tuple[int, ...]) -> set[int]:
     """Returns the other ranks with which this value really passes."""
     if isinstance(value, torch.Tensor) and place_of(value) != "cpu":
@@ -132,8 +136,8 @@ def _from_each(value: Any, group: Any) -> list[Any]:
     ranks, own = _ranks_of(group), dist.get_rank()
     peers = _peers(value, ranks)
     for rank in peers:
-        mail.send((world.address, ranks, own, rank), value)
-    return [mail.receive((world.address, ranks, rank, own)) if rank in peers else value for rank in ranks]
+        mail.send(_channel(group, own, rank), value)
+    return [mail.receive(_channel(group, rank, own)) if rank in peers else value for rank in ranks]
 
 
 def _barrier(group: Any = None, *_: Any, **__: Any) -> None:
@@ -191,7 +195,7 @@ def _send(tensor: Any, dst: int = 0, group: Any = None, tag: int = 0, group_dst:
     ranks = _ranks_of(group)
     rank = dst if group_dst is None else ranks[group_dst]
     if _peers(tensor, (rank,)):
-        mail.send((world.address, ranks, dist.get_rank(), rank, tag), tensor.clone())
+        mail.send(_channel(group, dist.get_rank(), rank, tag), tensor.clone())
     return SimulatedWork()
 
 
@@ -203,7 +207,7 @@ def _begin_receiving(
     if not _peers(tensor, (rank,)):
         note_launch([tensor])
         return SimulatedWork()
-    arrival = mail.expect((world.address, ranks, rank, dist.get_rank(), tag))
+    arrival = mail.expect(_channel(group, rank, dist.get_rank(), tag))
     return SimulatedWork(lambda: tensor.copy_(arrival()))
 
 

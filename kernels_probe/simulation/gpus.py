@@ -37,6 +37,10 @@ class SimulatedGpus:
         self.name, self.capability = fullest["name"], tuple(fullest["capability"])
         self.total_bytes = fullest["total_bytes"]
         self.usable_bytes = fullest["free_bytes"] - fullest["context_bytes"]
+        self.show(self.count)
+
+    def show(self, count: int) -> None:
+        self.count = count
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(self.count)))
         os.putenv("CUDA_VISIBLE_DEVICES", "")  # native code and other programs still see none
 

@@ -158,11 +158,6 @@ def test_a_run_that_cannot_finish_says_how_far_it_got(dry_run):
     assert dry_run("crash", "cache")["reason"].endswith("It had got as far as sizing the cache.")
 
 
-def test_a_step_that_may_be_skipped_leaves_a_gap(dry_run):
-    answer = dry_run("fail_in_a_step")
-    assert (answer["outcome"], len(answer["gaps"])) == ("starts", 1)
-
-
 def test_a_layer_whose_kernel_needs_a_gpu_is_passed_over(dry_run):
     answer = dry_run("forward_pass", "a kernel")
     assert answer["outcome"] == "starts"

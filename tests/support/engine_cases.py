@@ -47,7 +47,7 @@ VLLM = (
     Case("unknown-activation", "{unknown_activation}", "model.files", "wiggle"),
     Case("no-ray", "{llama} -tp 2 --distributed-executor-backend ray", "engine.packages", "ray", TWO),
 )  # fmt: skip
-FP8_ON_AMPERE = Case("fp8-cast-on-ampere", "{small} --kv-cache-dtype fp8 --attention-backend TRITON_ATTN", "dtype.supported", "fp8e4nv", ("A100",))  # fmt: skip
+FP8_ON_AMPERE = Case("fp8-cast-on-ampere", "{small} --kv-cache-dtype fp8 --attention-backend TRITON_ATTN", "quant.supported", "fp8e4nv", ("A100",))  # fmt: skip
 FITTED_CONTEXT = Case("fitted-context", "{long_llama} --max-model-len -1", cards=("L4",))
 # On Hopper it takes sgl-fa3, which packaging/engines.sh leaves out.
 AMPERE = ("A100",)

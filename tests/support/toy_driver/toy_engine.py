@@ -12,7 +12,7 @@ import pynvml
 import torch
 from safetensors.torch import load_file
 
-from kernels_probe.simulation import blame, journal, processes, storage
+from kernels_probe.simulation import journal, processes, storage
 
 
 def serve(checkpoint, rows="64"):
@@ -105,11 +105,6 @@ def crash(stage):
 def hang():
     journal.enter("model")
     time.sleep(60)
-
-
-def fail_in_a_step():
-    with blame.skippable("A step"):
-        raise RuntimeError("no kernel")
 
 
 def two_stages(fault=None):

@@ -56,6 +56,8 @@ def _take(config: Any) -> None:
     MESSAGE_QUEUE.replace(staticmethod(nothing))
     REDUCE_BY_SENDING.replace(_all_reduce)
     replicas = parallel.data_parallel_size if getattr(config.model_config, "is_moe", True) else 1
+    if getattr(parallel, "nnodes", 1) > 1 or parallel.data_parallel_size_local < replicas:
+        gpus.show(parallel.world_size * replicas)  # this machine stands in for all
     _be_only_replica(parallel)
     CHOOSE_EXECUTOR.replace(staticmethod(returning(_executor_class(replicas))))
 
