@@ -18,9 +18,10 @@ from doctor.process import Child
 from doctor.progress import Progress
 from doctor.runners.containers import CannotRun, ContainerRunner, container_runner_for
 from doctor.runners.dry_run.false_refusals import without_false_refusal
-from doctor.runners.dry_run.jobs import Job, job_for, stage_gguf, stage_hub_files
+from doctor.runners.dry_run.jobs import Job, job_for
 from doctor.runners.dry_run.key import key_of
 from doctor.runners.dry_run.obstacles import obstacles
+from doctor.runners.dry_run.staging import stage_gguf, stage_hub_files
 from doctor.runners.mounts import Mount, uses_hosts_hub
 from doctor.runners.worker import DEFAULT_SECONDS, QUIET
 from doctor.target import Target
