@@ -85,6 +85,18 @@ def read_gguf(file: BinaryIO, size: int, types: TensorTypes = TENSOR_TYPES) -> H
     return Header(metadata, [tensor for tensor, _ in placed], cursor.position)
 
 
+def encoded_metadata(file: BinaryIO, size: int) -> dict[str, bytes]:
+    """Gives each value of a sound file as it is stored, with its type before it."""
+    cursor, found = _Cursor(file, size), {}
+    *_, key_count = cursor.numbers("IIQQ")
+    for _ in range(key_count):
+        key, start = cursor.string(), cursor.position
+        cursor.value(*cursor.numbers("I"))
+        length, cursor.position = cursor.position - start, start
+        found[key] = bytes(cursor.take(length))
+    return found
+
+
 def _tensor(cursor: _Cursor, types: TensorTypes) -> tuple[Tensor, int]:
     name, (rank,) = cursor.string(), cursor.numbers("I")
     if rank > 4:

@@ -13,6 +13,9 @@ from tests.support.deploys import SMOL
 LLAMA_SERVER = shutil.which("llama-server")
 needs_llama = pytest.mark.skipif(not LLAMA_SERVER, reason="llama-server is not on PATH: `make tools` installs it")
 
+SMALL = {"layers": 2, "context": 4096, "hidden": 256, "intermediate": 512, "heads": 4, "kv_heads": 2, "vocab": 512}
+LARGE = SMALL | {"layers": 40, "hidden": 2048, "intermediate": 4096, "heads": 32}  # more than a dry run loads whole
+
 
 def writer(path, figures, architecture="llama", **options):
     made = gguf.GGUFWriter(path, architecture, **options)
@@ -74,9 +77,9 @@ def smol(path, change=lambda name, values: values, folder=None):
     return path
 
 
-def sparse(path, figures, experts=0, architecture="llama", change=lambda made: None):
+def sparse(path, figures, experts=0, architecture="llama", change=lambda made: None, more=()):
     """In Q8_0, as a sparse file."""
-    made, total = writer(path, figures, architecture), 0
+    made = writer(path, figures, architecture)
     change(made)
     made.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     hidden, wide = figures["hidden"], figures["intermediate"]
@@ -88,15 +91,82 @@ def sparse(path, figures, experts=0, architecture="llama", change=lambda made: N
         "attn_output": (hidden, hidden),
     }
     for name in ("ffn_gate", "ffn_up", "ffn_down"):
-        block |= {f"{name}_exps": (experts, wide, hidden)} if experts else {name: (wide, hidden)}
+        shape = (hidden, wide) if name == "ffn_down" else (wide, hidden)
+        block |= {f"{name}_exps": (experts, *shape)} if experts else {name: shape}
     shapes = {f"blk.{layer}.{name}": shape for layer in range(figures["layers"]) for name, shape in block.items()}
-    for name, shape in (shapes | dict.fromkeys(("token_embd", "output"), (figures["vocab"], hidden))).items():
-        length = int(numpy.prod(shape)) // 32 * 34
-        made.add_tensor_info(f"{name}.weight", shape, numpy.dtype("float32"), length, gguf.GGMLQuantizationType.Q8_0)
+    return _without_values(
+        made, path, shapes | dict.fromkeys(("token_embd", "output"), (figures["vocab"], hidden)) | dict(more)
+    )
+
+
+def _without_values(made, path, shapes):
+    """Matrices are in Q8_0, and the rest in F32. A name with no suffix is a weight's."""
+    total = 0
+    for name, shape in shapes.items():
+        kind = gguf.GGMLQuantizationType.Q8_0 if len(shape) in (2, 3) else gguf.GGMLQuantizationType.F32
+        elements, size = gguf.GGML_QUANT_SIZES[kind]
+        length = int(numpy.prod(shape)) // elements * size
+        named = name if name.endswith((".bias", ".lora_a", ".lora_b")) else f"{name}.weight"
+        made.add_tensor_info(named, shape, numpy.dtype("float32"), length, kind)
         total += -(-length // 32) * 32
     made.write_header_to_file()
     made.write_kv_data_to_file()
     made.write_ti_data_to_file()
     made.close()
     os.truncate(path, -(-os.path.getsize(path) // 32) * 32 + total)
+    return path
+
+
+def loadable(path, figures=SMALL, architecture="llama", template=None):
+    """A sparse file that the real programs load, since it has a vocabulary and norms too."""
+
+    def add_vocabulary(made):
+        tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+        words = [f"word{number}" for number in range(figures["vocab"] - len(tokens))]
+        made.add_tokenizer_model("llama")
+        made.add_token_list(tokens + words)
+        made.add_token_scores([0.0] * figures["vocab"])
+        made.add_token_types([2, 3, 3, *[6] * 256, *[1] * len(words)])
+        if template:
+            made.add_chat_template(template)
+
+    names = (f"blk.{layer}.{part}_norm" for layer in range(figures["layers"]) for part in ("attn", "ffn"))
+    norms = dict.fromkeys((*names, "output_norm"), (figures["hidden"],))
+    return sparse(path, figures, architecture=architecture, change=add_vocabulary, more=norms)
+
+
+def projector(path, width, kind="idefics3"):
+    """A vision encoder of one layer, for a model whose embeddings have that width."""
+    made = gguf.GGUFWriter(path, "clip")
+    made.add_type("mmproj")
+    made.add_clip_has_vision_encoder(True)
+    made.add_clip_projector_type(kind)
+    figures = {"embedding_length": 64, "feed_forward_length": 128, "block_count": 1, "attention.head_count": 2}
+    figures |= {"projection_dim": width, "image_size": 64, "patch_size": 16, "projector.scale_factor": 2}
+    for key, value in figures.items():
+        made.add_uint32(f"clip.vision.{key}", value)
+    made.add_vision_attention_layernorm_eps(1e-6)
+    made.add_vision_image_mean([0.5] * 3)
+    made.add_vision_image_std([0.5] * 3)
+    shapes = {f"v.blk.0.attn_{part}": (64, 64) for part in ("q", "k", "v", "out")}
+    shapes |= {"v.blk.0.ffn_up": (128, 64), "v.blk.0.ffn_down": (64, 128), "v.patch_embd": (64, 3, 16, 16)}
+    return _without_values(made, path, shapes | {"mm.model.fc": (width, 256)})
+
+
+def adapter(path, layers, width, architecture="llama"):
+    made = gguf.GGUFWriter(path, architecture)
+    made.add_type("adapter")
+    made.add_string("adapter.type", "lora")
+    sides = {"a": (32, width), "b": (width, 32)}
+    shapes = {f"blk.{layer}.attn_q.weight.lora_{side}": sides[side] for layer in range(layers) for side in sides}
+    return _without_values(made, path, shapes)
+
+
+def renamed(path, old, new):
+    """Changes a name in the header for another of the same length."""
+    with path.open("r+b") as file:
+        header = file.read(1 << 20)
+        assert old in header
+        file.seek(0)
+        file.write(header.replace(old, new))
     return path
