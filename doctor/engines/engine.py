@@ -142,6 +142,10 @@ class Engine(ABC, Generic[Options, Behaviour]):
         """Reads a model that is in the engine's own store or form. None leaves it to the Hub or a folder."""
         return None
 
+    def stage(self, request: Request, model: Model, target: Target, folder: Path) -> Any:
+        """Copies a model's headers into a folder, and gives what its dry run's `module` needs to know of them."""
+        return None
+
     def load(self, server: PrivateServer, request: Request, target: Target) -> Loaded | None:
         """Has a server that starts with no model load the request's. It may raise NotLoaded."""
         return None

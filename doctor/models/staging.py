@@ -1,4 +1,4 @@
-"""A Hub cache for a dry run: each repository's small files, and sparse copies of its weights with a true header."""
+"""Files for a dry run: a Hub cache of small files, and sparse copies of weights that have a true header."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from huggingface_hub.file_download import repo_folder_name
 
+from doctor.models.ggml_types import TENSOR_TYPES, TensorTypes
 from doctor.models.gguf import read_gguf
 from doctor.models.hub import Hub, HubSource
 from doctor.models.source import ModelSource
@@ -78,10 +79,10 @@ def write_sparse_copy(path: Path, header: bytes, size: int) -> None:
         file.truncate(size)
 
 
-def write_sparse_gguf(source: ModelSource, name: str, path: Path) -> None:
+def write_sparse_gguf(source: ModelSource, name: str, path: Path, types: TensorTypes = TENSOR_TYPES) -> None:
     with source.open(name) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        length = read_gguf(file, size).length
+        length = read_gguf(file, size, types).length
         file.seek(0)
         write_sparse_copy(_with_parents(path), file.read(length), size)

@@ -137,7 +137,7 @@ def test_a_cpu_build_beside_a_gpu_is_no_silent_fallback(sparse_8b):
 def test_each_engine_refuses_the_others_files(tmp_path, tiny, sparse_8b):
     assert on("L4", f"-m {tiny}").root_cause == "quant.checkpoint"
     assert judge(machine("A100"), sparse_8b, engine="transformers").verdict == "incomplete"
-    assert on("L4", f"-m {sparse_8b} -ctv q8_0 -fa off").root_cause == "engine.flags"
+    assert on("L4", f"-m {sparse_8b} -ctv q8_0 -fa off").root_cause == "attention.supported"
 
 
 @needs_llama

@@ -18,6 +18,7 @@ from doctor.facts.plan import Plan
 from doctor.facts.stack import Stack
 from doctor.launch.spelling import Changes
 from doctor.models import ModelReader
+from doctor.target import Target
 
 EVERY_LAYER = 999  # as a number, which every build takes
 
@@ -45,8 +46,14 @@ class LlamaCpp(Engine[Options, Fact]):
     )
     startup = Startup(
         module=f"{__name__}.startup",
-        devices=("cuda", "rocm", "mps", "cpu"),  # it reads a header in the same way for each
-        sees_only=("known-model-type", "flash-takes-value", "cache-type-exists"),
+        devices=("cuda", "rocm", "mps", "cpu"),  # the copy is loaded on the CPU for each
+        sees_only=(
+            "known-model-type",
+            "flash-takes-value",
+            "cache-type-exists",
+            "quantized-values-need-flash",
+            "heads-fill-blocks",
+        ),
     )
     prefers_gguf = is_default_for_gguf = True
     memory_reductions = (
@@ -73,6 +80,11 @@ class LlamaCpp(Engine[Options, Fact]):
         return replace(
             model, implementation=implementation(model.shape.model_type, stack.libraries, reader.target.software)
         )
+
+    def stage(self, request: Request, model: Model, target: Target, folder: Path) -> Any:
+        from doctor.engines.llama_cpp.staging import stage
+
+        return stage(request, model, target, folder)
 
     def sized_for(self, context: int, sequences: int | None) -> Changes:
         """Shares the context among the slots, and asks for every layer, or those that do not fit stay in RAM."""

@@ -63,7 +63,8 @@ def _cache(deploy: LlamaDeploy) -> Iterator[Finding]:
         yield refusal("engine.flags", "cache-type-exists", summary, fix="Use q8_0, or leave it out.")
     elif CACHE_BYTES[values] < 2 and deploy.options.flash is False:
         summary = "A quantized V cache needs flash attention"
-        yield refusal("engine.flags", "quantized-values-need-flash", summary, fix="Leave out --flash-attn off.")
+        fix = "Leave out --flash-attn off."
+        yield refusal("attention.supported", "quantized-values-need-flash", summary, fix=fix)
     elif head_dim % QUANTIZED_BLOCK and min(CACHE_BYTES[keys], CACHE_BYTES[values]) < 2:
         summary = f"A quantized cache needs heads in blocks of {QUANTIZED_BLOCK}, and these have {head_dim} values"
         yield refusal("engine.flags", "heads-fill-blocks", summary, fix="Leave the cache types at f16.")

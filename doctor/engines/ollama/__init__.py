@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
 from doctor.engines.common.ggml import unread_program
-from doctor.engines.engine import Engine, Installation, Loaded, NotLoaded, PrivateServer, Serving
+from doctor.engines.engine import Engine, Installation, Loaded, NotLoaded, PrivateServer, Serving, Startup
 from doctor.engines.ollama import inspection
 from doctor.engines.ollama.back_ends import HIP_LIBRARY, ROCM_FOLDERS
 from doctor.engines.ollama.behaviour import Behaviour
@@ -48,6 +49,11 @@ class Ollama(Engine[Options, Behaviour]):
             "OLLAMA_KEEP_ALIVE": "-1",
             "OLLAMA_DEBUG_LOG_REQUESTS": None,
         },
+    )
+    startup = Startup(
+        module=f"{__name__}.startup",
+        devices=("cuda", "rocm", "mps", "cpu"),  # the copy is loaded on the CPU for each
+        sees_only=("known-model-type", "has-tokenizer"),
     )
     prefers_gguf = True
     spills_to_ram = True
@@ -91,6 +97,13 @@ class Ollama(Engine[Options, Behaviour]):
             return model
         known = inspection.implementation(model.shape.model_type, program, reader.target.software)
         return replace(model, implementation=known)
+
+    def stage(self, request: Request, model: Model, target: Target, folder: Path) -> Any:
+        from doctor.engines.ollama.recipes import Resolver
+        from doctor.engines.ollama.staging import stage
+
+        with Resolver(request, self._options(request), target) as resolver:
+            return stage(resolver.recipe(request.model_id or ""), folder)
 
     def load(self, server: PrivateServer, request: Request, target: Target) -> Loaded:
         from doctor.engines.ollama.loading import load

@@ -25,16 +25,27 @@ CREATE_FIRST = "Run `ollama create`, and check the model by its name."
 
 
 def load(server: PrivateServer, recipe: Recipe, is_insecure: bool) -> Loaded:
-    store = _PrivateStore(server.folder / PRIVATE_STORE)
-    base = _with_base(server, store, recipe.stored, is_insecure) if recipe.stored else None
-    name = base if base and recipe.modelfile == Modelfile() else _created(server, store, recipe, base)
-    store.link_weights()
-    if "completion" in server.call("/api/show", {"model": name}).get("capabilities", ["completion"]):
+    name = put_in_store(server, recipe, is_insecure)
+    if completes(server, name):
         server.call("/api/generate", {"model": name, "stream": False})  # with no prompt, it only loads
     else:
         server.call("/api/embed", {"model": name, "input": []})
     running: dict[str, Any] = next(iter(server.call("/api/ps", None)["models"]), {})
     return Loaded(name, running["size_vram"] / running["size"] if running.get("size") else None)
+
+
+def put_in_store(server: PrivateServer, recipe: Recipe, is_insecure: bool = False) -> str:
+    """Gives the name by which the server then knows the model."""
+    store = _PrivateStore(server.folder / PRIVATE_STORE)
+    base = _with_base(server, store, recipe.stored, is_insecure) if recipe.stored else None
+    name = base if base and recipe.modelfile == Modelfile() else _created(server, store, recipe, base)
+    store.link_weights()
+    return name
+
+
+def completes(server: PrivateServer, name: str) -> bool:
+    """Tells a model that writes text from one that embeds it."""
+    return "completion" in server.call("/api/show", {"model": name}).get("capabilities", ["completion"])
 
 
 class _PrivateStore:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from doctor.engines.ollama.manifests import WEIGHTS
 from doctor.engines.ollama.recipes import Recipe
-from doctor.engines.ollama.templates import template_fault
 from doctor.facts import Fact
 from doctor.facts.model import Model
 from doctor.models.ggml_types import TENSOR_TYPES
@@ -28,7 +27,6 @@ class Parameters(Fact, frozen=True, kw_only=True):
     num_gpu: int = -1  # layers
     use_mmap: bool | None = None
     has_draft: bool = False
-    template_fault: str = ""
     requires: str = ""  # a release
 
 
@@ -62,5 +60,5 @@ def _parameters(recipe: Recipe) -> Parameters:
             found |= msgspec.to_builtins(stored.json(layer.file, Parameters))
         found["requires"] = stored.json(stored.manifest.config.file, Parameters).requires
     modelfile = recipe.modelfile
-    noted = {"has_draft": modelfile.has_draft, "template_fault": template_fault(modelfile.texts.get("template", ""))}
+    noted = {"has_draft": modelfile.has_draft}
     return msgspec.convert(found | modelfile.parameters | modelfile.texts | noted, Parameters)

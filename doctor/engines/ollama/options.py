@@ -111,6 +111,9 @@ class OllamaCommandLine(CommandLine[Options]):
                 values[name] = int(text)
         return values
 
+    def naming(self, model: str, program: Sequence[str]) -> list[str]:
+        return []  # its server is told of a model by a request
+
     def defining(self, file: str) -> list[str]:
         return ["create", "model", "--file", file]
 

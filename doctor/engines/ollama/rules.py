@@ -123,12 +123,6 @@ def _model(deploy: OllamaDeploy) -> Iterator[Finding]:
     if not model.checkpoint.has_tokenizer and architecture(deploy) != "clip":
         summary, fix = "The file holds no tokenizer", "Fetch or convert it again."
         yield refusal("model.files", "has-tokenizer", summary, fix=fix, basis="observed")
-    if "adapter" in model.companions and runner(deploy) == "own":
-        summary = f"Ollama's own runner, which serves {architecture(deploy)}, takes no adapter"
-        yield refusal("engine.flags", "runner-takes-adapter", summary, fix="Merge the adapter into the model.")
-    if fault := parameters_of(model).template_fault:
-        summary, fix = "`ollama create` will refuse the TEMPLATE", "Write it as a Go template: Jinja is not one."
-        yield refusal("model.files", "template-parses", summary, fault, fix=fix)
     if parameters_of(model).has_draft:
         summary = "The Modelfile's DRAFT was not counted, and Ollama 0.24 refuses one beside a GGUF file"
         yield caution("engine.flags", "draft-is-taken", summary, fix="Leave it out, or create the model to be sure.")

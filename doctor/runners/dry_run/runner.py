@@ -10,7 +10,7 @@ import msgspec
 
 from doctor.diagnosis.refusals import EngineError, failure_of
 from doctor.engines.engine import Startup
-from doctor.engines.registry import engine_named
+from doctor.engines.registry import command_builder_for, engine_named
 from doctor.facts import Facts
 from doctor.facts.dry_run import DryRun, DryRunKey
 from doctor.models.source import AccessError
@@ -21,7 +21,7 @@ from doctor.runners.dry_run.false_refusals import without_false_refusal
 from doctor.runners.dry_run.jobs import Job, job_for
 from doctor.runners.dry_run.key import key_of
 from doctor.runners.dry_run.obstacles import obstacles
-from doctor.runners.dry_run.staging import stage_gguf, stage_hub_files
+from doctor.runners.dry_run.staging import stage_copies, stage_hub_files
 from doctor.runners.mounts import Mount, uses_hosts_hub
 from doctor.runners.worker import DEFAULT_SECONDS, QUIET
 from doctor.target import Target
@@ -47,7 +47,7 @@ class DryRunner(contextlib.ExitStack):
         self._child: Child | None = None
         self._inside: ContainerRunner | None = None
         self._scratch: Path | None = None
-        self._gguf_files: list[str] = []
+        self._copies: Any = None
 
     def ask(self, facts: Facts) -> DryRun:
         """`facts.plan` must be the rules' own. All requests must be for one model and one environment."""
@@ -64,7 +64,8 @@ class DryRunner(contextlib.ExitStack):
             detail = error.problem.detail if isinstance(error, AccessError) else error
             return DryRun(key=key, outcome="unknown", reason=f"The model's files could not be laid out: {detail}")
         patience = facts.request.timeout or DEFAULT_SECONDS
-        job = job_for(facts, key, startup, scratch) | {"patience": patience, "gguf_files": self._gguf_files}
+        job = job_for(facts, key, startup, scratch) | {"patience": patience, "copies": self._copies}
+        job |= {"server_variables": command_builder_for(facts.request).server_variables(facts.plan.implied)}
         job |= {"folder": self._inside.folder} if self._inside else {}
         run = self._answer(self._send(job, facts, startup), key, RUNS_IN_A_JOB * patience + GRACE_SECONDS)
         return without_false_refusal(run, facts)
@@ -74,7 +75,7 @@ class DryRunner(contextlib.ExitStack):
         folder = tempfile.TemporaryDirectory(prefix="llmdoctor-", ignore_cleanup_errors=True)
         scratch = Path(self.enter_context(folder))
         if startup.module:
-            self._gguf_files = stage_gguf(facts, self._target, scratch)
+            self._copies = stage_copies(facts, self._target, scratch)
         else:
             cache = stage_hub_files(facts, startup, self._target, scratch)
             staged = {"HF_HUB_CACHE": str(cache), "TRANSFORMERS_CACHE": None}

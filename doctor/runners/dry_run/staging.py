@@ -1,14 +1,18 @@
 """Lays out the files that a dry run's child needs."""
 
 import contextlib
-import os
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from doctor.engines.engine import Startup
+from doctor.engines.registry import engine_named
 from doctor.facts import Facts
+from doctor.models.headers import DamagedFile
 from doctor.models.locations import Locations
-from doctor.models.source import AccessError, ModelSource
-from doctor.models.staging import StagedHubCache, write_sparse_gguf
+from doctor.models.source import AccessError
+from doctor.models.staging import StagedHubCache
 from doctor.runners.mounts import checkpoints_of
 from doctor.target import Target
 
@@ -30,17 +34,11 @@ def stage_hub_files(facts: Facts, startup: Startup, target: Target, scratch: Pat
     return stage.cache
 
 
-def stage_gguf(facts: Facts, target: Target, scratch: Path) -> list[str]:
-    """Gives header-only copies of the model's GGUF files, in their order. Raises AccessError or OSError."""
-    part = facts.model.checkpoint if facts.model else None
-    if part is None or part.format != "gguf":
-        return []
-    with contextlib.closing(Locations(target)) as locations:
-        is_remote = part.source == "hub"
-        source = (
-            locations.hub().open(part.id, part.commit) if is_remote else ModelSource(part.id, Path(part.folder or ""))
-        )
-        copies = {name: scratch / "gguf" / os.path.basename(name) for name in part.weight_files}
-        for name, copy in copies.items():
-            write_sparse_gguf(source, name, copy)
-    return [str(copy) for copy in copies.values()]
+def stage_copies(facts: Facts, target: Target, scratch: Path) -> Any:
+    """Has a native engine copy the model's headers, and describes the copies. Raises AccessError or OSError."""
+    assert facts.model is not None
+    try:
+        copies = engine_named(facts.request.engine).stage(facts.request, facts.model, target, scratch / "copies")
+    except DamagedFile as error:
+        raise OSError(str(error)) from error
+    return msgspec.to_builtins(copies, enc_hook=str)

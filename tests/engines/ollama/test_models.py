@@ -143,24 +143,6 @@ def test_a_value_loses_what_cannot_be_printed():
     assert (read.bases, read.parameters) == (["big"], {"num_ctx": 1024, "seed": 2**63 - 1})
 
 
-@pytest.mark.parametrize(
-    ("template", "complaint"),
-    [
-        ("a\n{{ .Prompt }", "line 2 are not closed"),
-        ("{{ if .System }}a", "has no `end`"),
-        ("{{ .Prompt }}{{ end }}", "closes nothing"),
-        ("{% for m in messages %}{{ m['content'] }}{% endfor %}", "m is no function"),
-        ("{{ .Prompt | trim }}", "trim is no function"),
-        ('{{- range $i, $_ := .Messages }}{"a": {{ json .Role }}}{{ else }}{{- /* end }} */ -}}{{- end -}}', None),
-        ('{{ if eq .Role "a }} end" }}{{ else if gt (len .Tools) 0x1 }}{{ `{{` }}{{ end }}', None),
-    ],
-)
-def test_a_template_that_go_would_refuse_fails(template, complaint):
-    Path("Modelfile").write_text(f'FROM big\nTEMPLATE """{template}"""')
-    judged = served("A10G", model="Modelfile")
-    assert judged.verdict == ("fail" if complaint else "pass") and (complaint or "") in judged.text("model.files")
-
-
 def test_a_modelfiles_parameters_win_over_its_bases_and_the_servers(models, tmp_path):
     add_model(models, f"{LIBRARY}/tuned:latest", tmp_path / "big.gguf", {"num_ctx": 2048, "num_gpu": 10})
     Path("Modelfile").write_text("FROM tuned\nPARAMETER num_ctx 8192")
@@ -168,10 +150,8 @@ def test_a_modelfiles_parameters_win_over_its_bases_and_the_servers(models, tmp_
     assert judged.facts.plan.tightest.kv_bytes == 8192 * KV_BYTES * 10 // 32 and rules(judged) == {"parameter-wins"}
 
 
-def test_a_projector_is_counted_and_an_adapter_needs_llama_cpp(models, tmp_path):
+def test_a_projector_is_counted(models, tmp_path):
     small = weights(tmp_path / "clip.gguf", "clip", layers=1)
     add_model(models, f"{LIBRARY}/seeing:latest", tmp_path / "big.gguf", projector=small)
     added = served(model="seeing").facts.plan.tightest.weights_bytes - served().facts.plan.tightest.weights_bytes
     assert added == pytest.approx(small.stat().st_size, rel=0.001)
-    add_model(models, f"{LIBRARY}/adapted:latest", weights(tmp_path / "qwen.gguf", "qwen3"), adapter=small)
-    assert rules(served(model="adapted"), "fail") == {"runner-takes-adapter"}
