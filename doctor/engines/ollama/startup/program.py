@@ -44,7 +44,7 @@ OF_THE_SERVER = (
 )
 CHANGE_OF_RUNNER = re.compile(r'switching to compatibility mode.* error="(.*)"')
 # With llama.cpp's runner, it compares the size with the free RAM before the tensors are looked at.
-REACHED_THE_WEIGHTS = re.compile(r"unable to allocate CPU buffer|memory layout cannot be allocated|Operation:fit")
+REACHED_THE_WEIGHTS = re.compile(r"unable to allocate CPU\w* buffer|memory layout cannot be allocated|Operation:fit")
 
 
 class OllamaServer:
