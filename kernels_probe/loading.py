@@ -1,4 +1,4 @@
-"""Loads a model with exactly the planned settings, under transformers 4.x or 5.x, and reads back what it got."""
+"""Loads a model as its user would, under transformers 4.x or 5.x, and reads back what it got."""
 
 from __future__ import annotations
 
@@ -20,18 +20,27 @@ AUTO_CLASSES = {
     "speech": ("AutoModelForSpeechSeq2Seq", "AutoModelForCTC"),
 }
 RELEASE = tuple(int(number) for number in re.findall(r"\d+", transformers.__version__)[:2])
+DTYPE = "dtype" if RELEASE >= (4, 56) else "torch_dtype"
+BITSANDBYTES_METHODS = ("nf4", "fp4", "int8")
+COMPUTED_BUFFERS = re.compile(r"inv_freq|attn.(masked_)?bias|position_ids")  # which old releases saved with the weights
 
 
 def model_class(job: Job, config: Any) -> Any:
+    """Gives the task's Auto class where that knows the model, and otherwise the class that the config declares."""
     remote = getattr(config, "auto_map", {}) if job["trust_remote_code"] else {}
     autos = [name for name in (*AUTO_CLASSES[job["task"]], "AutoModel") if hasattr(transformers, name)]
+    usual = [name for name in AUTO_CLASSES[job["task"]][:1] if name in autos and _knows(name, config)]
     declared = [name for name in config.architectures or [] if hasattr(transformers, name)]
-    return getattr(transformers, next(iter([*(name for name in autos if name in remote), *declared, *autos])))
+    return getattr(transformers, next(iter([*(name for name in autos if name in remote), *usual, *declared, *autos])))
+
+
+def _knows(auto_class: str, config: Any) -> bool:
+    return type(config) in getattr(getattr(transformers, auto_class), "_model_mapping", ())
 
 
 def options(job: Job) -> dict[str, Any]:
     dtype = getattr(torch, job["dtype"])
-    found: dict[str, Any] = {"dtype" if RELEASE >= (4, 56) else "torch_dtype": dtype}
+    found: dict[str, Any] = {DTYPE: dtype}
     if job["attention"]:
         found["attn_implementation"] = job["attention"]
     if job["quantize"]:
@@ -44,17 +53,39 @@ def options(job: Job) -> dict[str, Any]:
     return found
 
 
+def _as_the_user_calls(job: Job, config: Any) -> dict[str, Any]:
+    """Leaves out of the options whatever the user did not ask for, so that the library decides it."""
+    found, stored = options(job), getattr(config, "quantization_config", None)
+    if not job.get("names_dtype", True):
+        del found[DTYPE]
+        stored_method = stored.get("quant_method") if isinstance(stored, dict) else None
+        if RELEASE < (5, 0) and job["quantize"] not in BITSANDBYTES_METHODS and stored_method != "bitsandbytes":
+            found[DTYPE] = "auto"  # the default of later releases, which the report tells the user to pass
+    if job["devices"] == ["cpu"] and not (job["quantize"] or stored):  # a quantizer would look for a GPU
+        found.pop("device_map", None)
+    return found
+
+
 def _quantization_config(method: str, dtype: Any, double_quant: bool) -> Any:
+    settings: dict[str, Any] = {}
     if method == "int8":
-        return transformers.BitsAndBytesConfig(load_in_8bit=True)
-    if method in ("nf4", "fp4"):
-        return transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type=method,
-            bnb_4bit_compute_dtype=dtype,
-            bnb_4bit_use_double_quant=double_quant,
+        settings = {"load_in_8bit": True}
+    elif method in BITSANDBYTES_METHODS:
+        settings = {
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": method,
+            "bnb_4bit_compute_dtype": dtype,
+            "bnb_4bit_use_double_quant": double_quant,
+        }
+    name = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}.get(method, "BitsAndBytesConfig")
+    config = getattr(transformers, name)(**settings) if hasattr(transformers, name) else None
+    # It drops a setting that it does not know without a word, and would load the model unquantized.
+    lacking = name if config is None else next((each for each in settings if not hasattr(config, each)), None)
+    if lacking:
+        raise ImportError(
+            f"transformers {transformers.__version__} has no {lacking}, which {method} needs. Upgrade it."
         )
-    return getattr(transformers, {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}[method])()
+    return config
 
 
 def _revision(job: Job) -> dict[str, str]:
@@ -70,12 +101,16 @@ def load_base(job: Job, config: Any) -> tuple[Any, list[str], list[str]]:
     """Returns the model without its adapter, the weights that it lacks, and those that it had no place for."""
     trust = {"trust_remote_code": job["trust_remote_code"]}
     loader = model_class(job, config)
-    settings = {**options(job), **_revision(job), **(trust if loader.__name__.startswith("Auto") else {})}
+    settings = {
+        **_as_the_user_calls(job, config),
+        **_revision(job),
+        **(trust if loader.__name__.startswith("Auto") else {}),
+    }
     model, info = loader.from_pretrained(job["folder"], output_loading_info=True, **settings)
     unused = [name for name in info["unexpected_keys"] if _is_in_a_layer(name, model.config)]
-    if "device_map" not in settings:
+    if "device_map" not in settings and job["devices"] != ["cpu"]:
         model = model.to(job["devices"][0])
-    return model, sorted(info["missing_keys"]), unused
+    return model, sorted(name for name in info["missing_keys"] if not COMPUTED_BUFFERS.search(name)), unused
 
 
 def add_adapter(job: Job, model: Any) -> tuple[Any, list[str]]:
@@ -105,7 +140,7 @@ def load(job: Job) -> tuple[Any, dict[str, list[str]]]:
 
 def _is_in_a_layer(name: str, config: Any) -> bool:
     """Tells whether an unused weight is a layer's. Unused heads, old buffers and speculative layers are normal."""
-    is_extra = getattr(config, "num_nextn_predict_layers", 0) or re.search("mtp|inv_freq|attn.(masked_)?bias", name)
+    is_extra = getattr(config, "num_nextn_predict_layers", 0) or "mtp" in name or COMPUTED_BUFFERS.search(name)
     return bool(re.search(r"(^|model\.|transformer\.)(layers|h)\.\d+\..*(weight|bias)$", name)) and not is_extra
 
 

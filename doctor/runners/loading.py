@@ -13,6 +13,7 @@ def loading_job(facts: Facts, task: str | None) -> dict[str, Any]:
         "trust_remote_code": request.trust_remote_code,
         "devices": torch_devices(plan),
         "dtype": plan.dtype,
+        "names_dtype": request.dtype != "auto",
         "attention": None if request.attention == "auto" else request.attention,
         "quantize": quantization.method if quantization and quantization.at_load else None,
         "double_quant": bool(quantization and quantization.double_quant),

@@ -18,6 +18,7 @@ STAGES = {
     "profile": "running the profile pass",
     "cache": "sizing the cache",
     "server": "setting up the server",
+    "request": "sending the first request",
 }
 
 

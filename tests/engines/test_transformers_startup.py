@@ -49,7 +49,7 @@ class DryRuns:
             "folder": self.scratch,
             "scratch": self.scratch,
             "gpus": [self.gpu] * gpus if self.gpu else [],
-            "trust_remote_code": False,
+            "trust_remote_code": settings.get("trust_remote_code", False),
         }
         if self.child:
             self.child.send(job)
@@ -158,7 +158,8 @@ def test_weights_take_what_a_real_load_holds(on_cpu, on_h100, tiny, settings):
 def test_a_healthy_model_starts(on_h100, model, task):
     fetched(model)
     answer = on_h100(model, tokenizer=model, task=task)
-    assert (answer["outcome"], answer["unloaded_weights"]) == ("starts", [])
+    assert (answer["outcome"], answer["stage"], answer["unloaded_weights"]) == ("starts", "request", [])
+    assert not [gap for gap in answer["gaps"] if "forward pass" in gap]
 
 
 def test_no_size_is_given_where_values_decide_whether_matrices_are_tied(on_cpu, tmp_path):
@@ -222,3 +223,51 @@ def test_a_models_code_is_not_run_without_trust(on_cpu, tiny, tmp_path):
     answer = on_cpu(folder)
     assert answer["outcome"] == "refused"
     assert "trust_remote_code" in answer["error"]["message"]
+
+
+def test_a_dtype_that_was_not_named_is_the_librarys_choice(on_cpu, smol):
+    assert on_cpu(smol, dtype="float32", names_dtype=False)["dtype"] == "bfloat16"
+    assert on_cpu(smol, dtype="float32", names_dtype=True)["dtype"] == "float32"
+
+
+@pytest.mark.parametrize(
+    ("template", "outcome"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "refused"),
+        ("{% for message in messages %}", "refused"),
+        ("{{ 'Hi' if messages[0].role == 'system' else raise_exception('No system message') }}", "starts"),
+    ],
+)
+def test_the_chat_template_must_take_some_plain_chat(on_cpu, smol, tiny, tmp_path, template, outcome):
+    (folder := tmp_path / "tokenizer").mkdir()
+    edited(smol, folder, {"chat_template": template}, "tokenizer_config.json")
+    answer = on_cpu(tiny, tokenizer=str(folder))
+    assert (answer["outcome"], answer["stage"]) == (outcome, "request")
+
+
+OWN_MODEL = """
+import os, signal
+from transformers import LlamaForCausalLM
+
+class Own(LlamaForCausalLM):
+    def generate(self, **inputs):
+        {}
+        return super().generate(**inputs)
+"""
+
+
+@pytest.mark.parametrize(
+    ("statement", "outcome", "words"),
+    [
+        ("self.config.rope_theta", "refused", "no attribute 'rope_theta'"),
+        ("assert not self.lm_head.weight.any()", "starts", "AssertionError"),
+        ("os.kill(os.getpid(), signal.SIGKILL)", "starts", "it crashed"),
+    ],
+)
+def test_a_first_pass_is_refused_only_for_what_values_cannot_change(on_cpu, tiny, statement, outcome, words):
+    config = json.loads((tiny / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (tiny / "config.json").write_text(json.dumps(config))
+    (tiny / "own.py").write_text(OWN_MODEL.format(statement))
+    answer = on_cpu(tiny, trust_remote_code=True)
+    assert (answer["outcome"], answer["stage"]) == (outcome, "request")
+    assert words in json.dumps([answer["error"], answer["gaps"]])

@@ -14,7 +14,7 @@ from kernels_probe import loading
 from kernels_probe.channel import Job
 from kernels_probe.simulation.journal import CannotTell, progress
 
-from . import names
+from . import names, packages
 
 COLOUR = re.compile(r"\x1b\[[\d;]*m")
 MISMATCH = re.compile(r"^(\S.*?) *\| *MISMATCH *\| *(?:Reinit due to )?(.*?) *$", re.MULTILINE)
@@ -34,6 +34,9 @@ def explained(job: Job, config: Any) -> Iterator[None]:
     except Exception as error:
         if "`CONVERSION`" in str(error):
             raise CannotTell("A weight could not be converted, perhaps because it has no values.") from error
+        if clash := packages.fault_behind(error):
+            progress.certain_errors.append(clash)
+            raise clash from None
         if "above report" in str(error):
             _quote_mismatches(error, "\n".join(record.getMessage() for record in log.buffer))
         is_in_doubt = progress.stage == "model" and not isinstance(error, ImportError)

@@ -1,4 +1,4 @@
-"""Takes the steps of the real warm-up's load, with meta weights, which have no values, and notes what came of them."""
+"""Makes the user's calls, as the warm-up does, with meta weights, which have no values, and notes what came of them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kernels_probe.simulation.gpus import gpus
 from kernels_probe.simulation.journal import CannotTell, progress
 from kernels_probe.simulation.patching import returning, wrap
 
-from . import failures, names
+from . import failures, first_request, names
 
 # For these, and for a model that is not quantized, the size was compared with real loads.
 METHODS_OF_KNOWN_SIZE = (None, "nf4", "fp4", "int8")
@@ -46,7 +46,9 @@ def run(job: Job) -> None:
     _read_from(job["tokenizer"], "tokenizer")
     revision = job.get("revision") if job["tokenizer"] == job["model"] else None
     pinned = {"revision": revision} if revision else {}
-    names.TOKENIZER.get().from_pretrained(job["tokenizer"], trust_remote_code=job["trust_remote_code"], **pinned)
+    tokenizer = names.TOKENIZER.get().from_pretrained(
+        job["tokenizer"], trust_remote_code=job["trust_remote_code"], **pinned
+    )
 
     _read_from(job["model"], "model")
     if len(job["devices"]) > 1:
@@ -58,6 +60,8 @@ def run(job: Job) -> None:
         _read_from(job["adapter"], "weights")
         model, _ = loading.add_adapter(job, model)
     _note_result(model, job)
+    journal.enter("request")
+    first_request.send(model, tokenizer, job)
 
 
 def _require_what_can_be_simulated(job: Job) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from kernels_probe.simulation.patching import Name
 
 PACKAGE = "transformers"
+MODELS_OWN_CODE = "transformers_modules"
+DISPATCHER = "accelerate"  # which places the model, and calls back into it
 
 MODEL = Name("transformers.modeling_utils:PreTrainedModel")
 LOAD_WEIGHTS = "_load_pretrained_model"
