@@ -23,6 +23,7 @@ class DryRunKey(Fact, frozen=True, kw_only=True):
     engine: str
     engine_version: str | None = None
     arguments: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()  # for the settings that have no flag, as NAME=VALUE
     gpus: SimulatedGpus | None = None
 
 

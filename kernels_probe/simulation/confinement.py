@@ -62,22 +62,22 @@ def leave_network() -> bool:
     return True
 
 
-def filter_system_calls() -> bool:
-    """Refuses network sockets and connections to others' sockets, and keeps descendants in this process group.
+def filter_system_calls(family: int = socket.AF_UNIX) -> bool:
+    """Allows sockets of one family, and keeps descendants in this process group. Unix sockets reach only the run's own.
 
     It needs no privilege, so it holds in a container that forbids namespaces.
     """
     calls = SYSTEM_CALLS.get(platform.machine())
     if calls is None:
         return False
-    instructions = _filter(calls)
+    instructions = _filter(calls, family)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in instructions))
     program = struct.pack("HP", len(instructions), ctypes.addressof(code))
     _call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     return _call("prctl", PR_SET_SECCOMP, SECCOMP_MODE_FILTER, program, 0, 0) == 0
 
 
-def _filter(calls: SystemCalls) -> list[tuple[int, int, int, int]]:
+def _filter(calls: SystemCalls, family: int) -> list[tuple[int, int, int, int]]:
     """Returns a BPF program. An instruction is (operation, skip if true, skip if false, operand)."""
     errors = {
         IO_URING_SETUP: errno.ENOSYS,  # a ring opens sockets without a system call
@@ -94,18 +94,21 @@ def _filter(calls: SystemCalls) -> list[tuple[int, int, int, int]]:
     ]
     for number, error in errors.items():
         program += [(JUMP_IF_EQUAL, 0, 1, number), (RETURN, 0, 0, FAIL_WITH | error)]
-    return [
-        *program,
+    only_own_sockets = [
         (JUMP_IF_EQUAL, 0, 5, calls.connect),
         (LOAD, 0, 0, THIRD_ARGUMENT_OFFSET),
         (JUMP_IF_EQUAL, 2, 0, OWN_ADDRESS_LENGTHS[0]),
         (JUMP_IF_EQUAL, 1, 0, OWN_ADDRESS_LENGTHS[1]),
         (RETURN, 0, 0, FAIL_WITH | errno.ENETUNREACH),
         (RETURN, 0, 0, ALLOW),
+    ]
+    return [
+        *program,
+        *(only_own_sockets if family == socket.AF_UNIX else ()),
         (JUMP_IF_EQUAL, 0, 3, calls.socket),
         (LOAD, 0, 0, FIRST_ARGUMENT_OFFSET),
-        (JUMP_IF_EQUAL, 1, 0, socket.AF_UNIX),
-        (RETURN, 0, 0, FAIL_WITH | errno.ENETUNREACH),
+        (JUMP_IF_EQUAL, 1, 0, family),
+        (RETURN, 0, 0, FAIL_WITH | (errno.ENETUNREACH if family == socket.AF_UNIX else errno.EAFNOSUPPORT)),
         (RETURN, 0, 0, ALLOW),
     ]
 

@@ -25,6 +25,7 @@ _stream_numbers = itertools.count()
 class SimulatedProperties:
     warp_size = 32
     is_integrated = is_multi_gpu_board = pci_bus_id = pci_device_id = pci_domain_id = 0
+    memory_clock_rate, memory_bus_width = 1_593_000, 5120
     L2_cache_size = 40 * MIB
     max_threads_per_block = 1024
     max_threads_per_multi_processor = 2048

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kernels_probe.simulation import blame, errors, journal, shapes
+from kernels_probe.simulation.gpus import gpus
 from kernels_probe.simulation.journal import CannotTell, progress
 from kernels_probe.simulation.meta_weights import convert, settle, tensors_in
 from kernels_probe.simulation.patching import operator_stand_ins, wrap
@@ -108,7 +109,7 @@ def _shapes(operator: Any, name: str, args: Any, kwargs: Any) -> Any:
             result = shapes.result_of(operator, args, kwargs)
         except Exception:
             return _by_schema(schema, args, kwargs, tensors[0])
-        return convert(lambda tensor: settle(tensor, "cuda"), result)
+        return convert(lambda tensor: settle(tensor, "cuda" if gpus.count else "cpu"), result)
 
 
 def _by_schema(schema: Any, args: Any, kwargs: Any, first: Any) -> Any:

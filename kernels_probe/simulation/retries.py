@@ -49,6 +49,7 @@ def _after_refusal(run: Run) -> Iterator[str]:
 def _after_doubt(run: Run) -> Iterator[str]:
     """Yields what may be in the way, with the cheapest try first."""
     if not run.is_further_than("tokenizer"):
+        yield from () if run.ending.get("needs_what_is_lacking") else ("ranks",)
         return
     yield "connectors"
     if run.stage in ("profile", "cache", "graphs"):

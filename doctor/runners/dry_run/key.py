@@ -18,8 +18,13 @@ def key_of(facts: Facts) -> DryRunKey:
         arguments = [f"{name}={value}" for name, value in load.items() if value]
     else:
         arguments = arguments_of(facts)
+    variables = command_builder_for(facts.request).server_variables(plan.implied)
     return DryRunKey(
-        engine=plan.engine, engine_version=plan.engine_version, arguments=tuple(arguments), gpus=_simulated(facts)
+        engine=plan.engine,
+        engine_version=plan.engine_version,
+        arguments=tuple(arguments),
+        variables=tuple(f"{name}={value}" for name, value in variables.items()),
+        gpus=_simulated(facts),
     )
 
 

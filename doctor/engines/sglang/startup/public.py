@@ -40,6 +40,11 @@ def stages() -> int:
     return getattr(flags, "pp_size", None) or getattr(flags, "pipeline_parallel_size", None) or 1
 
 
+def splits_attention() -> bool:
+    """Says whether the ranks serve different requests. Each then has to be there."""
+    return bool(getattr(flags, "enable_dp_attention", False)) or (getattr(flags, "attn_dp_size", None) or 1) > 1
+
+
 def _adjust(parsed: Namespace) -> None:
     vars(flags).update(vars(parsed))
     _require_what_can_be_simulated(parsed)

@@ -72,7 +72,7 @@ def _first_ranks(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     nodes = getattr(public.flags, "nnodes", 1)
     if len(ranks) * nodes == 1:
         return stages, ranks, *sizes
-    if not journal.takes_short_cut("ranks"):
+    if public.splits_attention() or not journal.takes_short_cut("ranks"):
         if nodes > 1:
             raise CannotTell("With a process for each rank, a dry run has no other machines.")
         return stages, ranks, *sizes

@@ -1,0 +1,44 @@
+"""Lays out the files that a dry run's child needs."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from doctor.engines.engine import Startup
+from doctor.engines.registry import engine_named
+from doctor.facts import Facts
+from doctor.models.headers import DamagedFile
+from doctor.models.locations import Locations
+from doctor.models.source import AccessError
+from doctor.models.staging import StagedHubCache
+from doctor.runners.mounts import checkpoints_of
+from doctor.target import Target
+
+
+def stage_hub_files(facts: Facts, startup: Startup, target: Target, scratch: Path) -> Path:
+    """Gives a Hub cache that holds what the engine will look for. Raises AccessError or OSError."""
+    request = facts.request
+    with contextlib.closing(Locations(target)) as locations:
+        stage = StagedHubCache(locations.hub(), scratch / "hub")
+        for part in checkpoints_of(facts):
+            if part.source == "hub" and part.format != "gguf":
+                revisions = (request.revision, part.download.revision if part.download else None)
+                stage.add(part.id, part.commit, filter(None, revisions))
+        for repo in filter(None, map(request.options.get, startup.repository_options)):
+            if not locations.is_path(repo):
+                with contextlib.suppress(AccessError):  # the engine will miss it, and the run cannot tell
+                    stage.add(repo, None, has_weights=False)
+        stage.link_the_rest()
+    return stage.cache
+
+
+def stage_copies(facts: Facts, target: Target, scratch: Path) -> Any:
+    """Has a native engine copy the model's headers, and describes the copies. Raises AccessError or OSError."""
+    assert facts.model is not None
+    try:
+        copies = engine_named(facts.request.engine).stage(facts.request, facts.model, target, scratch / "copies")
+    except DamagedFile as error:
+        raise OSError(str(error)) from error
+    return msgspec.to_builtins(copies, enc_hook=str)
