@@ -6,12 +6,14 @@ from msgspec.structs import replace
 
 from doctor.engines.registry import command_builder_for, engine_named
 from doctor.facts import GIB, Facts, Finding, Request
+from doctor.facts.dry_run import DryRun
 from doctor.pipeline.checking import fold, run_checks, with_plan
-from doctor.pipeline.fixes.experiments import with_cause
+from doctor.pipeline.fixes.experiments import Change, with_cause
 from doctor.pipeline.fixes.search import MEMORY, fixes_for, rules_foresee
 from doctor.pipeline.reconciling import WRITTEN, may_be_withdrawn
 from doctor.pipeline.session import Session
 from doctor.plugin import Check
+from doctor.progress import Progress
 from doctor.runners.dry_run.runner import DryRunner
 from doctor.target import Target
 
@@ -28,8 +30,7 @@ def with_dry_runs(facts: Facts, findings: Sequence[Finding], target: Target, ses
     if _is_worth_asking(facts, findings, session.checks):
         facts = _asked(runner, facts.request, facts)
     if _needs_experiment(facts, session.checks):
-        session.progress.step("finding the cause by changing one thing at a time")
-        return _with_cause(runner, facts)
+        return _with_cause(runner, facts, session.progress)
     is_answering = facts.dry_run.outcome != "unknown" if facts.dry_run else facts.request.requires_dry_run
     for _ in range(MAX_FIXES_TRIED if is_answering else 0):
         untried = _first_fix_if_untried(facts, session.checks)
@@ -87,9 +88,12 @@ def _needs_experiment(facts: Facts, checks: Sequence[Check]) -> bool:
     return not rules_foresee(run.failure.cause, facts, checks)
 
 
-def _with_cause(runner: DryRunner, facts: Facts) -> Facts:
-    unasked = replace(facts, dry_runs=())
-    failure = with_cause(facts, lambda request: runner.ask(with_plan(request, unasked)))
+def _with_cause(runner: DryRunner, facts: Facts, progress: Progress) -> Facts:
+    def ask(change: Change) -> DryRun:
+        progress.step(f"dry run: trying it {change.words}")
+        return runner.ask(with_plan(change.request, replace(facts, dry_runs=())))
+
+    failure = with_cause(facts, ask)
     runs = tuple(replace(run, failure=failure) if run is facts.dry_run else run for run in facts.dry_runs)
     return with_plan(facts.request, replace(facts, dry_runs=runs))
 

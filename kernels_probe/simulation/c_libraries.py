@@ -62,7 +62,8 @@ def _call_binding(name: str, documentation: str, status: Any, *arguments: Any) -
     """Returns a status and then the results, which the C function takes as its first arguments."""
     returns = documentation.partition("Returns\n")[2].partition("See Also")[0]
     results = [SimpleNamespace(value=None) for _ in DOCUMENTED_RESULT.findall(returns)]
-    answer = cuda_driver.ANSWERS.get(name, cuda_driver.not_supported if results else nothing)
+    otherwise: Answer = cuda_driver.not_supported if results else nothing
+    answer = cuda_driver.ANSWERS.get(name, otherwise)
     if "GetError" in name:
         return status(SUCCESS), cuda_driver.UNANSWERED
     code = answer(*results, *arguments)

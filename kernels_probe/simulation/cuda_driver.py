@@ -72,17 +72,18 @@ def _error_text(code: Any, text: Any) -> None:
     text.value = ERRORS.get(_number(code), UNANSWERED)
 
 
-ANSWERS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(WITHOUT_EFFECT, nothing),
-    **dict.fromkeys(("cuCtxGetCurrent", "cuDevicePrimaryCtxRetain"), _writing(lambda: 1)),
-    **dict.fromkeys(("cuCtxGetDevice", "cuDeviceGet", "cudaGetDevice"), _writing(lambda: gpus.current)),
-    **dict.fromkeys(("cuDeviceGetCount", "cudaGetDeviceCount"), _writing(lambda: gpus.count)),
-    **dict.fromkeys(("cuDeviceGetAttribute", "cudaDeviceGetAttribute"), _attribute),
-    **dict.fromkeys(("cuGetErrorString", "cuGetErrorName"), _error_text),
-    **dict.fromkeys(("cuDriverGetVersion", "cudaDriverGetVersion", "cudaRuntimeGetVersion"), _writing(_version)),
-    "cudaGetErrorString": returning(UNANSWERED),
-    "cuMemGetAllocationGranularity": _writing(lambda: GRANULE_BYTES),
-    "cuMemAddressReserve": _writing(lambda: next(_addresses)),
-    "cuMemCreate": _create,
-    "cuMemRelease": _release,
+_BY_NAMES: dict[tuple[str, ...], Callable[..., Any]] = {
+    WITHOUT_EFFECT: nothing,
+    ("cuCtxGetCurrent", "cuDevicePrimaryCtxRetain"): _writing(lambda: 1),
+    ("cuCtxGetDevice", "cuDeviceGet", "cudaGetDevice"): _writing(lambda: gpus.current),
+    ("cuDeviceGetCount", "cudaGetDeviceCount"): _writing(lambda: gpus.count),
+    ("cuDeviceGetAttribute", "cudaDeviceGetAttribute"): _attribute,
+    ("cuDriverGetVersion", "cudaDriverGetVersion", "cudaRuntimeGetVersion"): _writing(_version),
+    ("cuGetErrorString", "cuGetErrorName"): _error_text,
+    ("cudaGetErrorString",): returning(UNANSWERED),
+    ("cuMemGetAllocationGranularity",): _writing(lambda: GRANULE_BYTES),
+    ("cuMemAddressReserve",): _writing(lambda: next(_addresses)),
+    ("cuMemCreate",): _create,
+    ("cuMemRelease",): _release,
 }
+ANSWERS = {name: answer for names, answer in _BY_NAMES.items() for name in names}

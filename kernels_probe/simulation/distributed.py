@@ -77,7 +77,8 @@ def install() -> None:
     wrap(dist, "new_group", lambda real, ranks=None, *_, **__: real(ranks, backend="fake"))
     collectives: dict[str, Callable[..., None]] = {
         **dict.fromkeys(ON_GPUS_ONLY, nothing),
-        **dict.fromkeys(("barrier", "monitored_barrier"), _barrier),
+        "barrier": _barrier,
+        "monitored_barrier": _barrier,
         "all_reduce": _reduce,
         "all_gather": _gather,
         "all_gather_object": _gather_objects,

@@ -34,8 +34,9 @@ def install() -> None:
     wrap(socket.socket, "__init__", _create)
     wrap(socket.socket, "getsockname", lambda real, self: _addresses.get(self) or real(self))
     wrap(socket.socket, "setsockopt", lambda real, self, *option: None if self in _addresses else real(self, *option))
-    for name, stand_in in {"bind": _bind, "connect": _connect, "connect_ex": _try_to_connect}.items():
-        wrap(socket.socket, name, stand_in)
+    wrap(socket.socket, "bind", _bind)
+    wrap(socket.socket, "connect", _connect)
+    wrap(socket.socket, "connect_ex", _try_to_connect)
     wrap(socket, "getaddrinfo", _resolve)
     when_imported("zmq", _patch_zmq)
 

@@ -79,6 +79,14 @@ def test_a_change_that_gives_up_nothing_outranks_dropping_a_flag(judged):
     assert refusal.fix.command.endswith("-tp 2 --moe-backend cutlass --enable-expert-parallel")
 
 
+def test_a_flag_that_only_changes_the_errors_words_is_kept(judged):
+    def complaint(line):
+        return "expert-parallel" not in line and f"{'cutlass' if 'cutlass' in line else 'marlin'} cannot pad"
+
+    refusal, _ = judged("{mixtral} -tp 2 --moe-backend cutlass", complaint, cards=2)
+    assert (refusal.id, refusal.fix.text) == ("parallel.shape", "Start it with --enable-expert-parallel.")
+
+
 def test_one_gpu_names_the_split_as_the_cause(judged):
     refusal, _ = judged("{llama} -tp 2", lambda line: "-tp 2" in line and "the quantized block is cut", cards=2)
     assert (refusal.id, refusal.fix.command.split()[3:]) == ("parallel.shape", [])

@@ -46,7 +46,7 @@ class Change:
     dropped: tuple[Use, ...] = ()
 
 
-def with_cause(facts: Facts, ask: Callable[[Request], DryRun]) -> Failure:
+def with_cause(facts: Facts, ask: Callable[[Change], DryRun]) -> Failure:
     """Gives the refusal with its cause and its fix, or else with what was tried in vain."""
     assert facts.dry_run and facts.dry_run.failure
     failure, experiment = facts.dry_run.failure, _Experiment(facts, ask)
@@ -69,7 +69,7 @@ def _advice(changes: Sequence[Change], failure: Failure) -> str:
 
 
 class _Experiment:
-    def __init__(self, facts: Facts, ask: Callable[[Request], DryRun]) -> None:
+    def __init__(self, facts: Facts, ask: Callable[[Change], DryRun]) -> None:
         self._facts, self._ask, self._runs_left = facts, ask, MAX_RUNS
         self.in_vain: list[str] = []
 
@@ -91,18 +91,14 @@ class _Experiment:
         in_bulk = [use for use in uses if use not in named and use.name not in SIZING]
         alone = [_without(request, use) for use in uses if use not in in_bulk and use not in named]
         others = sorted([*self._other_ways(request), *alone], key=lambda each: (each.cause != failure.cause, each.loss))
+        mildest = [each for each in others if each.loss == Loss.NOTHING]
         for change in (_without(request, use) for use in named):
             run = self._run(change)
             if run and _is_past(run, failure):
-                return self._or_milder(change, run, others)
-        likely = [each for each in others if each.cause == failure.cause or each.loss == Loss.NOTHING]
+                return self._first_start(mildest) or (change, run)
+        likely = [each for each in others if each.cause == failure.cause or each in mildest]
         unlikely = [each for each in others if each not in likely]
         return self._first_start(likely) or self._bisected(request, in_bulk, failure) or self._first_start(unlikely)
-
-    def _or_milder(self, change: Change, run: DryRun, others: Sequence[Change]) -> tuple[Change, DryRun]:
-        is_of_the_model = run.starts and self._facts.dry_run and self._facts.dry_run.ended_on_devices
-        milder = [each for each in others if each.loss == Loss.NOTHING] if is_of_the_model else []
-        return self._first_start(milder) or (change, run)
 
     def _first_start(self, changes: Sequence[Change]) -> tuple[Change, DryRun] | None:
         runs = ((change, self._run(change)) for change in changes)
@@ -122,7 +118,7 @@ class _Experiment:
         if not self._runs_left:
             return None
         self._runs_left -= 1
-        run = self._ask(change.request)
+        run = self._ask(change)
         if run.failure:
             self.in_vain.append(change.words)
         return run

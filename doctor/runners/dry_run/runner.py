@@ -48,6 +48,7 @@ class DryRunner(contextlib.ExitStack):
         self._child: Child | None = None
         self._inside: ContainerRunner | None = None
         self._kernels: CompiledKernels | None = None
+        self._has_answered = False
         self._scratch: Path | None = None
         self._copies: Any = None
 
@@ -107,7 +108,7 @@ class DryRunner(contextlib.ExitStack):
     def _answer(self, child: Child, key: DryRunKey, kernels: CompiledKernels, timeout: float) -> DryRun:
         run, crash = None, None
         for event in child.events(timeout):
-            if event["event"] == "step":
+            if event["event"] == "step" and not self._has_answered:  # later runs are tries, with a line each
                 self._progress.step(f"dry run: {event['text']}")
             elif event["event"] == "answer":
                 kernels.add(event.pop("compiled", {}))
@@ -115,6 +116,7 @@ class DryRunner(contextlib.ExitStack):
             elif event["event"] == "exception":
                 crash = "{type}: {message}".format(**event["chain"][0])
         if run:
+            self._has_answered = True
             return run
         how = "hung" if child.timed_out else f"broke off ({crash or f'status {child.returncode}'})"
         child.close()

@@ -69,6 +69,7 @@ def _try(model: Any, tokenizer: Any, text: str, job: Job) -> None:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(LONGEST_SECONDS)
         _generate(model, tokenizer, text, job)
+        journal.note(replied=True)
     except (Exception, CannotTell) as error:
         if _holds_for_any_values(error):
             status = REFUSED
