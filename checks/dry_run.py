@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from doctor.facts import Facts, Finding, Fix, passed, skipped, unanswered
+from doctor.facts import Facts, Finding, Fix, passed, skipped, unanswered, warned
 from doctor.facts.base import size
 from doctor.facts.dry_run import DryRun
 from doctor.plugin import check
@@ -10,6 +10,7 @@ from doctor.plugin import check
 from .weights import missing_weights
 
 SUBJECT = "dry run"
+ASK_IT = Fix("Start the server and send it a request, as --depth warmup does.", only_confirms=True)
 WARM_UP = Fix("Run the check on the machine that will serve, at --depth warmup, or settle for --depth static.")
 
 
@@ -26,6 +27,10 @@ def check_engine_starts(facts: Facts) -> Iterator[Finding]:
         return
     if run.failure:
         yield run.failure.finding()
+    elif run.request_error:
+        summary = f"{engine} starts in a dry run, and fails its first request"
+        yield warned(summary, run.request_error, fix=ASK_IT, subject=SUBJECT)
+        yield from _unfilled(run, engine)
     elif run.starts:
         yield passed(
             f"{engine} starts{' and replies' if run.replied else ''} in a dry run{_choices(run)}", subject=SUBJECT

@@ -25,27 +25,31 @@ def run(job: Job) -> None:
         reason = "The dry run can keep an engine off the network only on Linux."
         emit("answer", **_answer(Run(ending={"outcome": "unknown", "reason": reason})))
         return
-    result = _start(job)
-    while retry := retries.next_job(job, result):
-        step(retry.words)
-        job, earlier, result = retry.job, result, _start(retry.job)
-        if earlier.outcome == result.outcome == "unknown" and earlier.is_further_than(result.stage):
-            result = earlier
-            break
+    job, result = _start_with_retries(job)
     if _control_clears_simulation(job, result):
         result.ending.update(outcome="refused", reason=None)
     if result.stage == "request" and result.outcome == "unknown":
-        result.note({"gaps": [f"The first request got no reply. {result.ending['reason']}"]})
-        result.ending = {"outcome": "starts"}
-    result.note(
-        {
-            "gaps": [
-                f"It started without its {part}, which need a real GPU or network."
-                for part in job.get("leaves_out", [])
-            ]
-        }
-    )
+        _count_as_start(result)
+    result.note({"gaps": list(job.get("leaves_out", {}).values())})
     emit("answer", **_answer(result))
+
+
+def _start_with_retries(job: Job) -> tuple[Job, Run]:
+    result = _start(job)
+    while retry := retries.next_job(job, result):
+        step(retry.words)
+        again = _start(retry.job)
+        if result.outcome == again.outcome == "unknown" and result.is_further_than(again.stage):
+            break
+        job, result = retry.job, again
+    return job, result
+
+
+def _count_as_start(result: Run) -> None:
+    """Takes a server that was healthy, and then broke down at its first request, for one that starts."""
+    said = f"The first request got no reply. {result.ending['reason']}"
+    result.note({"request_error": said} if result.ending.get("is_engines_own") else {"gaps": [said]})
+    result.ending = {"outcome": "starts"}
 
 
 def _start(job: Job) -> Run:
@@ -104,6 +108,7 @@ def _answer(result: Run) -> dict[str, Any]:
         "reason": reason and f"{reason} It had got as far as {STAGES[result.stage]}.",
         "gaps": facts.get("gaps", []),
         "replied": facts.get("replied", False),
+        "request_error": facts.get("request_error"),
         "compiled": _compiled,
         "short_cuts": facts.get("short_cuts", []),
         "dtype": facts.get("dtype"),

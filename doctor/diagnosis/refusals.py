@@ -22,6 +22,7 @@ class EngineError(Fact, frozen=True, kw_only=True):
     place: str = ""
     engine_place: str | None = None  # the engine's own last frame
     missing_module: str | None = None  # or one that broke while it was imported
+    imported_by: str | None = None  # the place of that import, outside the engine
     out_of_memory: bool = False
     of_template: bool = False  # the chat template raised it, so the server runs and refuses every chat
 
@@ -58,7 +59,10 @@ def _places(error: EngineError) -> list[str]:
 def _of_package(error: EngineError, module: str, engine: str, evidence: tuple[str, ...]) -> Failure:
     package = module.partition(".")[0]
     is_absent = module == package and re.search(r"No module named|not installed|pip install", error.message)
-    if is_absent:
+    if package == engine and error.imported_by:
+        summary = f"A plugin imports what this release of {engine} does not have, from {module}"
+        fix = f"Update the code at {error.imported_by} for this release, or use the release that it was written for."
+    elif is_absent:
         summary, fix = f"{engine} needs {package} for this deploy, and it is not installed", f"Install {package}."
     else:
         summary, fix = f"{package} breaks when {engine} imports {'it' if module == package else module}", REINSTALL

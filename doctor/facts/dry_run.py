@@ -46,6 +46,7 @@ class DryRun(Fact, frozen=True, kw_only=True, rename={"key": "terms"}):
     failure: Failure | None = None  # why it refused
     reason: str | None = None  # why the outcome is unknown
     replied: bool = False  # to its first request
+    request_error: str | None = None  # what came in the place of a reply, if the simulation is not why
     gaps: tuple[str, ...] = ()  # steps that were left out on the way
     dtype: str | None = None
     attention: tuple[str, ...] = ()  # the back ends, by the engine's own names
@@ -57,6 +58,10 @@ class DryRun(Fact, frozen=True, kw_only=True, rename={"key": "terms"}):
     @property
     def starts(self) -> bool:
         return self.outcome == "starts"
+
+    @property
+    def serves(self) -> bool:
+        return self.starts and self.request_error is None
 
     @property
     def ended_on_devices(self) -> bool:

@@ -77,7 +77,8 @@ def _compared(reading: LogReading, report: Report, command: str) -> Reproduced:
     if report.verdict != "incomplete" and report.depth_reached == "dry-run":
         summary = f"The error did not come: the engine starts in a dry run. {NOT_SIMULATED}"
         return Reproduced(Reproduction(outcome="no-error", summary=summary, command=command))
-    why = next((each.summary for each in report.findings if each.leaves_open), "no dry run was made")
+    reasons = (each.evidence[0] if each.evidence else each.summary for each in report.findings if each.leaves_open)
+    why = next(reasons, "no dry run was made")
     return Reproduced(Reproduction(outcome="unknown", summary=f"The check could not tell: {why}", command=command))
 
 

@@ -23,7 +23,7 @@ NO_GPU = re.compile(
     r"not implemented for '|CUDA (driver|runtime|error\b)|cuda(Error|GetDevice)|CUDA_ERROR|NVIDIA driver|"
     r"libcuda\.so|libnvidia-|libnvcuvid|active drivers|"
     r"NVML|No CUDA GPUs|not compiled with CUDA|undefined symbol: cu[A-Z]|cuBLAS(Lt)? error|"
-    r"can't allocate memory|Cannot allocate memory",
+    r"\bNUMA\b|numactl|can't allocate memory|Cannot allocate memory",
     re.IGNORECASE,
 )
 FILE_NOT_THERE = re.compile(
@@ -185,8 +185,8 @@ def _is_plain_lookup(error: BaseException) -> bool:
 
 
 def _is_missing_setting(error: BaseException) -> bool:
-    modules = [frame.module for frame in errors.frames_of(error)]
-    return isinstance(error, AttributeError) and modules[-1:] == ["transformers.configuration_utils"]
+    is_of_config = isinstance(error, AttributeError) and "Config' object has no attribute" in str(error)
+    return is_of_config and [frame.package for frame in errors.frames_of(error)][-1:] == ["transformers"]
 
 
 def _is_deliberate(error: BaseException, engine: str | None) -> bool:
@@ -206,19 +206,23 @@ def _control_can_settle(origin: BaseException, engine: str | None) -> bool:
     They may also have led to code that the simulation does not cover. That shows as a failure outside the engine, or as
     one on the None that a stand-in returned.
     """
-    frames = errors.frames_of(origin)
-    in_engine = bool(frames) and frames[-1].package == engine
-    return in_engine and isinstance(origin, (ArithmeticError, LookupError, ValueError, OSError))
+    return _is_in_engine(origin, engine) and isinstance(origin, (ArithmeticError, LookupError, ValueError, OSError))
+
+
+def _is_in_engine(error: BaseException, engine: str | None) -> bool:
+    return [frame.package for frame in errors.frames_of(error)][-1:] == [engine]
 
 
 def ending(error: BaseException) -> dict[str, Any]:
     """Returns how a run ended, as its last entry in the journal."""
     chain = errors.chain_of(error)
+    is_lacking = isinstance(error, CannotTell) or bool(_cause_in_simulation(chain, progress.engine))
     return {
         **judge(error)._asdict(),
         "stage": progress.stage,
         "error": None if isinstance(error, CannotTell) else errors.describe(error),
         "imported": next(filter(None, map(errors.module_being_imported, reversed(chain))), None),
         "origin": errors.in_one_line(chain[-1]),
-        "needs_what_is_lacking": isinstance(error, CannotTell) or bool(_cause_in_simulation(chain, progress.engine)),
+        "needs_what_is_lacking": is_lacking,
+        "is_engines_own": not (is_lacking or progress.has_guessed) and _is_in_engine(chain[-1], progress.engine),
     }

@@ -10,7 +10,7 @@ import torch
 
 from kernels_probe.simulation import dlpack
 from kernels_probe.simulation.gpus import MIB, gpus
-from kernels_probe.simulation.patching import nothing, returning
+from kernels_probe.simulation.patching import nothing, returning, wrap
 
 WITHOUT_EFFECT = (
     "init", "_lazy_init", "_lazy_call", "set_stream", "synchronize", "empty_cache",
@@ -121,6 +121,8 @@ def install() -> None:
     torch.cuda.default_generators = (SimulatedGenerator(),)
     torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = nothing
     torch._C._cuda_getCurrentRawStream = returning(0)
+    if hasattr(torch, "get_device_module"):
+        wrap(torch, "get_device_module", lambda real, device=None: real(device or "cuda"))
     torch.Tensor.record_stream = nothing
     dlpack.install()
 

@@ -148,6 +148,13 @@ def most_telling(error: BaseException) -> BaseException:
     return error
 
 
+def _importer(error: BaseException) -> str | None:
+    """Returns the place of an import that failed, unless that is in the engine itself."""
+    failed = next((link for link in reversed(chain_of(error)) if isinstance(link, ImportError)), None)
+    frames = foreign_frames(failed) if failed else []
+    return frames[-1].place if frames and frames[-1].package != progress.engine else None
+
+
 def describe(error: BaseException) -> dict[str, Any]:
     """Returns the answer's "error" field."""
     link = most_telling(error)
@@ -157,7 +164,7 @@ def describe(error: BaseException) -> dict[str, Any]:
         "type": type(link).__name__,
         "message": message_of(link)[:MAX_MESSAGE_LENGTH],
         "place": frames[-1].place if frames else "",
-        "package": frames[-1].package if frames else "",
+        "imported_by": _importer(error),
         "engine_place": in_engine[-1].place if in_engine else None,
         "missing_module": failed_import(error),
         "out_of_memory": any(type(each).__name__ == "OutOfMemoryError" for each in chain_of(error)),

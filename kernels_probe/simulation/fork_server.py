@@ -100,7 +100,7 @@ def _run(driver: Driver, request: Job, temporary: str) -> None:
     loopback.keep_in(temporary)
     gpus.become(request["gpus"])
     journal.progress.avoided_short_cuts = request.get("avoids", [])
-    journal.progress.parts_left_out = request.get("leaves_out", [])
+    journal.progress.parts_left_out = list(request.get("leaves_out", ()))
     compiling.is_every_kernel = request.get("compiles_every_kernel", False)
     compiling.shared_bytes = request.get("compiled", {})
     blame.keep_usage_errors()

@@ -102,6 +102,10 @@ def _bind(real: Callable[..., None], self: socket.socket, address: Any) -> None:
             raise OverflowError("bind(): port must be 0-65535.")
         name = port or _free_port()
         address = (host or "0.0.0.0", name)
+    elif (
+        isinstance(address, str) and not address.startswith("\0") and not os.path.isdir(os.path.dirname(address) or ".")
+    ):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), address)
     real(self, _vacated(name))
     _addresses[self] = address
 

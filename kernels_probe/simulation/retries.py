@@ -20,9 +20,12 @@ class Retry(NamedTuple):
 def next_job(job: Job, run: Run) -> Retry | None:
     for step in {"starts": _after_start, "refused": _after_refusal, "unknown": _after_doubt}[run.outcome](run):
         if step in run.facts.get("short_cuts", []):
-            return Retry(f"trying again with all the {step}", {**job, "avoids": [*job.get("avoids", []), step]})
-        if step in run.facts.get("optional_parts", []) and step not in job.get("leaves_out", []):
-            return Retry(f"trying again without {step}", {**job, "leaves_out": [*job.get("leaves_out", []), step]})
+            return Retry("trying again without a short cut", {**job, "avoids": [*job.get("avoids", []), step]})
+        if step in run.facts.get("optional_parts", []) and step not in job.get("leaves_out", {}):
+            gap = f"It started only without its {step}. {run.ending['reason']}"
+            return Retry(
+                f"trying again without {step}", {**job, "leaves_out": {**job.get("leaves_out", {}), step: gap}}
+            )
     return None
 
 
@@ -51,8 +54,9 @@ def _after_doubt(run: Run) -> Iterator[str]:
     if not run.is_further_than("tokenizer"):
         yield from () if run.ending.get("needs_what_is_lacking") else ("ranks",)
         return
-    yield "connectors"
-    if run.stage in ("profile", "cache", "graphs"):
-        yield "CUDA graphs"
-    if run.stage != "request" and not run.ending.get("needs_what_is_lacking"):
+    if not run.ending.get("is_engines_own"):  # a start without that part would hide what may be the deploy's fault
+        yield "connectors"
+        yield from ("CUDA graphs",) if run.stage in ("profile", "cache", "graphs") else ()
+    is_past_the_ranks = run.stage in ("server", "request")
+    if not (is_past_the_ranks or run.ending.get("needs_what_is_lacking")):
         yield from ("experts", "graphs", "ranks")

@@ -22,7 +22,7 @@ def failure(call, *arguments):
     fault = fault_behind(raised.value)
     if fault is None:
         return None
-    fields = {name: value for name, value in describe(fault, "transformers").items() if name != "package"}
+    fields = describe(fault)
     return failure_of(EngineError(**fields), "weights", "transformers")
 
 

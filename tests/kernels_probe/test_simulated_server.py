@@ -69,7 +69,25 @@ def test_a_refusal_that_a_short_cut_caused_is_withdrawn(serve):
 def test_a_part_that_cannot_be_simulated_is_left_out_and_named(serve):
     answer = serve("--fault", "new graph method")
     assert (answer["outcome"], answer["replied"]) == ("starts", True)
-    assert "without its CUDA graphs" in answer["gaps"][0]
+    assert "without its CUDA graphs" in answer["gaps"][0] and "is_new_in_this_release" in answer["gaps"][0]
+
+
+def test_a_part_is_not_left_out_to_get_round_the_engines_own_error(serve):
+    answer = serve("--fault", "slip in capture")
+    assert answer["outcome"] == "unknown" and "TypeError" in answer["reason"]
+
+
+def test_a_server_that_turns_every_request_down_gives_its_words(serve):
+    answer = serve("--fault", "bad defaults")
+    assert (answer["outcome"], answer["request_error"]) == (
+        "starts",
+        "It answered with 400: the penalty must be above zero",
+    )
+
+
+def test_a_health_route_behind_a_guard_is_not_waited_for(serve):
+    answer = serve("--fault", "guarded")
+    assert (answer["outcome"], answer["request_error"]) == ("starts", None) and "401" in answer["gaps"][0]
 
 
 def test_a_server_that_started_and_did_not_reply_says_so(serve):

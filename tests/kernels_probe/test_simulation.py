@@ -199,6 +199,10 @@ def test_a_port_in_use_and_a_socket_file_are_left_alone(dry_run, listener, tmp_p
     assert not (tmp_path / "server.sock").exists()
 
 
+def test_a_socket_file_needs_its_folder(dry_run, tmp_path):
+    assert dry_run("listen", 8000, tmp_path / "absent/server.sock")["error"]["type"] == "FileNotFoundError"
+
+
 def test_the_home_folder_is_in_the_scratch_folder(dry_run):
     assert Path(dry_run("write_cache")["gaps"][0]).is_relative_to(dry_run.scratch)
 

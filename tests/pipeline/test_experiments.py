@@ -121,3 +121,10 @@ def test_where_nothing_starts_the_cause_stays_a_suspect(judged):
     refusal, sent = judged(f"{{llama}} {NEUTRAL}", lambda line: "something that nobody listed")
     assert refusal.fix.only_confirms and refusal.fix.command is None
     assert "--attention-backend TRITON_ATTN" in refusal.evidence[-1] and len(sent) <= MAX_RUNS + 1
+
+
+def test_a_fix_never_leaves_the_server_unguarded(judged):
+    tls = f"--ssl-keyfile {__file__} --ssl-certfile {__file__} --ssl-ca-certs /absent.pem"
+    refusal, _ = judged(f"{{llama}} {tls}", lambda line: "ca-certs" in line and "No such file or directory", "server")
+    assert (refusal.id, refusal.fix.command) == ("engine.flags", None)
+    assert refusal.fix.text.startswith("Correct what is given to --ssl-ca-certs.")

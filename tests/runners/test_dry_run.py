@@ -177,6 +177,18 @@ def test_one_machines_command_of_several_is_asked(deploy):
     assert not list(obstacles(deploy("{llama} -tp 2 --nnodes 2")))
 
 
+def test_a_server_that_fails_its_first_request_is_no_clean_pass(deploy):
+    judged = judge_facts(
+        with_answer(deploy(), VLLM["plain"] | {"replied": False, "request_error": "It answered with 400"})
+    )
+    assert judged.verdict == "warn" and "400" in judged.text("warmup.run")
+
+
+def test_a_plugin_that_imports_what_the_release_lacks_is_named():
+    error = EngineError(type="RuntimeError", message="no processor", missing_module="vllm.gone", imported_by="lp.py:1")
+    assert "lp.py:1" in failure_of(error, "model", "vllm").fix.text
+
+
 def test_a_run_that_cannot_finish_says_what_it_had_settled(deploy):
     answer = CANNOT_TELL | {"stage": "graphs", "dtype": "bfloat16", "ranks": [{"weights_bytes": 15 * GIB}]}
     assert "accepted the command and loaded 15.00 GiB" in judge_facts(with_answer(deploy(), answer)).text("warmup.run")

@@ -1,6 +1,7 @@
 """Finds the cause of an engine's refusal by experiment: the smallest change with which the dry run starts."""
 
 import enum
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,15 @@ from doctor.facts.dry_run import DryRun
 from doctor.facts.runs import Failure
 from doctor.launch.command_line import Use
 from doctor.launch.spelling import Changes
+from doctor.runners.dry_run.false_refusals import NO_SUCH_FILE
 
 MAX_RUNS = 12
 MAX_CHANGES = 3
 NEVER_DROPPED = ("model_id", "revision", "trust_remote_code")
 # Without one of these, a model may no longer fit, so they are never dropped together with others.
 SIZING = ("num_shard", "pipeline", "max_total_tokens", "gpu_memory_utilization", "quantize", "kv_cache_dtype")
+# A server without one of these may be open to anyone, so they are dropped only to learn the cause.
+GUARDS = re.compile(r"ssl|tls|api-key|middleware|allowed|^--config$")
 CAUSE_OF_SETTING = {
     "attention": "attention.supported",
     "dtype": "dtype.supported",
@@ -56,16 +60,24 @@ def with_cause(facts: Facts, ask: Callable[[Change], DryRun]) -> Failure:
         return (
             replace(failure, evidence=(*failure.evidence, f"It did not start {tried}, either.")) if tried else failure
         )
-    command = command_builder_for(changes[-1].request).shell_line()
-    fix = Fix(_advice(changes, failure), command=command, starts=True)
-    return replace(failure, cause=changes[0].cause if failure.fix.only_confirms else failure.cause, fix=fix)
+    cause = changes[0].cause if failure.fix.only_confirms else failure.cause
+    return replace(failure, cause=cause, fix=_fix(changes, failure))
+
+
+def _fix(changes: Sequence[Change], failure: Failure) -> Fix:
+    dropped = [use.flag for change in changes for use in change.dropped]
+    if any(map(GUARDS.search, dropped)):
+        return Fix(
+            f"Correct what is given to {', '.join(dropped)}. The engine starts without that, but may be unguarded."
+        )
+    return Fix(_advice(changes, failure), command=command_builder_for(changes[-1].request).shell_line(), starts=True)
 
 
 def _advice(changes: Sequence[Change], failure: Failure) -> str:
     words = " and ".join(change.words for change in changes)
     if failure.cause == "engine.packages" or not failure.fix.only_confirms:
         return f"{failure.fix.text} Or start it {words}."
-    return f"Start it {words}{', or correct that as the message says' if changes[0].dropped else ''}."
+    return f"Start it {words}{', or correct what is given there' if changes[0].dropped else ''}."
 
 
 class _Experiment:
@@ -102,7 +114,7 @@ class _Experiment:
 
     def _first_start(self, changes: Sequence[Change]) -> tuple[Change, DryRun] | None:
         runs = ((change, self._run(change)) for change in changes)
-        return next(((change, run) for change, run in runs if run and run.starts), None)
+        return next(((change, run) for change, run in runs if run and run.serves), None)
 
     def _bisected(self, request: Request, uses: Sequence[Use], failure: Failure) -> tuple[Change, DryRun] | None:
         """Drops all these flags, and if that ends the error, finds the half that does."""
@@ -141,7 +153,7 @@ class _Experiment:
 
 
 def _is_past(run: DryRun, failure: Failure) -> bool:
-    return run.starts or bool(run.failure and run.failure.evidence[0] != failure.evidence[0])
+    return run.serves or bool(run.failure and run.failure.evidence[0] != failure.evidence[0])
 
 
 def _droppable(request: Request) -> list[Use]:
@@ -152,9 +164,15 @@ def _droppable(request: Request) -> list[Use]:
 
 def _is_named(use: Use, failure: Failure) -> bool:
     """Says whether the error speaks of the flag or its value. That only decides what is tried first."""
+    if NO_SUCH_FILE.search(failure.evidence[0]) and any(map(_is_absent_path, use.values)):
+        return True
     words = re.sub(r"[-_\s]+", " ", failure.evidence[0].lower())
     terms = (re.sub(r"[-_\s]+", " ", term.lower()).strip() for term in (use.flag, *use.values))
     return any(len(term) > 3 and not term.isdigit() and re.search(rf"\b{re.escape(term)}", words) for term in terms)
+
+
+def _is_absent_path(value: str) -> bool:
+    return value.startswith("/") and not os.path.exists(value)
 
 
 def _with(request: Request, changes: Changes, cause: str, loss: Loss) -> Iterator[Change]:

@@ -68,7 +68,7 @@ def _dry_run_with(changes: Changes, facts: Facts) -> DryRun | None:
 
 def _starts(changes: Changes, facts: Facts) -> bool:
     run = _dry_run_with(changes, facts)
-    return run is not None and run.starts
+    return run is not None and run.serves
 
 
 def _with_changes_tried(fix: Fix, cause: str, fixes: list[Changes], facts: Facts) -> Fix:

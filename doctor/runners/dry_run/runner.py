@@ -27,8 +27,8 @@ from doctor.runners.mounts import Mount, uses_hosts_hub
 from doctor.runners.worker import DEFAULT_SECONDS, QUIET
 from doctor.target import Target
 
-# The child watches each of its own runs: the first, one without each short cut, and a control.
-RUNS_IN_A_JOB = 5
+# The child watches each of its own runs: the first, one without each short cut and part, and a control.
+RUNS_IN_A_JOB = 7
 GRACE_SECONDS = 10
 
 

@@ -10,16 +10,12 @@ import os
 import runpy
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
-from multiprocessing import resource_tracker, shared_memory
 from typing import Any
 
 from kernels_probe.simulation import journal, processes
 from kernels_probe.simulation.journal import CannotTell, progress
-from kernels_probe.simulation.patching import nothing, wrap
-
-SHARED_MEMORY = "/dev/shm/"
+from kernels_probe.simulation.patching import wrap
 
 
 def install() -> None:
@@ -29,7 +25,6 @@ def install() -> None:
     wrap(multiprocessing.process.BaseProcess, "start", _start)
     wrap(subprocess, "run", _run_module_in_fork)
     sys.addaudithook(_follow_signals)
-    _keep_shared_memory_in_scratch()
 
 
 def _start(real: Callable[..., None], process: Any) -> None:
@@ -80,22 +75,3 @@ def _run_module_in_fork(real: Callable[..., Any], args: Any, *more: Any, **optio
     if status := os.waitpid(processes.fork(run), 0)[1]:
         raise CannotTell(f"The engine's process {args[2]} {processes.how_it_died(status)}.")
     return subprocess.CompletedProcess(args, 0, b"", b"")
-
-
-def _keep_shared_memory_in_scratch() -> None:
-    """Leaves nothing in /dev/shm. A run is killed at its end, so the engine's own clean-up never comes."""
-
-    def path_of(name: str) -> str:
-        return os.path.join(tempfile.gettempdir(), name.lstrip("/"))
-
-    native = vars(shared_memory)["_posixshmem"]
-    native.shm_open = lambda name, flags, mode=0o600: os.open(path_of(name), flags, mode)
-    native.shm_unlink = lambda name: os.unlink(path_of(name))
-    resource_tracker.register = resource_tracker.unregister = nothing
-    sys.addaudithook(_note_shared_file)
-
-
-def _note_shared_file(event: str, details: tuple[Any, ...]) -> None:
-    is_shared = event == "open" and str(details[0]).startswith(SHARED_MEMORY)
-    if is_shared and details[2] & os.O_CREAT and not os.path.exists(details[0]):
-        journal.send("created", path=str(details[0]))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 import time
 from collections.abc import Sequence
@@ -17,6 +19,9 @@ from kernels_probe.simulation.serving import front_end
 POLL_SECONDS = 0.02
 REPLY_SECONDS = 90
 NOT_SERVED = (404, 405, 501)
+TURNED_AWAY = (401, 403, 404)  # by the user's own middleware
+OTHER_TASK = re.compile(r"model does not support|--is-embedding")  # older servers keep the routes of every task
+MESSAGE = re.compile(r'"(?:message|detail)": ?"((?:[^"\\]|\\.)*)"')
 SHOWN_LENGTH = 200
 
 
@@ -25,45 +30,61 @@ class Reply(NamedTuple):
     text: str
 
     @property
+    def is_success(self) -> bool:
+        return self.status == http.HTTPStatus.OK
+
+    @property
+    def is_served(self) -> bool:
+        return self.status not in (*NOT_SERVED, *TURNED_AWAY) and not OTHER_TASK.search(self.text)
+
+    @property
     def words(self) -> str:
-        return " ".join(self.text.split())[:SHOWN_LENGTH]
+        message = MESSAGE.search(self.text)
+        return f"{self.status}: {' '.join((message[1] if message else self.text).split())[:SHOWN_LENGTH]}"
 
 
 def ask(server_process: int, requests: Sequence[tuple[str, dict[str, Any]]]) -> NoReturn:
-    """Tries the requests, each a route and a body, until one is answered. Those for a chat come first."""
-    _wait_until_healthy(server_process)
+    """Tries the requests, each a route and a body, until one is answered. Chats are tried first."""
+    health = _wait_for_health(server_process)
     journal.enter("request")
+    if health.status in TURNED_AWAY:
+        journal.gap(f"The server was sent no request, because /health answers {health.status}.")
+        raise Started
     model = _served_model()
-    chats = [_post(route, body | model) for route, body in requests[:1]]
-    for route, body in requests[1:]:
-        if chats[-1].status == http.HTTPStatus.OK:
-            break
-        if "messages" not in body:
-            _refuse_for_template(chats[0])
-        chats.append(_post(route, body | model))
-    _note_replies(chats)
+    chat = _first_success([each for each in requests if "messages" in each[1]], model)
+    if not chat.is_success:
+        _refuse_for_template(chat)
+    reply = chat if chat.is_success else _first_success([each for each in requests if "messages" not in each[1]], model)
+    _note_replies(chat, reply)
     raise Started
 
 
-def _wait_until_healthy(server_process: int) -> None:
-    while not _is_healthy():
+def _first_success(requests: Sequence[tuple[str, dict[str, Any]]], model: dict[str, str]) -> Reply:
+    """Returns the first success, or else the first error of a route that is served."""
+    replies = []
+    for route, body in requests:
+        replies.append(_post(route, body | model))
+        if replies[-1].is_success:
+            return replies[-1]
+    return next((reply for reply in replies if reply.is_served), Reply(http.HTTPStatus.NOT_FOUND, ""))
+
+
+def _wait_for_health(server_process: int) -> Reply:
+    while True:
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            health = _call("GET", "/health")
+            if health.is_success or health.status in TURNED_AWAY:
+                return health
         ended, status = os.waitpid(server_process, os.WNOHANG)
         if ended:
             raise CannotTell(f"The engine {processes.how_it_died(status)}.")
         time.sleep(POLL_SECONDS)
 
 
-def _is_healthy() -> bool:
-    try:
-        return _call("GET", "/health").status == http.HTTPStatus.OK
-    except (OSError, http.client.HTTPException):
-        return False
-
-
 def _served_model() -> dict[str, str]:
     """Returns the field that names the model in a request, and notes its context."""
     reply = _call("GET", "/v1/models")
-    if reply.status != http.HTTPStatus.OK:
+    if not reply.is_success:
         return {}
     model = json.loads(reply.text)["data"][0]
     if model.get("max_model_len"):
@@ -91,7 +112,7 @@ def _call(method: str, route: str, body: str | None = None) -> Reply:
 def _refuse_for_template(reply: Reply) -> None:
     """Ends the run if the chat template is why every chat was refused. A model with no template serves plain text."""
     file = front_end.template_error_file()
-    if not file.exists() or reply.status in NOT_SERVED:
+    if not file.exists():
         return
     error = json.loads(file.read_text())
     if json.dumps(error["message"], ensure_ascii=False)[1:-1] in reply.text:
@@ -99,10 +120,13 @@ def _refuse_for_template(reply: Reply) -> None:
         os._exit(0)
 
 
-def _note_replies(replies: list[Reply]) -> None:
-    if replies[-1].status == http.HTTPStatus.OK:
-        journal.note(replied=True)
-        return
-    served = [reply for reply in replies if reply.status not in NOT_SERVED]
-    said = f" It said: {served[-1].words}" if served else ""
-    journal.gap(f"The server answered none of the dry run's requests.{said}")
+def _note_replies(chat: Reply, last: Reply) -> None:
+    journal.note(replied=last.is_success)
+    if last.is_success and chat.status >= http.HTTPStatus.INTERNAL_SERVER_ERROR and chat.is_served:
+        journal.gap(f"A chat, unlike plain text, was answered with {chat.words}")
+    elif not last.is_served:
+        journal.gap("The server has none of the routes that a dry run asks.")
+    elif last.status >= http.HTTPStatus.INTERNAL_SERVER_ERROR:  # it may have tripped over a made-up output
+        journal.gap(f"The first request was answered with {last.words}")
+    elif not last.is_success:
+        journal.note(request_error=f"It answered with {last.words}")

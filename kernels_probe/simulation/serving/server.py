@@ -16,7 +16,7 @@ from kernels_probe.simulation import journal, processes
 from kernels_probe.simulation.driver import Launch
 from kernels_probe.simulation.journal import CannotTell
 from kernels_probe.simulation.patching import wrap
-from kernels_probe.simulation.serving import children, client, front_end, signs
+from kernels_probe.simulation.serving import children, client, front_end, shared_memory, signs
 from kernels_probe.simulation.serving.signs import LogLine
 
 
@@ -42,6 +42,7 @@ class Server:
 
     def _run(self, launch: Launch) -> NoReturn:
         children.install()
+        shared_memory.install()
         front_end.install()
         signs.install(self.log_lines)
         wrap(argparse.ArgumentParser, "parse_args", self._parse)

@@ -65,6 +65,8 @@ def capture(flags, layer):
     log.info("Capturing graphs")
     if flags.fault == "few graphs" and flags.graphs == 1:
         raise ValueError("one size is too few")
+    if flags.fault == "slip in capture":
+        len(None)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         layer(torch.empty(16, 1024, device="cuda"))
@@ -76,6 +78,8 @@ def app_of(flags, pipe):
 
     @app.get("/health")
     def health():
+        if flags.fault == "guarded":
+            raise fastapi.HTTPException(401)
         socket.create_connection(("127.0.0.1", flags.port)).close()  # as a server that warms itself up does
 
     @app.get("/v1/models")
@@ -85,6 +89,8 @@ def app_of(flags, pipe):
     @app.post("/v1/completions")
     def complete(body: dict):
         assert body["model"] == "toy"
+        if flags.fault == "bad defaults":
+            raise fastapi.HTTPException(400, "the penalty must be above zero")
         pipe.send(body["prompt"])
         return pipe.recv()
 

@@ -14,7 +14,7 @@ _SRT = "sglang.srt"
 _RUNNER = f"{_SRT}.model_executor.model_runner:ModelRunner"
 _LOADER = f"{_SRT}.model_loader.loader:DefaultModelLoader"
 LOAD_MODEL = Name(f"{_RUNNER}.load_model", optional=True)
-LOAD_WEIGHTS = Name(f"{_LOADER}.load_weights_only", optional=True)
+LOAD_WEIGHTS = Name(f"{_LOADER}.load_weights_only", f"{_LOADER}.load_weights_and_postprocess", optional=True)
 MEASURE_CACHE = Name(
     f"{_SRT}.mem_cache.kv_cache_configurator:KVCacheConfigurator._profile_available_bytes", optional=True
 )

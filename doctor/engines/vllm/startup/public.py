@@ -18,6 +18,7 @@ VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_API_KEY": "",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",  # it only compiles
     "VLLM_SKIP_P2P_CHECK": "1",
 }
 FORMATS_FED_FROM_HEADERS = ("auto", "hf", "safetensors", "pt", "mistral", "dummy", "bitsandbytes", "sharded_state")
