@@ -36,6 +36,7 @@ def main():
     listed = subprocess.run([*OFFLINE, VLLM_PYTHON, "-c", LIST_CONFIGS], capture_output=True, text=True, check=True)
     configs = json.loads(listed.stdout.splitlines()[-1])
     names = sorted(random.Random(int(os.environ.get("SEED", "0"))).sample(sorted(configs), COUNT))
+    names = os.environ.get("ARCHITECTURES", "").split() or names
     results = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         shelf = startable.Shelf(Path(folder))
@@ -51,4 +52,4 @@ def main():
                 flush=True,
             )
         engine.close()
-    print(f"{COUNT} of {len(configs)}: {dict(results)}")
+    print(f"{len(names)} of {len(configs)}: {dict(results)}")

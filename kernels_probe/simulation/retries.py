@@ -43,7 +43,7 @@ def _after_refusal(run: Run) -> Iterator[str]:
     is_of_settings = error["type"] == "ValidationError" and run.is_further_than("tokenizer")
     if not run.is_further_than("profile"):
         yield "experts"
-    if is_of_settings or run.stage == "graphs" or OF_GRAPHS.search(error["message"]):
+    if is_of_settings or run.stage in ("profile", "graphs") or OF_GRAPHS.search(error["message"]):
         yield "graphs"
     if is_of_settings:
         yield "ranks"

@@ -3,12 +3,12 @@
 import importlib
 import pkgutil
 import re
-from pathlib import Path
 
 import pytest
 
 import checks
 import doctor
+from doctor.engines.registry import engine_named
 
 # These run in the target's interpreter, or as programs.
 ELSEWHERE = re.compile(r"\.startup\.|\.(vllm|sglang|transformers)\.startup$|__main__")
@@ -23,6 +23,8 @@ def test_every_module_imports(package):
 
 def test_a_dry_runs_driver_needs_nothing_of_the_doctors():
     """It is loaded by path, in an interpreter that has the engine and no llmdoctor."""
-    drivers = list(Path(doctor.__file__).parent.glob("engines/*/startup/*.py"))
+    drivers = [
+        path for name in ("vllm", "sglang", "transformers") for path in engine_named(name).startup.driver.glob("*.py")
+    ]
     assert drivers
     assert [path for path in drivers if re.search(r"^\s*(from|import) doctor\b", path.read_text(), re.M)] == []

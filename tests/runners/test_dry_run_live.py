@@ -63,7 +63,7 @@ def test_llama_cpp_gets_through_a_healthy_header(smol_gguf, hub):
         (["--port=8080"], "engine.flags", "--port"),
         (["--api-key-file", "/absent"], "engine.flags", "/absent"),
         (["--override-kv", "tokenizer.ggml.pre=str:future"], "model.architecture", "pre-tokenizer"),
-        (["--override-kv", "llama.block_count=int:31"], "model.files", "blk.30"),
+        (["--override-kv", "llama.block_count=int:31"], "engine.flags", "blk.30"),
     ],
 )
 def test_llama_cpp_refuses_in_its_own_words(smol_gguf, arguments, cause, words):
