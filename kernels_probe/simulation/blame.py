@@ -82,13 +82,19 @@ def judge(error: BaseException) -> Verdict:
 
 
 def is_of_a_kernel(error: BaseException) -> bool:
-    """Says whether a forward pass failed in a library of kernels, or in other code that plainly needs a GPU."""
+    """Says whether a forward pass failed in a library of kernels, on a guessed shape, or for plain want of a GPU."""
     if progress.stage not in FORWARD_PASSES or judge(error).outcome == "refused":
         return False
     chain = errors.chain_of(error)
     packages = {frame.package for frame in errors.foreign_frames(chain[-1])}
     is_in_library = bool(packages - {progress.engine, "torch", "transformers", "contextlib"})
-    return is_in_library or isinstance(error, CannotTell) or bool(_cause_in_simulation(chain, progress.engine))
+    is_of_a_guess = progress.has_guessed and not _is_deliberate(chain[-1], progress.engine)
+    return (
+        is_in_library
+        or is_of_a_guess
+        or isinstance(error, CannotTell)
+        or bool(_cause_in_simulation(chain, progress.engine))
+    )
 
 
 def _is_certain(chain: list[BaseException]) -> bool:

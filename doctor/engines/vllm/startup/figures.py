@@ -95,7 +95,9 @@ def _note_cache_needs(*args: Any) -> int:
         ranks_per_stage = len(layers_by_rank) // config.parallel_config.pipeline_parallel_size
         needs = [_cache_needs(config, list(layers.values())) for layers in layers_by_rank[::ranks_per_stage]]
         for stage, figures in enumerate(needs):
-            journal.note_rank(stage, **figures, kv_capacity_bytes=int(available[stage * ranks_per_stage]))
+            # For a model with no cache, vLLM measures nothing and says 0.
+            capacity = int(available[stage * ranks_per_stage]) if any(layers_by_rank) else None
+            journal.note_rank(stage, **figures, kv_capacity_bytes=capacity)
         return int(max(figures["kv_bytes"] for figures in needs) - min(available))
     return 0
 
