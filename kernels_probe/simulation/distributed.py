@@ -76,7 +76,6 @@ def install() -> None:
     wrap(dist, "init_process_group", _join_world)
     wrap(dist, "new_group", lambda real, ranks=None, *_, **__: real(ranks, backend="fake"))
     collectives: dict[str, Callable[..., None]] = {
-        **dict.fromkeys(ON_GPUS_ONLY, nothing),
         "barrier": _barrier,
         "monitored_barrier": _barrier,
         "all_reduce": _reduce,
@@ -87,6 +86,7 @@ def install() -> None:
         "broadcast": _broadcast,
         "broadcast_object_list": _broadcast_objects,
     }
+    collectives.update(dict.fromkeys(ON_GPUS_ONLY, nothing))
     for name, effect in collectives.items():
         setattr(dist, name, _collective(effect))
     dist.send = dist.isend = _send

@@ -128,3 +128,9 @@ def test_a_fix_never_leaves_the_server_unguarded(judged):
     refusal, _ = judged(f"{{llama}} {tls}", lambda line: "ca-certs" in line and "No such file or directory", "server")
     assert (refusal.id, refusal.fix.command) == ("engine.flags", None)
     assert refusal.fix.text.startswith("Correct what is given to --ssl-ca-certs.")
+
+
+def test_two_missing_files_are_named_together(judged):
+    tls = "--ssl-keyfile /absent.key --ssl-certfile /absent.pem"
+    refusal, _ = judged(f"{{llama}} {tls}", lambda line: "ssl" in line and "No such file or directory", "server")
+    assert refusal.fix.text.startswith("Correct what is given to --ssl-keyfile, --ssl-certfile.")

@@ -104,7 +104,8 @@ class _Experiment:
         alone = [_without(request, use) for use in uses if use not in in_bulk and use not in named]
         others = sorted([*self._other_ways(request), *alone], key=lambda each: (each.cause != failure.cause, each.loss))
         mildest = [each for each in others if each.loss == Loss.NOTHING]
-        for change in (_without(request, use) for use in named):
+        together = [_without(request, *named)] if len(named) > 1 else []
+        for change in (*(_without(request, use) for use in named), *together):
             run = self._run(change)
             if run and _is_past(run, failure):
                 return self._first_start(mildest) or (change, run)
