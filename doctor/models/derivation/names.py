@@ -10,7 +10,7 @@ from doctor.models.figures import Underivable
 
 EVERY_LINEAR = "Linear"
 # A pattern that could backtrack for ever on a module's name.
-CATASTROPHIC_REGEX = re.compile(r"\)[*+{]|([*+{][^*+{]*+){5}|(\?[^?]*+){12}|(\([^(]*+){12}")
+CATASTROPHIC_REGEX = re.compile(r"\)[*+{]|([*+{][^*+{]*){5}|(\?[^?]*){12}|(\([^(]*){12}")
 ONE_LAYER = re.compile(r"(?<![a-z_])(?:layers|h|blocks)\.(\d{1,9})(?:\.|$)")
 ONE_EXPERT = re.compile(r"(?<=experts\.)\d+")
 # What is derived as a plain tensor or not at all, and is a small part of a model.
