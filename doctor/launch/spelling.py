@@ -98,7 +98,10 @@ class CommandBuilder:
         settings = {name: getattr(default, name) for name in names.intersection(Request.__struct_fields__)}
         options = {name: value for name, value in request.options.items() if name not in names}
         kept = tuple(word for use in self.line.uses(launch.arguments) if use not in dropped for word in use.words)
-        return replace(request, **settings, options=options, launch=replace(launch, arguments=kept))
+        roles = {each.role for each in self.line.companions(self.line.typed(options, {}))}
+        companions = tuple(each for each in request.companions if each.role in roles)
+        launch = replace(launch, arguments=kept)
+        return replace(request, **settings, options=options, companions=companions, launch=launch)
 
     def server_arguments(self, inherited: Mapping[str, str] | None = None) -> list[str]:
         """Gives the launch command's arguments, with whatever else the request sets. Without one, they are built.

@@ -80,8 +80,9 @@ def test_a_broken_draft_is_refused_beside_a_miniature(large, tmp_path):
 
 
 def test_an_adapter_for_another_model_is_refused(large, tmp_path):
-    cause, words = refusal("-m", large, "--lora", ggufs.adapter(tmp_path / "lora.gguf", 2, SMALL["hidden"]))
-    assert cause == "engine.flags" and "incorrect shape" in words
+    failure = dry_run("-m", large, "--lora", ggufs.adapter(tmp_path / "lora.gguf", 2, SMALL["hidden"])).failure
+    assert failure.cause == "model.files" and "incorrect shape" in failure.evidence[0]
+    assert failure.fix.starts and "--lora" not in failure.fix.command
 
 
 def test_a_context_that_cannot_be_made_is_refused(large):

@@ -60,7 +60,9 @@ def with_cause(facts: Facts, ask: Callable[[Change], DryRun]) -> Failure:
         return (
             replace(failure, evidence=(*failure.evidence, f"It did not start {tried}, either.")) if tried else failure
         )
-    cause = changes[0].cause if failure.fix.only_confirms else failure.cause
+    # Dropping an adapter, a draft or a projector confirms a suspicion of its files.
+    is_of_companion = changes[0].request.companions != facts.request.companions and failure.cause.startswith("model.")
+    cause = changes[0].cause if failure.fix.only_confirms and not is_of_companion else failure.cause
     return replace(failure, cause=cause, fix=_fix(changes, failure))
 
 

@@ -13,6 +13,7 @@ from doctor.engines.engine import Startup
 from doctor.engines.registry import command_builder_for, engine_named
 from doctor.facts import Facts
 from doctor.facts.dry_run import DryRun, DryRunKey
+from doctor.facts.request import Companion
 from doctor.models.source import AccessError
 from doctor.process import Child
 from doctor.progress import Progress
@@ -50,7 +51,7 @@ class DryRunner(contextlib.ExitStack):
         self._kernels: CompiledKernels | None = None
         self._has_answered = False
         self._scratch: Path | None = None
-        self._copies: Any = None
+        self._copies: dict[tuple[Companion, ...], Any] = {}  # a try may leave an adapter or a draft out
 
     def ask(self, facts: Facts) -> DryRun:
         """`facts.plan` must be the rules' own. All requests must be for one model and one environment."""
@@ -61,13 +62,14 @@ class DryRunner(contextlib.ExitStack):
         try:
             self._inside = self._inside or container_runner_for(facts, self._target)
             scratch = self._scratch or self._stage(facts, startup)
+            copies = self._copies_for(facts, scratch) if startup.module else None
         except CannotRun as trouble:
             return DryRun(key=key, outcome="unknown", reason=str(trouble))
         except (AccessError, OSError) as error:
             detail = error.problem.detail if isinstance(error, AccessError) else error
             return DryRun(key=key, outcome="unknown", reason=f"The model's files could not be laid out: {detail}")
         patience = facts.request.timeout or DEFAULT_SECONDS
-        job = job_for(facts, key, startup, scratch) | {"patience": patience, "copies": self._copies}
+        job = job_for(facts, key, startup, scratch) | {"patience": patience, "copies": copies}
         job |= {"server_variables": command_builder_for(facts.request).server_variables(facts.plan.implied)}
         job |= {"folder": self._inside.folder} if self._inside else {}
         kernels = self._kernels = self._kernels or CompiledKernels(facts)
@@ -79,9 +81,7 @@ class DryRunner(contextlib.ExitStack):
         self._progress.step("fetching the model's small files for a dry run")
         folder = tempfile.TemporaryDirectory(prefix="llmdoctor-", ignore_cleanup_errors=True)
         scratch = Path(self.enter_context(folder))
-        if startup.module:
-            self._copies = stage_copies(facts, self._target, scratch)
-        else:
+        if not startup.module:
             cache = stage_hub_files(facts, startup, self._target, scratch)
             staged = {"HF_HUB_CACHE": str(cache), "TRANSFORMERS_CACHE": None}
             self._target = self._target.with_variables(staged)
@@ -91,6 +91,13 @@ class DryRunner(contextlib.ExitStack):
                 self._inside = self._inside.given("--network=none", mounts=mounts, env=variables)
         self._scratch = scratch
         return scratch
+
+    def _copies_for(self, facts: Facts, scratch: Path) -> Any:
+        companions = facts.request.companions
+        if companions not in self._copies:
+            folder = scratch / f"copies-{len(self._copies)}"
+            self._copies[companions] = stage_copies(facts, self._target, folder)
+        return self._copies[companions]
 
     def _send(self, job: Job, facts: Facts, startup: Startup) -> Child:
         if self._child:

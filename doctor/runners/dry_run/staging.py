@@ -34,11 +34,11 @@ def stage_hub_files(facts: Facts, startup: Startup, target: Target, scratch: Pat
     return stage.cache
 
 
-def stage_copies(facts: Facts, target: Target, scratch: Path) -> Any:
+def stage_copies(facts: Facts, target: Target, folder: Path) -> Any:
     """Has a native engine copy the model's headers, and describes the copies. Raises AccessError or OSError."""
     assert facts.model is not None
     try:
-        copies = engine_named(facts.request.engine).stage(facts.request, facts.model, target, scratch / "copies")
+        copies = engine_named(facts.request.engine).stage(facts.request, facts.model, target, folder)
     except DamagedFile as error:
         raise OSError(str(error)) from error
     return msgspec.to_builtins(copies, enc_hook=str)
